@@ -1,0 +1,47 @@
+"""Our exceptions, and the rule for which exceptions a cache may never swallow."""
+
+
+class MagicacheError(Exception):
+    """Base class of the errors that magicache raises."""
+
+
+class ConfigError(MagicacheError, ValueError):
+    """A wrong argument or setting."""
+
+
+class CacheMissError(MagicacheError, RuntimeError):
+    """A graph would have to be compiled, and MAGICACHE_ON_MISS is `error`."""
+
+
+class Damaged(MagicacheError):
+    """Stored bytes are missing, or fail their checksum or signature."""
+
+
+class Unportable(MagicacheError):
+    """Something has no meaning outside this process, so what depends on it cannot be stored."""
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether `error` is, or wraps, a failed assertion, a lack of memory or an interrupt."""
+    seen: set[int] = set()
+    pending: list[object] = [error]
+    while pending:
+        link = pending.pop()
+        if not isinstance(link, BaseException) or id(link) in seen:
+            continue
+        seen.add(id(link))
+        if not isinstance(link, Exception) or isinstance(link, AssertionError | MemoryError | CacheMissError):
+            return True
+        if _is_out_of_memory(link):
+            return True
+        # Not __context__: a fault met while the user handles an AssertionError is still only a fault.
+        pending += [link.__cause__, getattr(link, "inner_exception", None)]
+    return False
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
+        return True
+    return isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory", "OutOfMemoryError")
+    )
