@@ -1,0 +1,231 @@
+"""Settings, read from the environment as people type them."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from magicache.errors import ConfigError
+from magicache.report import log, warn_once
+
+Mode = Literal["readwrite", "readonly", "refresh", "off", "eager"]
+
+_YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
+_NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
+_MIN_KEY_BYTES = 16
+# URL scheme -> the package that serves it, and our extra that installs the package
+_REMOTES = {
+    "redis": ("redis", "redis"),
+    "rediss": ("redis", "redis"),
+    "s3": ("obstore", "s3"),
+    "gs": ("obstore", "s3"),
+    "az": ("obstore", "s3"),
+    "file": None,
+}
+
+
+def _default_dir() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("magicache", appauthor=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every setting; docs/settings.md describes them."""
+
+    aot: bool = False
+    dir: str = field(default_factory=_default_dir)
+    mode: Mode = "readwrite"
+    on_miss: Literal["compile", "error"] = "compile"
+    max_size: int = 10 * 10**9
+    lock_timeout: float = 1800.0
+    trust: bool = False
+    signing_keys: tuple[bytes, ...] = field(default=(), repr=False)  # the first signs, all verify
+    remote: str = field(default="", repr=False)  # may hold a password
+    remote_mode: Literal["readwrite", "readonly"] = "readwrite"
+    remote_timeout: float = 2.0
+    lease_time: float = 30.0
+    instance_credentials: bool = False
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str] | None = None) -> Self:
+        """Read the settings, and apply MAGICACHE_LOG. Raises ConfigError for a value that makes no sense."""
+        given = _given(os.environ if environ is None else environ)
+        if "MAGICACHE_SIGNING_KEY" in given and "MAGICACHE_SIGNING_KEY_FILE" in given:
+            raise ConfigError("MAGICACHE_SIGNING_KEY and MAGICACHE_SIGNING_KEY_FILE are both set; set only one")
+        values = {_SETTINGS[name][0]: _read(name, text) for name, text in given.items()}
+        if "log" in values:
+            log.setLevel(values.pop("log"))
+        settings = cls(**values)
+        if settings.remote and settings.mode not in ("off", "eager"):
+            _check_remote(settings)
+        return settings
+
+
+def _given(environ: Mapping[str, str]) -> dict[str, str]:
+    given = {}
+    for name in environ:
+        if name in _SETTINGS:
+            text = environ[name].strip()
+            if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":  # env files keep their quotes
+                text = text[1:-1].strip()
+            if text:
+                given[name] = text
+        elif name.upper().startswith(("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")):
+            _warn_unknown(name)
+    return given
+
+
+def _warn_unknown(name: str) -> None:
+    import difflib
+
+    by_ending = {known.removeprefix("MAGICACHE_").removeprefix("MAGI_COMPILE_"): known for known in _SETTINGS}
+    ending = name.upper().partition("CACHE_")[2]
+    close = difflib.get_close_matches(ending, by_ending, n=1)
+    hint = f"; did you mean {by_ending[close[0]]}?" if close else ""
+    warn_once(f"{name} is not a setting and has no effect{hint}")
+
+
+def _read(name: str, text: str) -> Any:
+    try:
+        return _SETTINGS[name][1](text)
+    except ValueError as accepted:
+        secret = name in ("MAGICACHE_REMOTE", "MAGICACHE_SIGNING_KEY")
+        shown = name if secret else f"{name}={text!r}"
+        raise ConfigError(f"{shown} is not valid: expected {accepted}") from None
+
+
+def _check_remote(settings: Settings) -> None:
+    import importlib.util
+
+    if not (settings.signing_keys or settings.trust):
+        raise ConfigError(
+            "MAGICACHE_REMOTE holds code that this process would run: set MAGICACHE_SIGNING_KEY, "
+            "or MAGICACHE_TRUST=1 if you trust everyone who can write to it"
+        )
+    needs = _REMOTES[settings.remote.partition(":")[0]]
+    if needs and importlib.util.find_spec(needs[0]) is None:
+        raise ConfigError(f"MAGICACHE_REMOTE needs the package {needs[0]}: pip install 'magicache[{needs[1]}]'")
+
+
+# Each parser raises a ValueError that says what it accepts.
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise ValueError("1, true, yes or on; or 0, false, no or off")
+    return text.lower() in _YES
+
+
+def _one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = re.sub(r"[-_ ]", "", text.lower())
+        word = aliases.get(word, word)
+        if word not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return word
+
+    return parse
+
+
+def _level(text: str) -> str:
+    return _one_of("debug", "info", "warning", "error", "critical", warn="warning", off="critical")(text).upper()
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(text)))
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `10GB`, `10 GiB`, `1.5g` or `4096`."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", text.lower().replace("_", ""))
+    if match:
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        if size > 0:
+            return size
+    raise ValueError("a size above zero, such as 10GB, 1.5 GiB or 500MB")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `30`, `1.5s`, `500 ms`, `10min`, `2h` or `7 days`."""
+    units = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+    units |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*([a-z]*)", text.lower())
+    if match:
+        unit = units.get(match[2]) or units.get(match[2].removesuffix("s"))
+        if unit and float(match[1]) > 0:
+            return float(match[1]) * unit
+    raise ValueError("a time above zero, such as 30s, 500ms or 10min")
+
+
+def _keys(text: str) -> tuple[bytes, ...]:
+    keys = tuple(os.fsencode(key) for key in re.split(r"[,\s]+", text) if key)
+    if not keys or min(map(len, keys)) < _MIN_KEY_BYTES:
+        raise ValueError(
+            f"keys of at least {_MIN_KEY_BYTES} characters, separated by commas or white space "
+            "(`openssl rand -hex 32` makes one)"
+        )
+    return keys
+
+
+def _key_file(text: str) -> tuple[bytes, ...]:
+    try:
+        with open(_path(text), "rb") as file:
+            content = file.read(1 << 16)
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        lines = content.decode(encoding).splitlines()
+    except OSError as error:
+        raise ValueError(f"a file that can be read ({error.strerror})") from None
+    except UnicodeError:
+        raise ValueError("a text file with one key a line") from None
+    return _keys("\n".join(line for line in lines if not line.lstrip().startswith("#")))
+
+
+def _remote(text: str) -> str:
+    from urllib.parse import quote, urlsplit
+
+    if text.startswith(("/", "~")):
+        return "file://" + quote(_path(text))
+    scheme, _, rest = text.partition("://")
+    scheme = {"valkey": "redis", "valkeys": "rediss", "gcs": "gs"}.get(scheme.lower(), scheme.lower())
+    if scheme not in _REMOTES or not rest:
+        raise ValueError("a URL that starts with " + ", ".join(f"{known}://" for known in _REMOTES))
+    if scheme == "file":
+        if not rest.startswith(("/", "~")):
+            raise ValueError("an absolute path after file://, such as file:///mnt/cache")
+        return "file://" + _path(rest)
+    try:
+        url = urlsplit(f"{scheme}://{rest}")
+        valid = bool(url.hostname) and url.port != 0 and "@" not in url.path + url.query + url.fragment
+    except ValueError:  # its message may quote the password
+        valid = False
+    if not valid:
+        raise ValueError("a URL with a host or bucket, a numeric port if any, and a percent-encoded password if any")
+    if scheme.startswith("redis") and not re.fullmatch(r"/?\d*", url.path):
+        raise ValueError("a database number after the host, such as redis://host:6379/0")
+    return f"{scheme}://{rest}"
+
+
+# variable -> (field of Settings, parser)
+_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "MAGI_COMPILE_AOT": ("aot", _flag),
+    "MAGICACHE_DIR": ("dir", _path),
+    "MAGICACHE_MODE": (
+        "mode",
+        _one_of("readwrite", "readonly", "refresh", "off", "eager", rw="readwrite", ro="readonly"),
+    ),
+    "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error")),
+    "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
+    "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),
+    "MAGICACHE_LOG": ("log", _level),
+    "MAGICACHE_TRUST": ("trust", _flag),
+    "MAGICACHE_SIGNING_KEY": ("signing_keys", _keys),
+    "MAGICACHE_SIGNING_KEY_FILE": ("signing_keys", _key_file),
+    "MAGICACHE_REMOTE": ("remote", _remote),
+    "MAGICACHE_REMOTE_MODE": ("remote_mode", _one_of("readwrite", "readonly", rw="readwrite", ro="readonly")),
+    "MAGICACHE_REMOTE_TIMEOUT": ("remote_timeout", parse_duration),
+    "MAGICACHE_LEASE_TIME": ("lease_time", parse_duration),
+    "MAGICACHE_INSTANCE_CREDENTIALS": ("instance_credentials", _flag),
+}

@@ -1,0 +1,128 @@
+"""Keeps a folder under its size, least recently used variants first, beside running readers and writers.
+
+A sweep reads every record, so writers do not run one each time. Each appends what it added to the
+file `usage`, and the one that takes the sum past the limit sweeps and starts the file anew.
+"""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from magicache.errors import Damaged
+from magicache.store import format
+from magicache.store.folder import Folder
+
+_FILL_AFTER_SWEEP = 0.9
+_SWEEP_EVERY = 86400.0
+_MAX_USAGE_BYTES = 1 << 16
+# How long a file that no record needs may still belong to a writer at work.
+_GRACE = 3600.0
+_GRACE_WHEN_FULL = 10.0
+
+
+@dataclass(frozen=True)
+class _Record:
+    name: str
+    status: os.stat_result
+    blobs: frozenset[str]
+
+
+def account(folder: Folder, added: int, max_size: int) -> None:
+    """Note that `added` bytes were written, and sweep if it is time."""
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+    with open(os.open(folder.path("usage"), flags, folder.file_mode), "r+b", buffering=0) as file:
+        with suppress(OSError):  # a full disk is no reason not to sweep
+            file.write(b"%d\n" % added)
+        file.seek(0)
+        usage = file.read(_MAX_USAGE_BYTES)
+    if _is_due(usage, max_size):
+        sweep(folder, max_size)
+
+
+def _is_due(usage: bytes, max_size: int) -> bool:
+    try:
+        marker, swept, *sizes = usage.split()
+        recent = marker == b"swept" and abs(time.time() - int(swept)) < _SWEEP_EVERY
+        return not (recent and len(usage) < _MAX_USAGE_BYTES and 0 < sum(map(int, sizes)) <= max_size)
+    except (ValueError, OverflowError):
+        return True
+
+
+def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
+    """Remove what killed writers left behind, and evict down to below `max_size`. Returns the bytes kept."""
+    now = time.time() if now is None else now
+    blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
+    records = sorted(_records(folder), key=lambda record: record.status.st_mtime_ns)
+    users = Counter(blob for record in records for blob in record.blobs)
+    loose = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not users[name]}
+    live = sum(record.status.st_size for record in records) + sum(
+        blobs[name].st_size for name in users if name in blobs
+    )
+
+    full = live + sum(status.st_size for status in loose.values()) > max_size
+    for name, status in list(loose.items()):
+        if now - status.st_mtime > (_GRACE_WHEN_FULL if full else _GRACE) and _remove(folder, name, status):
+            del loose[name]
+
+    for record in records[:-1] if full else ():  # the newest was just written, and fits
+        if live <= max_size * _FILL_AFTER_SWEEP:
+            break
+        if not _remove(folder, record.name, record.status):
+            continue
+        live -= record.status.st_size
+        users.subtract(record.blobs)
+        for name in record.blobs:
+            if users[name] or name not in blobs:
+                continue
+            live -= blobs[name].st_size
+            touched = blobs[name].st_mtime
+            claimed = touched > record.status.st_mtime and now - touched <= _GRACE_WHEN_FULL
+            if claimed or not _remove(folder, name, blobs[name]):
+                loose[name] = blobs[name]
+
+    _tidy(folder)
+    kept = live + sum(status.st_size for status in loose.values())
+    folder.put("usage", b"swept %d\n%d\n" % (now, kept), sync=False)
+    return kept
+
+
+def _records(folder: Folder) -> list[_Record]:
+    records = []
+    for name, status in folder.records():
+        try:
+            stored = folder.get(name)
+            if stored is not None:
+                variant = format.decode_record(name, stored, keys=())  # whoever signed it, it takes room
+                records.append(_Record(name, status, frozenset(map(format.blob_name, variant.blobs.values()))))
+        except Damaged:
+            _remove(folder, name, status)
+        except OSError:
+            records.append(_Record(name, status, frozenset()))
+    return records
+
+
+def _remove(folder: Folder, name: str, seen: os.stat_result) -> bool:
+    """Remove the file, unless it was used or written again since it was `seen`."""
+    try:
+        if os.lstat(folder.path(name)).st_mtime_ns != seen.st_mtime_ns:
+            return False
+        os.unlink(folder.path(name))
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return False
+    return True
+
+
+def _tidy(folder: Folder) -> None:
+    for tag in folder.list("tags", 32):
+        for entry in folder.list(f"tags/{tag}", 64):
+            if not os.path.exists(folder.path(format.record_name(entry[:32], entry[32:]))):
+                with suppress(OSError):
+                    folder.delete(f"tags/{tag}/{entry}")
+    for parent in ("tags", "variants"):
+        for entry in folder.list(parent, 32):
+            with suppress(OSError):  # fails unless it is empty
+                os.rmdir(folder.path(f"{parent}/{entry}"))

@@ -1,0 +1,139 @@
+"""Named bytes in a folder, written so that a reader sees all of an object or none of it."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from magicache.errors import Damaged
+from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Folder:
+    def __init__(self, root: str, *, shared: bool) -> None:
+        """Only a `shared` folder leaves it to the umask whether other users may write what we create."""
+        self.root = root
+        self.top = os.path.join(root, VERSION_FOLDER)
+        self.file_mode = 0o666 if shared else 0o644
+        self._folder_mode = 0o777 if shared else 0o755
+
+    def path(self, name: str) -> str:
+        return f"{self.top}/{name}"
+
+    def get(self, name: str, check: Callable[[str, os.stat_result], None] | None = None) -> bytes | None:
+        """The object, or None. `check` sees the status of the very file that is read."""
+        try:
+            return self._read(name, check)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        return self._read(name, check)  # another NFS client replaced it; opening it again finds the new one
+
+    def _read(self, name: str, check: Callable[[str, os.stat_result], None] | None) -> bytes | None:
+        try:
+            descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
+        except _ABSENT:
+            return None
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise Damaged(f"{name} is not a file")
+            if status.st_size > size_limit(name):
+                raise Damaged(f"{name} is over the size limit")
+            if check:
+                check(name, status)
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                return file.read()
+        finally:
+            os.close(descriptor)
+
+    def put(self, name: str, data: bytes, *, sync: bool = True) -> None:
+        temporary = self.stage(data, sync=sync)
+        try:
+            self.commit(temporary, name)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+
+    def stage(self, data: bytes, *, sync: bool = True) -> str:
+        """Write `data` to a new temporary file, and return its path."""
+        self.make("tmp")
+        temporary = self.path(f"tmp/{os.urandom(16).hex()}")
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode)
+        try:
+            try:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+                if sync:
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+        return temporary
+
+    def commit(self, temporary: str, name: str) -> None:
+        for attempts_left in (2, 1, 0):
+            self.make(os.path.dirname(name))
+            try:
+                return os.replace(temporary, self.path(name))
+            except FileNotFoundError:  # a sweep removed the folder, which was still empty
+                if not attempts_left:
+                    raise
+
+    def make(self, folder: str) -> str:
+        path = self.path(folder)
+        self._make(path)
+        return path
+
+    def _make(self, path: str) -> None:
+        # os.makedirs would give its mode to the last folder only.
+        if not os.path.isdir(path):
+            self._make(os.path.dirname(path))
+            with suppress(FileExistsError):
+                os.mkdir(path, self._folder_mode)
+
+    def delete(self, name: str) -> None:
+        with suppress(*_ABSENT):
+            os.unlink(self.path(name))
+
+    def touch(self, name: str) -> None:
+        with suppress(OSError):  # on a read-only store nothing is evicted either
+            os.utime(self.path(name))
+
+    def list(self, folder: str, digits: int) -> list[str]:
+        """The entries of `folder` that are named by so many hex digits. Others are not ours."""
+        try:
+            return [entry for entry in os.listdir(self.path(folder)) if is_hex(entry, digits)]
+        except _ABSENT:
+            return []
+
+    def statuses(self, folder: str, digits: int) -> Iterator[tuple[str, os.stat_result]]:
+        for entry in self.list(folder, digits):
+            name = f"{folder}/{entry}"
+            try:
+                status = os.lstat(self.path(name))
+            except _ABSENT:
+                continue
+            if not stat.S_ISDIR(status.st_mode):
+                yield name, status
+
+    def records(self) -> Iterator[tuple[str, os.stat_result]]:
+        for key in self.list("variants", 32):
+            yield from self.statuses(f"variants/{key}", 32)
+
+    def blobs(self) -> Iterator[tuple[str, os.stat_result]]:
+        for prefix in self.list("blobs", 2):
+            yield from self.statuses(f"blobs/{prefix}", 64)
+
+    def keep_newest(self, folder: str, digits: int, count: int) -> None:
+        entries = sorted(self.statuses(folder, digits), key=lambda entry: entry[1].st_mtime_ns)
+        for name, _ in entries[:-count]:
+            self.delete(name)

@@ -1,0 +1,201 @@
+"""Version 1 of the stored bytes. Each object is one line of ASCII, then its payload:
+
+    magicache/1 json CHECKSUM SIGNATURE     a record, named variants/<key>/<id>
+    magicache/1 zstd CHECKSUM SIGNATURE     a compressed blob, named blobs/<ab>/<SHA-256 of the content>
+    magicache/1 raw                         a plain blob, named likewise
+
+CHECKSUM (xxh3-128) and SIGNATURE (HMAC-SHA256, or `-`) cover `magicache/1 <encoding> <name>\\n` and the
+payload, so an object means nothing under another name. A plain blob needs neither: nothing decodes
+it, and the signed record that leads to it holds its SHA-256.
+"""
+
+import hashlib
+import json
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import xxhash
+
+from magicache.errors import Damaged
+from magicache.store.records import Kind, Variant
+
+VERSION_FOLDER = "v1"
+MAX_RECORD_BYTES = 64 << 20
+MAX_BLOB_BYTES = 2 << 30
+MAX_HEADER_BYTES = 128
+MAX_VARIANTS_PER_KEY = 64
+
+Keys = Sequence[bytes]  # the first signs, any verifies; with none, signatures are ignored
+
+_RAW = b"magicache/1 raw\n"
+_HEX = frozenset("0123456789abcdef")
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("key", "id", "kind", "tag", "frame", "reason", "fallback"), (str,)),
+    **dict.fromkeys(("created", "compile_seconds"), (int, float)),
+    **dict.fromkeys(("factors", "blobs", "details"), (dict,)),
+}
+
+
+class Untrusted(Damaged):
+    """Intact bytes that none of our keys signed. They may serve someone else, so they are left in place."""
+
+
+def digest(data: bytes) -> str:
+    """The name of a blob with this content."""
+    return hashlib.sha256(data).hexdigest()
+
+
+def is_hex(text: object, digits: int) -> bool:
+    return isinstance(text, str) and len(text) == digits and _HEX.issuperset(text)
+
+
+def key_folder(key: str) -> str:
+    if not is_hex(key, 32):
+        raise ValueError(f"a key is 32 hex digits, not {key!r}")
+    return f"variants/{key}"
+
+
+def record_name(key: str, variant_id: str) -> str:
+    if not is_hex(variant_id, 32):
+        raise ValueError(f"a variant's id is 32 hex digits, not {variant_id!r}")
+    return f"{key_folder(key)}/{variant_id}"
+
+
+def blob_name(sha256: str) -> str:
+    if not is_hex(sha256, 64):
+        raise ValueError(f"a blob's digest is 64 hex digits, not {sha256!r}")
+    return f"blobs/{sha256[:2]}/{sha256}"
+
+
+def size_limit(name: str) -> int:
+    """The most bytes that the object of this name may have."""
+    return MAX_HEADER_BYTES + (MAX_BLOB_BYTES if name.startswith("blobs/") else MAX_RECORD_BYTES)
+
+
+def encode_record(variant: Variant, keys: Keys) -> bytes:
+    fields = {name: getattr(variant, name) for name in _FIELD_TYPES}
+    if problem := _problem_with(fields):
+        raise ValueError(f"the record has {problem}")
+    payload = json.dumps(fields, separators=(",", ":")).encode()
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError(f"the record has {len(payload)} bytes; the limit is {MAX_RECORD_BYTES}")
+    return seal("json", record_name(variant.key, variant.id), payload, keys)
+
+
+def decode_record(name: str, stored: bytes, keys: Keys) -> Variant:
+    payload = _unseal("json", name, stored, keys)
+    try:
+        fields = json.loads(payload)
+    except (ValueError, RecursionError):
+        raise Damaged(f"{name} is not JSON") from None
+    if problem := _problem_with(fields):
+        raise Damaged(f"{name} has {problem}")
+    if record_name(fields["key"], fields["id"]) != name:
+        raise Damaged(f"{name} holds the record of another name")
+    return Variant(**{field: fields[field] for field in _FIELD_TYPES})  # later releases may add fields
+
+
+def _problem_with(fields: Any) -> str | None:
+    if not isinstance(fields, dict):
+        return "no fields"
+    for name, types in _FIELD_TYPES.items():
+        if not isinstance(fields.get(name), types):
+            return f"no valid `{name}`"
+    valid = {
+        "key": is_hex(fields["key"], 32),
+        "id": is_hex(fields["id"], 32),
+        "kind": fields["kind"] in get_args(Kind),
+        "created": 0 <= fields["created"] < 1e11,
+        "compile_seconds": abs(fields["compile_seconds"]) < 1e11 and math.isfinite(fields["compile_seconds"]),
+        "factors": all(isinstance(value, str) for value in fields["factors"].values()),
+        "blobs": all(is_hex(value, 64) for value in fields["blobs"].values()),
+    }
+    return next((f"no valid `{name}`" for name, holds in valid.items() if not holds), None)
+
+
+def encode_blob(sha256: str, data: bytes, keys: Keys, *, compress_from: int) -> bytes:
+    if len(data) > MAX_BLOB_BYTES:
+        raise ValueError(f"a blob has {len(data)} bytes; the limit is {MAX_BLOB_BYTES}")
+    if len(data) >= compress_from:
+        packed = _zstd().compress(data)
+        if len(packed) < 0.9 * len(data):
+            return seal("zstd", blob_name(sha256), packed, keys)
+    return _RAW + data
+
+
+def decode_blob(sha256: str, stored: bytes, keys: Keys) -> bytes:
+    name = blob_name(sha256)
+    if stored.startswith(_RAW):
+        data = stored[len(_RAW) :]
+    else:
+        data = _decompress(name, _unseal("zstd", name, stored, keys))
+    if digest(data) != sha256:
+        raise Damaged(f"{name} fails its checksum")
+    return data
+
+
+def _decompress(name: str, packed: bytes) -> bytes:
+    zstd = _zstd()
+    try:
+        size = zstd.get_frame_info(packed).decompressed_size
+        if size is None or size > MAX_BLOB_BYTES:
+            raise Damaged(f"{name} does not declare a size within the limit of {MAX_BLOB_BYTES} bytes")
+        return zstd.ZstdDecompressor().decompress(packed, max_length=size)
+    except zstd.ZstdError:
+        raise Damaged(f"{name} cannot be decompressed") from None
+
+
+def _zstd() -> Any:
+    # Imported late: most hits read no compressed blob, and the import takes longer than their reads.
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def seal(encoding: str, name: str, payload: bytes, keys: Keys) -> bytes:
+    label = _label(encoding, name)
+    signature = _signature(keys[0], label, payload) if keys else b"-"
+    return b"magicache/1 %s %s %s\n%s" % (encoding.encode(), _checksum(label, payload), signature, payload)
+
+
+def _unseal(encoding: str, name: str, stored: bytes, keys: Keys) -> bytes:
+    if len(stored) > size_limit(name):
+        raise Damaged(f"{name} is over the size limit")
+    header, newline, _ = stored[:MAX_HEADER_BYTES].partition(b"\n")
+    words = header.split(b" ")
+    if not newline or len(words) != 4 or words[:2] != [b"magicache/1", encoding.encode()]:
+        raise Damaged(f"{name} has no valid header")
+    label, payload = _label(encoding, name), stored[len(header) + 1 :]
+    if words[2] != _checksum(label, payload):
+        raise Damaged(f"{name} fails its checksum")
+    if keys:
+        import hmac
+
+        if not re.fullmatch(rb"[0-9a-f]{64}", words[3]):
+            raise Untrusted(f"{name} is not signed")
+        if not any(hmac.compare_digest(words[3], _signature(key, label, payload)) for key in keys):
+            raise Untrusted(f"{name} is not signed by any key in MAGICACHE_SIGNING_KEY")
+    return payload
+
+
+def _label(encoding: str, name: str) -> bytes:
+    return f"magicache/1 {encoding} {name}\n".encode()
+
+
+def _checksum(label: bytes, payload: bytes) -> bytes:
+    checksum = xxhash.xxh3_128(label)
+    checksum.update(payload)
+    return checksum.hexdigest().encode()
+
+
+def _signature(key: bytes, label: bytes, payload: bytes) -> bytes:
+    import hmac
+
+    mac = hmac.new(key, label, "sha256")
+    mac.update(payload)
+    return mac.hexdigest().encode()

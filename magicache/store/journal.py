@@ -1,0 +1,64 @@
+"""Counts events, holds them until the index is worth opening, and turns faults into events."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from magicache import report
+from magicache.errors import is_fatal
+from magicache.store.local import Local
+from magicache.store.records import Event
+
+_MOST_BUFFERED = 1000
+
+
+class Journal:
+    def __init__(self, local: Local, *, writable: bool) -> None:
+        self._local = local
+        self._writable = writable
+        self._buffer: list[tuple[float, Event]] = []
+        self._lock = threading.Lock()
+
+    def note(self, event: Event) -> None:
+        report.count(event)
+        if not self._writable:
+            return
+        with self._lock:
+            self._buffer.append((time.time(), event))
+            due = event.kind in ("miss", "fallback") or len(self._buffer) >= _MOST_BUFFERED
+        if due:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            events, self._buffer = self._buffer, []
+        if not events:
+            return
+        try:
+            from magicache.store.index import Index
+
+            self._local.check_trust()
+            Index(self._local.folder).add(events)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            # No warning: a read-only store works as it should, and other faults show where they cost a hit.
+            report.log.debug("could not record events in the index: %r", error)
+
+    def fault(self, action: str, error: Exception, *, tag: str = "", key: str = "", tier: str = "local") -> None:
+        """Count a cache fault, and warn if it is the first of its kind."""
+        if is_fatal(error):
+            raise error
+        message = f"{tag}: " * bool(tag) + f"could not {action}: {str(error) or type(error).__name__}"
+        report.log.debug("%s", message)
+        kind = f"{self._local.folder.root} {tier} {type(error).__name__} {getattr(error, 'errno', '')}"
+        report.warn_once(message, topic=kind)
+        self.note(Event("error", tag=tag, message=message, cause="store", key=key, tier=tier))
+
+    @contextmanager
+    def tolerate(self, action: str, *, tag: str = "", key: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fault(action, error, tag=tag, key=key)

@@ -1,0 +1,120 @@
+"""The local tier: variants and blobs in a folder. Raises what goes wrong; `Store` decides what that costs."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+import xxhash
+
+from magicache.config import Settings
+from magicache.errors import Damaged, MagicacheError
+from magicache.store import format
+from magicache.store.folder import Folder
+from magicache.store.records import Variant
+from magicache.store.trust import other_writers
+
+_CATALOG_LENGTH = 16
+_COMPRESS_FROM = 1 << 20  # below this, a hit is better off without the decompressor
+_HOW_TO_TRUST = "set MAGICACHE_SIGNING_KEY, or MAGICACHE_TRUST=1 if you trust everyone who can write there"
+
+
+class Refused(MagicacheError):
+    """Other users can write the store, and nothing says that they are to be trusted."""
+
+
+class Local:
+    def __init__(self, settings: Settings) -> None:
+        self._keys = settings.signing_keys
+        self._max_size = settings.max_size
+        self._shared = settings.trust or bool(settings.signing_keys)
+        self.folder = Folder(settings.dir, shared=self._shared)
+
+    def check_trust(self) -> None:
+        if self._shared:
+            return
+        for path in (self.folder.root, self.folder.top, self.folder.path("variants")):
+            try:
+                who = other_writers(os.stat(path))
+            except (FileNotFoundError, NotADirectoryError):
+                return
+            if who:
+                raise Refused(f"{path} {who}, and a store holds code; use a folder of your own, or {_HOW_TO_TRUST}")
+
+    def _check_record(self, name: str, status: os.stat_result) -> None:
+        # The folders could change hands after check_trust; the open file cannot.
+        if not self._shared and (who := other_writers(status)):
+            raise format.Untrusted(f"{name} {who}; {_HOW_TO_TRUST}")
+
+    def ids(self, key: str) -> list[str]:
+        self.check_trust()
+        return self.folder.list(format.key_folder(key), 32)
+
+    def record(self, key: str, variant_id: str) -> Variant | None:
+        name = format.record_name(key, variant_id)
+        stored = self.folder.get(name, self._check_record)
+        return None if stored is None else format.decode_record(name, stored, self._keys)
+
+    def blob(self, sha256: str) -> bytes:
+        name = format.blob_name(sha256)
+        stored = self.folder.get(name)
+        if stored is None:
+            raise Damaged(f"{name} is missing")
+        return format.decode_blob(sha256, stored, self._keys)
+
+    def write(self, variant: Variant, blobs: Mapping[str, bytes], *, sync: bool = True) -> None:
+        """Store `variant` with all of its blobs, then evict what no longer fits."""
+        from magicache.store import eviction
+
+        self.check_trust()
+        name, record = format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys)
+        objects = {format.blob_name(sha256): self.encode_blob(sha256, data) for sha256, data in blobs.items()}
+        size = len(record) + sum(map(len, objects.values()))
+        if size > self._max_size:
+            raise MagicacheError(f"it takes {size} bytes, and MAGICACHE_MAX_SIZE is {self._max_size}")
+        added = len(record)
+        try:
+            for blob, stored in objects.items():
+                if self._holds(blob, stored):
+                    self.folder.touch(blob)  # tells a sweep that a record is about to need it
+                else:
+                    self.folder.put(blob, stored, sync=sync)
+                    added += len(stored)
+            self.folder.put(name, record, sync=sync)
+            for blob, stored in objects.items():
+                if not os.path.exists(self.folder.path(blob)):  # swept, or deleted with the whole store
+                    self.folder.put(blob, stored, sync=sync)
+            self.register(variant)
+        finally:
+            with suppress(OSError):
+                eviction.account(self.folder, added, self._max_size)
+
+    def encode_blob(self, sha256: str, data: bytes) -> bytes:
+        return format.encode_blob(sha256, data, self._keys, compress_from=_COMPRESS_FROM)
+
+    def _holds(self, name: str, stored: bytes) -> bool:
+        try:
+            return self.folder.get(name) == stored
+        except (OSError, Damaged):
+            return False
+
+    def register(self, variant: Variant) -> None:
+        """Bound the key of a variant just written, and list the variant under its tag."""
+        with suppress(OSError):  # the variant is stored all the same
+            self.folder.keep_newest(format.key_folder(variant.key), 32, format.MAX_VARIANTS_PER_KEY)
+            if variant.kind in ("aot", "jit"):
+                self.folder.put(f"{_tag_folder(variant.tag)}/{variant.key}{variant.id}", b"", sync=False)
+                self.folder.keep_newest(_tag_folder(variant.tag), 64, _CATALOG_LENGTH)
+
+    def catalog(self, tag: str) -> list[Variant]:
+        self.check_trust()
+        found = []
+        for entry in self.folder.list(_tag_folder(tag), 64):
+            with suppress(Damaged):
+                variant = self.record(entry[:32], entry[32:])
+                if variant and variant.tag == tag and variant.kind in ("aot", "jit"):
+                    found.append(variant)
+        return sorted(found, key=lambda variant: (variant.created, variant.id), reverse=True)[:_CATALOG_LENGTH]
+
+
+def _tag_folder(tag: str) -> str:
+    return "tags/" + xxhash.xxh3_128_hexdigest(tag.encode(errors="backslashreplace"))
