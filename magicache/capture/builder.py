@@ -1,0 +1,122 @@
+"""Collect premises into a table, observing each on the live frame."""
+
+import contextlib
+import json
+import marshal
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from magicache.errors import Unportable, is_fatal
+from magicache.keys.values import describe
+from magicache.premises import binding
+from magicache.premises.explain import readable
+from magicache.premises.kinds import KINDS
+from magicache.premises.scope import scope_of
+from magicache.premises.table import ROOT, Premise, Source, Table, first_occurrences
+
+
+def escaped(text: str) -> str:
+    """Text as part of a source's template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+class TableBuilder:
+    def __init__(self, frame: Any) -> None:
+        self.values: list[Any] = []
+        self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
+        self._scope, self._locals = scope_of(frame), frame.f_locals
+        self._table = Table({}, [], [], [], [])
+        self._accessors: dict[str, Any] = {}
+        self._indices: dict[Source, int] = {}
+        self._pinned: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
+        self._premises: dict[tuple[int, str, str], Premise] = {}
+        self._pairs: dict[tuple[int, int], None] = {}
+
+    @contextlib.contextmanager
+    def covering(self, subject: str) -> Iterator[None]:
+        """Note it as a problem if `subject` cannot be made a premise."""
+        try:
+            yield
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            detail = error if isinstance(error, Unportable) else repr(error)
+            self.problems.append(f"{readable(subject)}: {detail}")
+
+    def source(self, template: str, parent: int = ROOT) -> int:
+        if template == "{0}":
+            return parent
+        # Many sources lead to one class or module. Each is pinned to it, so its contents need one check.
+        parent = parent if parent == ROOT else self._pinned.get(id(self.values[parent]), parent)
+        source = Source(template, parent)
+        if source not in self._indices:
+            if template not in self._accessors:
+                self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)
+            value = self._accessors[template](None if parent == ROOT else self.values[parent], self._locals)
+            index = self._indices[source] = len(self.values)
+            self._table.sources.append(source)
+            self.values.append(value)
+            if isinstance(value, type | types.ModuleType):
+                self._pinned.setdefault(id(value), index)
+                self.require(index, "is")
+        return self._indices[source]
+
+    def nowhere(self) -> int:
+        """The source of premises whose argument says all."""
+        return self.source("None")
+
+    def type_of(self, source: int) -> int:
+        return self.source("type({0})", source)
+
+    def class_source(self, cls: type) -> int | None:
+        return self._pinned.get(id(cls))
+
+    def guarded_code(self) -> list[Any]:
+        """The functions and code objects that a premise already fingerprints."""
+        values = (self.values[source] for source, kind, _ in self._premises if kind in ("is", "function", "equals"))
+        return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
+
+    def parent_of(self, source: int) -> Source:
+        return self._table.sources[source]
+
+    def expression(self, source: int) -> str:
+        return self._table.expression(source)
+
+    def require(self, source: int, kind: str, argument: Any = None, observed: Any = None) -> Any:
+        """Add a premise and give its observation, which is made now unless one is given."""
+        slot = (source, kind, repr(argument))
+        if slot not in self._premises:
+            observed = KINDS[kind].observe(self.values[source], argument) if observed is None else observed
+            if json.loads(json.dumps([argument, observed])) != [argument, observed]:
+                raise Unportable(f"{argument!r} cannot be written down")
+            self._premises[slot] = Premise(source, kind, argument, observed)
+        return self._premises[slot].observed
+
+    def require_same(self, first: int, second: int) -> None:
+        if first != second:
+            self._pairs[min(first, second), max(first, second)] = None
+
+    def finish(self, state: dict[str, Any]) -> tuple[Table, bytes]:
+        """The table, and the marshalled code that checks it."""
+        self.require(self.source("True"), "holds")  # the last source, so that a check fetches them all
+        paired = {source for pair in self._pairs for source in pair}
+        objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
+        premises = sorted(self._premises.values(), key=lambda premise: premise.source)
+        table = Table(state, self._table.sources, premises, objects, first_occurrences(objects, self.values))
+        return table, marshal.dumps((table.accessors(), binding.generate(table, list(self._pairs))))
+
+
+def _has_identity(value: object) -> bool:
+    """Whether a trace can tell this object from an equal one."""
+    if isinstance(value, type | torch.Tensor | list | dict | set) or type(value) in (object, types.FunctionType):
+        return True
+    if isinstance(value, tuple | frozenset | types.MappingProxyType | types.CellType | types.MethodType):
+        return False
+    try:
+        describe(value)
+    except Unportable:
+        return True
+    return False

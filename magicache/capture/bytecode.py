@@ -1,0 +1,83 @@
+"""Write Dynamo's bytecode for a frame, and the globals that it installed, as replay.frames loads them."""
+
+import builtins
+import dis
+import inspect
+import types
+from typing import Any
+
+from torch._dynamo.eval_frame import innermost_fn
+
+from magicache.capture.observe import Trace
+from magicache.errors import Unportable
+from magicache.keys.names import reference
+from magicache.keys.values import describe
+from magicache.replay import pickling
+
+
+def frame_blob(code: types.CodeType, frame: Any, trace: Trace, graph: Any, held: list[int]) -> bytes:
+    """`graph` is what our backend returned, and `held` the sources of the tensors that it holds."""
+    written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
+    installed = {}
+    for name in _globals_used(code):
+        if name.startswith("__import_") or name in trace.installed:
+            installed[name] = _installed(name, frame.f_globals[name], frame, graph, held)
+        elif name not in written:
+            raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
+    _check_constants(code, frame)
+    place = {"file": frame.f_code.co_filename, "line": frame.f_code.co_firstlineno}
+    return pickling.dumps({"code": code, "globals": installed, **place}, frame.f_globals)
+
+
+def _globals_used(code: types.CodeType) -> list[str]:
+    return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
+
+
+def _installed(name: str, value: Any, frame: Any, graph: Any, held: list[int]) -> tuple[Any, ...]:
+    if isinstance(value, types.ModuleType):
+        return "module", value.__name__
+    if value is frame.f_builtins:
+        return ("builtins",)
+    if name.startswith("__compiled_fn"):
+        inner = innermost_fn(value)
+        subclasses_inlined = getattr(inner, "__name__", "") == "_tf_disabled_wrapper"
+        if inner is innermost_fn(graph) or subclasses_inlined:
+            return "graph", held, subclasses_inlined
+        raise Unportable("Dynamo wraps its graph, as it does for DDP's buckets and for specializations")
+    if name.startswith("__resume_at"):
+        return "resume", *_resume(value, frame)
+    if value is frame.f_globals or (isinstance(value, type) and reference(value)):
+        return "object", value
+    if name.startswith("__gen_rand_values"):
+        raise Unportable("it calls Python's random module")
+    raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
+
+
+def _resume(value: Any, frame: Any) -> tuple[Any, ...]:
+    if isinstance(value, types.CodeType):
+        code, form, scope = value, "code", frame.f_globals
+    elif value.__code__.co_name == "_make_fn":  # makes the function once its closure is known
+        captured = inspect.getclosurevars(value).nonlocals
+        code, form, scope = captured["code"], "factory", captured["f_globals"]
+    else:
+        code, form, scope = value.__code__, "function", value.__globals__
+    _check_constants(code, frame)
+    used = _globals_used(code)
+    if any(name.startswith(("__resume_at", "__compiled_fn", "___")) for name in used):
+        raise Unportable("the code after its graph break refers to other code that Dynamo made")
+    if not _has_name(scope, frame):
+        raise Unportable("it breaks the graph in a function that belongs to no module")
+    return code, form, scope, {name: scope[name].__name__ for name in used if name.startswith("__import_")}
+
+
+def _check_constants(code: types.CodeType, frame: Any) -> None:
+    """A copy must do as well as the constant itself."""
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            _check_constants(constant, frame)
+        elif not _has_name(constant, frame):
+            describe(constant)
+
+
+def _has_name(scope: object, frame: Any) -> bool:
+    return scope is frame.f_globals or pickling.module_of(scope) is not None

@@ -1,0 +1,134 @@
+"""Run a backend on one graph so that its result can be taken whole, with torch's own graph caches out of the way."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.backends import debugging
+from torch._functorch import aot_autograd
+from torch._functorch._aot_autograd import autograd_cache, graph_compile
+
+from magicache.capture.summary import summarize
+from magicache.options import Options
+from magicache.replay import through_torch
+
+
+@dataclass
+class Lowered:
+    run: Any = None
+    entry: Any = None  # AOTAutograd's bundled cache entry
+    kernels: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # source digest -> entry point, binary
+    summaries: list[dict[str, Any]] = field(default_factory=list)  # forward, then backward
+
+
+def torch_backend(options: Options) -> Any:
+    """The backend as torch.compile would make it. It rejects unknown options."""
+    if options.backend == "inductor":
+        return torch._TorchCompileInductorWrapper(options.mode, options.options, options.dynamic)
+    return torch._TorchCompileWrapper(options.backend, options.mode, options.options, options.dynamic)
+
+
+def lower(
+    backend: Any, name: str, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
+) -> Lowered:
+    """`name` is one of the stored backends, or empty to take nothing from the result.
+
+    `starting` is called before any code is generated; until then the backend may ask Dynamo to start over.
+    """
+    lowered = Lowered()
+
+    def on_graph(graph: fx.GraphModule) -> None:
+        starting()
+        lowered.summaries.append(summarize(graph))
+
+    with _own_keys(tag):
+        if name == "inductor":
+            with _bundling(), _watching_inductor(on_graph), _keeping_kernels(lowered.kernels):
+                lowered.run = backend(module, inputs)
+        elif name == "aot_eager":
+            with _bundling():
+                compiler = _fx_compiler(on_graph)
+                lowered.run = debugging.aot_eager(module, inputs, fw_compiler=compiler, bw_compiler=compiler)
+        else:
+            on_graph(module)
+            lowered.run = backend(module, inputs)
+    serialize = getattr(lowered.run, "serialize", None) if name in ("inductor", "aot_eager") else None
+    lowered.entry = serialize() if serialize else None
+    return lowered
+
+
+@contextlib.contextmanager
+def _own_keys(tag: str) -> Iterator[None]:
+    """Whatever made us miss makes torch's caches miss, for the backward too, which is lowered at once.
+
+    A backward that is lowered before its first call cannot know whether the graph will be retained,
+    so it must not overwrite the tensors that were saved for it.
+    """
+    with (
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}magicache-{tag}"),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _bundling() -> Iterator[None]:
+    """Have AOTAutograd make a self-contained cache entry, but neither look for one nor write one."""
+    cache = autograd_cache.AOTAutogradCache
+    with (
+        torch._functorch.config.patch(bundled_autograd_cache=True, force_autograd_cache=True),
+        mock.patch.object(aot_autograd, "should_use_local_autograd_cache", lambda: True),
+        mock.patch.object(autograd_cache, "autograd_cache_key", lambda *args, **kwargs: ("magicache", [])),
+        mock.patch.object(cache, "_lookup", lambda *args, **kwargs: None),
+        mock.patch.object(cache, "save", lambda *args, **kwargs: None),
+        # Only compiled autograd reads this copy of the backward, and making it fails for some graphs.
+        mock.patch.object(graph_compile, "serialize_graph_module", lambda module: None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _watching_inductor(on_graph: Callable[[fx.GraphModule], None]) -> Iterator[None]:
+    from torch._inductor import compile_fx
+
+    generate = compile_fx.fx_codegen_and_compile
+
+    def watched(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        on_graph(graph)
+        return generate(graph, *args, **kwargs)
+
+    with mock.patch.object(compile_fx, "fx_codegen_and_compile", watched):
+        yield
+
+
+def _keeping_kernels(kernels: dict[str, tuple[str, bytes]]) -> contextlib.AbstractContextManager[None]:
+    def keep(source: str, build: through_torch.Build) -> Callable[[], through_torch.Kernel]:
+        wait = build()
+
+        def finish() -> through_torch.Kernel:
+            kernel: Any = wait()
+            # An unreadable binary is no reason to fail the compile; storing the graph then reports it.
+            with contextlib.suppress(OSError):
+                if source not in kernels:
+                    kernels[source] = (kernel.__name__, Path(inspect.getfile(kernel.__self__)).read_bytes())
+            return kernel
+
+        return finish
+
+    return through_torch.intercept_builds(keep)
+
+
+def _fx_compiler(on_graph: Callable[[fx.GraphModule], None]) -> Callable[..., Any]:
+    def compiler(graph: fx.GraphModule, inputs: list[Any]) -> through_torch.FxOutput:
+        on_graph(graph)
+        graph.graph.set_codegen(fx.graph._BoxedCodeGen())
+        graph.recompile()
+        return through_torch.FxOutput(graph)
+
+    return compiler

@@ -1,0 +1,79 @@
+"""Watch Dynamo compile one frame, and keep what it throws away afterwards."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo import symbolic_convert
+from torch._dynamo.variables import functions
+
+
+@dataclass
+class Trace:
+    """Of the last attempt: Dynamo restarts its analysis at a graph break, and for some floats."""
+
+    started: bool = False
+    guards: list[Any] = field(default_factory=list)
+    ordered: list[Any] = field(default_factory=list)  # sources of dicts whose order was relied on
+    static_sizes: dict[Any, list[list[int | None]]] = field(default_factory=dict)
+    alias_guards: list[Any] = field(default_factory=list)
+    code: list[CodeType] = field(default_factory=list)  # all that was inlined
+    installed: set[str] = field(default_factory=set)  # globals that Dynamo made
+    # assume_constant_result functions, with their arguments if all are constants
+    constant_calls: list[tuple[Any, list[Any] | None]] = field(default_factory=list)
+
+    def keep(self, output: Any, guards: Any) -> None:
+        self.guards = list(guards)
+        self.ordered = sorted(output.guard_on_key_order, key=lambda source: source.name)
+        self.alias_guards = list(output.aotautograd_guards)
+        self.code = list(output.traced_code)
+        self.installed = set(output.installed_globals)
+        self.static_sizes = {
+            source: [dynamo_guards.convert_to_concrete_values(traits[trait]) for trait in ("size", "stride")]
+            for source, traits in output.input_source_to_sizes_strides.items()
+            if traits["stride"] is not None
+        }
+
+
+@contextlib.contextmanager
+def observing(code: CodeType) -> Iterator[Trace]:
+    """The caller holds Dynamo's compile lock, so no other thread meets these patches."""
+    trace = Trace()
+    manager, translator = dynamo_guards.CheckFunctionManager, symbolic_convert.InstructionTranslator
+    finish_guards, translate, call_once = (
+        manager.compile_check_fn,
+        translator.run,
+        functions.invoke_and_store_as_constant,
+    )
+
+    def on_guards(self: Any, builder: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
+        if builder.f_code is code:
+            trace.keep(self.output_graph, guards)
+        return finish_guards(self, builder, guards, *args, **kwargs)
+
+    def on_translate(self: Any) -> Any:
+        if self.f_code is not code:
+            return translate(self)
+        trace.started = True
+        trace.constant_calls.clear()
+        try:
+            return translate(self)
+        except BaseException:  # the frame may get skipped, and then no guards are built
+            trace.keep(self.output, self.output.guards)
+            raise
+
+    def on_constant_call(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        constant = not kwargs and all(argument.is_python_constant() for argument in args)
+        trace.constant_calls.append((function, [a.as_python_constant() for a in args] if constant else None))
+        return call_once(tx, function, name, args, kwargs)
+
+    with (
+        mock.patch.object(manager, "compile_check_fn", on_guards),
+        mock.patch.object(translator, "run", on_translate),
+        mock.patch.object(functions, "invoke_and_store_as_constant", on_constant_call),
+    ):
+        yield trace

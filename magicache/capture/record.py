@@ -1,0 +1,112 @@
+"""Make the variant of a frame from what was observed while Dynamo compiled it."""
+
+import marshal
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from magicache import frame_hook
+from magicache.capture import shapes, unguarded
+from magicache.capture.builder import TableBuilder
+from magicache.capture.bytecode import frame_blob
+from magicache.capture.graphs import Graph
+from magicache.capture.guards import GuardTranslator
+from magicache.capture.observe import Trace
+from magicache.errors import Unportable
+from magicache.premises import binding
+from magicache.premises.explain import explain_premise, readable
+from magicache.premises.kinds import has_tensors
+from magicache.premises.state import is_storable, portable_state
+from magicache.premises.table import Table, check
+from magicache.store.records import Kind
+
+
+@dataclass
+class Record:
+    kind: Kind
+    contents: dict[str, bytes]  # by role
+    details: dict[str, Any] = field(default_factory=dict)
+    fallback: str = ""
+
+
+def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
+    """A skip is never wrong, only slow, so its premises need only say when to ask Dynamo again."""
+    actions = frame_hook.skip_of(answer)
+    if actions is None or torch._C._len_torch_dispatch_stack() or torch._dynamo.config.suppress_errors:
+        return None
+    builder = TableBuilder(frame)
+    if trace.started:
+        guards = GuardTranslator(builder, trace, frame)
+        guards.translate(with_sizes=False)
+        unguarded.pin_inlined_code(builder, trace, frame, guards.uses_pytrees)
+    elif not torch._dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
+        builder.require(builder.source("L"), "tensorless")
+    table, checks = builder.finish({})
+    return Record("skip", {"premises": table.to_json(), "checks": checks}, {"skip": actions})
+
+
+def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot: bool) -> Record:
+    """Whole if `aot` and nothing stands against it. Else its premises only explain misses and recall shapes."""
+    state = portable_state()
+    builder = TableBuilder(frame)
+    builder.problems += [graph.refusal for graph in graphs if graph.refusal]
+    if len(graphs) > 1:
+        builder.problems.append("it was split into several graphs")
+    if not is_storable(state):
+        builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
+    with torch._C.DisableTorchFunction():
+        guards = GuardTranslator(builder, trace, frame)
+        guards.translate(with_sizes=True)
+        places = unguarded.pin_inlined_code(builder, trace, frame, guards.uses_pytrees)
+        unguarded.pin_constant_calls(builder, trace)
+        held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
+        table, checks = builder.finish(state)
+    contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
+    if aot and not builder.problems:
+        with builder.covering("its bytecode"):
+            blob = frame_blob(answer.guarded_code.code, frame, trace, graphs[0].run if graphs else None, held)
+        with builder.covering("its premises"):
+            _verify(contents["premises"], checks, frame)
+        if not builder.problems:
+            contents["frame"] = blob
+    details = {"places": places, "inputs": _signature(table)}
+    details["paths"] = [graph.variant.details["path"] for graph in graphs if graph.variant]
+    fallback = builder.problems[0] if aot and builder.problems else ""
+    return Record("aot" if "frame" in contents else "jit", contents, details, fallback)
+
+
+def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
+    """Gives the sources of the tensors that the graph holds."""
+    held: list[int] = []
+    if graph.reliance:
+        unguarded.pin_graph(builder, guards, graph.reliance, graph.variant.details["mutated"] if graph.variant else [])
+        for source in graph.reliance.sources[: graph.held]:
+            with builder.covering("a tensor that is baked into its graph"):
+                if source is None or type(source).__name__ == "ConstantSource":
+                    raise Unportable("it was made while tracing")
+                held.append(guards.source(source))
+                builder.require(held[-1], "instance")
+    return held
+
+
+def _verify(premises: bytes, checks: bytes, frame: Any) -> None:
+    """Check the premises as a later process will. One that fails here would never hit."""
+    table = Table.from_json(premises)
+    accessors, recheck = marshal.loads(checks)
+    result = check(table, accessors, frame)
+    if result.difference is not None and result.difference.premise.kind not in ("behaviour", "operator"):
+        raise Unportable(f"they change while it compiles: {explain_premise(result.difference, {}).text}")
+    if result.difference is None and not binding.bind(table, recheck, result.values, frame)(frame.f_locals):
+        raise Unportable("they cannot be checked on later calls")
+
+
+def _signature(table: Table) -> list[dict[str, Any]]:
+    """The tensors that the frame reads, but for plain parameters, of which a model has too many to list."""
+    tensors = [(source, seen) for source, kind, _, seen in table.premises if kind == "tensor"]
+    traits = ("dtype", "size", "device", "placements")
+    return [
+        {"name": readable(table.expression(source)), **{trait: seen[trait] for trait in traits}}
+        for source, seen in tensors
+        if seen["type"] != "Parameter"
+    ][:64]

@@ -1,0 +1,47 @@
+"""A readable record of a lowered graph, for people: nothing loads it."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.keys import distributed
+
+
+def summarize(module: fx.GraphModule) -> dict[str, Any]:
+    """One row for each node, with its labels from torch.fx.traceback.annotate, and the collectives among them."""
+    nodes, collectives = [], []
+    for node in module.graph.nodes:
+        labels = {str(name): str(value) for name, value in (node.meta.get("custom") or {}).items()}
+        nodes.append({"code": _line(node), **({"annotations": labels} if labels else {})})
+        namespace = getattr(node.target, "namespace", "")
+        if ("c10d" in namespace or namespace == "_dtensor") and "wait" not in str(node.target):
+            collectives.append(
+                {"node": node.name, "op": str(node.target), **_group(module, node), "annotations": labels}
+            )
+    return {"nodes": nodes, "collectives": collectives}
+
+
+def _line(node: fx.Node) -> str:
+    value = node.meta.get("val", node.meta.get("example_value"))
+    name = f"{node.name}: {tensor_signature(value)}" if isinstance(value, torch.Tensor) else node.name
+    if node.op == "placeholder":
+        return f"input {name}"
+    arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
+    if node.op == "output":
+        return f"return {arguments}"
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return f"{name} = {node.target if is_operator else getattr(node.target, '__name__', node.target)}({arguments})"
+
+
+def tensor_signature(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+
+
+def _group(module: fx.GraphModule, node: fx.Node) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]
+    group = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("group_name")
+    if isinstance(group, fx.Node):  # the group is an input or a constant of the graph
+        value = getattr(module, group.target, None) if group.op == "get_attr" else group.meta.get("val")
+        group = getattr(getattr(value, "real_obj", value), "group_name", None)
+    return {"group": str(group), "ranks": distributed.ranks_of(group)}

@@ -1,0 +1,128 @@
+"""Premises for what Dynamo relies on without a guard, because it does not change within one process."""
+
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.graph_identity import Reliance
+from magicache.capture.guards import GuardTranslator
+from magicache.capture.observe import Trace
+from magicache.errors import Unportable
+from magicache.keys import operators
+from magicache.keys.names import codes_in, functions_in, home, is_library, reference, resolve
+from magicache.lookup import place_of
+
+_DYNAMO = torch._dynamo.__path__[0]
+
+
+def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, uses_pytrees: bool) -> dict[str, str]:
+    """Pin all code that was traced, and give the file and line of each function by its qualified name."""
+    traced = {id(code): code for code in trace.code if not code.co_filename.startswith(_DYNAMO)}
+    pinned = list(codes_in(frame.f_code))
+    places = {}
+    for value in table.guarded_code():
+        code = getattr(value, "__code__", value)
+        pinned += codes_in(code)
+        if isinstance(value, types.FunctionType) and not is_library(home(value)):
+            places[f"{home(value)}.{code.co_qualname}"] = place_of(code)
+    for cls, source in _classes(table).items():
+        with table.covering(cls.__qualname__):
+            table.require(source, "protocol")
+            if uses_pytrees:
+                table.require(source, "pytree")
+            # Methods are found from the object's own class, which also notices a new override.
+            for name, function in _methods(cls):
+                if any(id(code) in traced for code in codes_in(function.__code__)):
+                    table.require(source, "method", name)
+                    pinned += codes_in(function.__code__)
+                    if not is_library(home(function)):
+                        places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
+    known = set(map(id, pinned))
+    for code in traced.values():
+        if id(code) not in known:
+            with table.covering(f"{code.co_qualname} ({place_of(code)})"):
+                known.update(map(id, _pin_by_name(table, code)))
+    return places
+
+
+def pin_constant_calls(table: TableBuilder, trace: Trace) -> None:
+    """`assume_constant_result` functions ran while tracing, and their results are in the graph."""
+    for function, arguments in trace.constant_calls:
+        with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
+            if arguments is None:
+                raise Unportable("its result depends on arguments that are no constants")
+            if is_library(home(function)):
+                table.require(_locate(table, function)[0], "result", arguments)
+            else:
+                for source in _locate(table, function):
+                    table.require(source, "behaviour")
+
+
+def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, mutated: list[int]) -> None:
+    """Pin what the backend ran, with the fingerprints from before it did."""
+    for value, fingerprint in reliance.code:
+        is_operator = isinstance(value, operators.OPERATORS)
+        with table.covering(operators.name_of(value) if is_operator else getattr(value, "__qualname__", repr(value))):
+            if is_operator:
+                table.require(table.nowhere(), "operator", operators.name_of(value), f"code #{fingerprint}")
+            else:
+                for source in _locate(table, value):
+                    table.require(source, "behaviour", None, f"code #{fingerprint}")
+    with table.covering("a function patched into torch"):
+        table.require(table.nowhere(), "patches", reliance.torch_names)
+    for device in reliance.devices:
+        table.require(table.nowhere(), "device", device)
+    if mutated:
+        with table.covering("inputs that the graph writes to"):
+            inputs = [table.expression(guards.source(source)) if source else "None" for source in reliance.sources]
+            table.require(table.source(escaped(f"({', '.join(inputs)},)")), "storage", mutated)
+
+
+def _classes(table: TableBuilder) -> dict[type, int]:
+    """The Python classes that the sources lead to, or to instances of which they lead."""
+    found: dict[type, int] = {}
+    for index, value in enumerate(list(table.values)):
+        cls = value if isinstance(value, type) else type(value)
+        if cls not in found and _is_written_in_python(cls):
+            known = table.class_source(cls)
+            found[cls] = table.type_of(index) if known is None else known
+    return found
+
+
+def _is_written_in_python(cls: type) -> bool:
+    immutable_type = 1 << 8
+    return not cls.__flags__ & immutable_type and cls not in (torch.Tensor, torch.nn.Parameter)
+
+
+def _methods(cls: type) -> Iterable[tuple[str, types.FunctionType]]:
+    for base in cls.__mro__:
+        for name, attribute in list(vars(base).items()):
+            yield from ((name, function) for function in functions_in(attribute))
+
+
+def _pin_by_name(table: TableBuilder, code: types.CodeType) -> list[types.CodeType]:
+    path = code.co_qualname.partition(".<locals>")[0]
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == code.co_filename or name == "__main__":
+            try:
+                found = [inner for f in functions_in(resolve(name, path)) for inner in codes_in(f.__code__)]
+            except AttributeError:
+                continue
+            if any(inner is code for inner in found):
+                table.require(table.source(f"resolve({name!r}, {path!r})"), "code")
+                return found
+    raise Unportable("this function was traced, and no name leads to it")
+
+
+def _locate(table: TableBuilder, value: object) -> list[int]:
+    """The sources that lead to an object: a guard's, and its own name, by which a stored graph calls it."""
+    sources = [index for index, known in enumerate(table.values) if known is value][:1]
+    if named := reference(value):
+        sources.append(table.source(f"resolve{named!r}"))
+    if not sources:
+        raise Unportable("the compiler runs it, and no name leads to it")
+    return sources

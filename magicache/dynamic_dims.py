@@ -1,0 +1,62 @@
+"""Find the tensors that `dynamic_arg_dims` names in a call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from magicache.errors import ConfigError
+
+
+def check_names(function: Callable[..., Any], declared: Mapping[str, object]) -> None:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for path in declared:
+        if path.partition(".")[0] not in parameters:
+            names = ", ".join(name for name in parameters if name != "self")
+            raise ConfigError(f"dynamic_arg_dims names {path!r}, but the arguments are: {names}")
+
+
+def declared_dims(
+    function: Callable[..., Any], declared: Mapping[str, tuple[int, ...]], args: Any, kwargs: Any
+) -> list[tuple[torch.Tensor, int]]:
+    """An optional argument that is left out or None has no dims."""
+    arguments = {**kwargs, **inspect.signature(function).bind_partial(*args, **kwargs).arguments}
+    found = []
+    for path, dims in declared.items():
+        name, *steps = path.split(".")
+        value = arguments.get(name)
+        for step in steps:
+            value = _step(value, step, path)
+        tensors = list(_tensors(value))
+        if not tensors and value is not None and not isinstance(value, list | tuple | Mapping):
+            raise ConfigError(f"dynamic_arg_dims names {path!r}, whose type is {type(value).__name__}, not Tensor")
+        for tensor in tensors:
+            for dim in dims:
+                if not -tensor.dim() <= dim < tensor.dim():
+                    raise ConfigError(
+                        f"dynamic_arg_dims[{path!r}] has dim {dim}, but its shape is {list(tensor.shape)}"
+                    )
+                found.append((tensor, dim % tensor.dim()))
+    return found
+
+
+def _step(value: Any, step: str, path: str) -> Any:
+    try:
+        if value is None:
+            return None
+        if isinstance(value, Mapping):
+            return value[step]
+        return value[int(step)] if step.lstrip("-").isdigit() else getattr(value, step)
+    except (LookupError, AttributeError, TypeError):
+        raise ConfigError(f"dynamic_arg_dims names {path!r}, but the {type(value).__name__} has no {step!r}") from None
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)

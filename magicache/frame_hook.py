@@ -1,0 +1,109 @@
+"""torch's hook into Python's frame evaluation, used without importing Dynamo.
+
+A callback is given each frame that has no compiled code whose guards hold. What it returns, and what
+Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt out here.
+"""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from magicache.premises.binding import Recheck, unbind
+
+_hook = torch._C._dynamo.eval_frame
+_Action = _hook._FrameAction
+set_callback = _hook.set_eval_frame
+
+entry_codes: "weakref.WeakSet[CodeType]" = weakref.WeakSet()  # of the functions that users asked to compile
+# Entries bound before Dynamo was imported, which torch.compiler.reset() therefore cannot know.
+unannounced: list["weakref.ref[_GuardManager]"] = []
+
+
+def strategy(action: int, recursive_action: int) -> Any:
+    return _hook._FrameExecStrategy(_Action(action), _Action(recursive_action))
+
+
+_DEFAULT, _SKIP = int(_Action.DEFAULT), int(_Action.SKIP)
+
+
+def shield(code: CodeType) -> None:
+    """Show no callback a frame of this code, or any frame under it."""
+    _hook.set_code_exec_strategy(code, strategy(_SKIP, _SKIP))
+
+
+@dataclass(frozen=True)
+class Answer:
+    frame_exec_strategy: Any
+    guarded_code: Any = None
+    apply_to_code: bool = True
+    skip_reason: str | None = None
+
+
+def skip(action: int = _SKIP, recursive_action: int = _DEFAULT) -> Answer:
+    """Leave this code to Python."""
+    return Answer(strategy(action, recursive_action))
+
+
+def skip_of(answer: Any) -> list[int] | None:
+    """Arguments for `skip` that repeat an answer of Dynamo's, if it was to skip the code for good."""
+    chosen = answer.frame_exec_strategy
+    is_final = answer.guarded_code is None and answer.apply_to_code and int(chosen.cur_action) == _SKIP
+    return [_SKIP, int(chosen.recursive_action)] if is_final else None
+
+
+def run_instead(frame: Any, code: CodeType, recheck: Recheck) -> Answer:
+    """Run `code` in place of this frame, and of later ones for which `recheck` holds."""
+    manager = _GuardManager(recheck, frame.f_globals)
+    if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
+        dynamo.input_codes.add(frame.f_code)
+    else:
+        unannounced.append(weakref.ref(manager))
+    _originals[code] = weakref.ref(frame.f_code)
+    guarded = SimpleNamespace(code=code, guard_manager=manager, compile_id=None, trace_annotation="magicache")
+    return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
+
+
+def drop_unannounced() -> None:
+    """Have early entries checked anew: whoever imported Dynamo may have done so to reset it."""
+    while unannounced:
+        if manager := unannounced.pop()():
+            unbind(manager.check)
+
+
+def introduce_entries() -> None:
+    """Tell Dynamo which code our entries stand for. It looks that up when it logs a recompile."""
+    from torch._dynamo import convert_frame, utils
+
+    for code, reference in list(_originals.items()):
+        if original := reference():
+            utils.orig_code_map[code] = original
+            convert_frame.input_codes.add(original)
+
+
+_originals: "weakref.WeakKeyDictionary[CodeType, weakref.ref[CodeType]]" = weakref.WeakKeyDictionary()
+
+
+class _GuardManager:
+    def __init__(self, recheck: Recheck, scope: dict[str, Any]) -> None:
+        self.check = recheck
+        self.root = self.diff_guard_root = torch._C._dynamo.guards.RootGuardManager()
+        self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
+        self.global_scope = {"G": scope}
+        self.cache_entry = self.extra_state = self.guard_fail_fn = None
+        self.closure_vars: dict[str, Any] = {}
+        self.id_matched_objs: dict[str, Any] = {}
+        self.diff_guard_sources: set[str] = set()
+
+    def check_verbose(self, local_values: dict[str, Any]) -> Any:
+        reasons = ["a premise of the variant that magicache loaded does not hold"]
+        return SimpleNamespace(result=False, verbose_code_parts=reasons, user_stack=None)
+
+    def collect_diff_guard_sources(self) -> set[str]:
+        return set()
+
+    def populate_diff_guard_manager(self) -> None:
+        """Our whole check stands in for Dynamo's reduced one, so there is nothing to reduce."""

@@ -1,0 +1,1 @@
+"""Factors and fingerprints: what a compiled result depends on."""

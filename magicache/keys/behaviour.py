@@ -1,0 +1,290 @@
+"""Deep fingerprints, for code that runs while compiling with no guard on what it calls or reads.
+
+Custom passes, a custom op's backward and `allow_in_graph` functions are such code. The walk follows
+closures, defaults, globals, module attributes, classes and instance state, and stops at libraries.
+"""
+
+import collections
+import dis
+import functools
+import io
+import os
+import pathlib
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from magicache.errors import Unportable
+from magicache.keys import operators
+from magicache.keys.names import cell_values, class_name, codes_in, home, is_library, is_stdlib, load_module
+from magicache.keys.values import describe, describe_class, describe_function, digest
+
+_MOST_OBJECTS = 50_000
+# Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
+_PURE = frozenset(
+    """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
+    hashlib heapq inspect itertools json logging math numbers operator pprint re string struct textwrap threading
+    traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
+)
+_IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
+_BOOKKEEPING = frozenset(
+    """__module__ __qualname__ __doc__ __dict__ __weakref__ __annotations__ __annotate_func__ __annotations_cache__
+    __firstlineno__ __static_attributes__ __slotnames__ __orig_bases__ __parameters__ __abstractmethods__ _abc_impl
+    __dataclass_fields__ __dataclass_params__ _backward_cls __wrapped__ __signature__""".split()  # noqa: SIM905
+)
+_INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def behaviour(value: object, *, pure: bool = True) -> str:
+    """Fingerprint all that `value` can do. With `pure`, code that reads the outside world is Unportable."""
+    return digest(_Walk(pure).run(value))
+
+
+def user_parts(value: object) -> list[object]:
+    """The outermost objects in `value` that are not a library's: the value itself, or what it wraps."""
+    walk = _Walk(pure=False, enter_user_code=False)
+    walk.run(value)
+    return walk.user_parts
+
+
+def operator_behaviour(name: str) -> str:
+    """Fingerprint what tracing a custom op, `namespace::name`, depends on."""
+    return behaviour(operators.find(name))
+
+
+class _Walk:
+    def __init__(self, pure: bool, enter_user_code: bool = True) -> None:
+        self.pure = pure
+        self.enter_user_code = enter_user_code
+        self.user_parts: list[object] = []
+        self.parts: list[object] = []
+        self.seen: dict[int, tuple[int, object]] = {}
+        self.names: set[str] = set()  # every name and string that the code met so far mentions
+        self.modules: list[types.ModuleType] = []
+
+    def run(self, value: object) -> list[object]:
+        try:
+            self.visit(value)
+            self.visit_mentioned()
+        except RecursionError:
+            raise Unportable(f"a {class_name(type(value))} refers to too much to fingerprint") from None
+        return self.parts
+
+    def visit_mentioned(self) -> None:
+        """Follow the attributes of modules, and the custom ops, that the code names, until there are no more."""
+        done: set[tuple[int, str]] = set()
+        while True:
+            mentioned = {(id(m), n): vars(m)[n] for m in self.modules for n in sorted(self.names & vars(m).keys())}
+            if "ops" in self.names:
+                mentioned |= {(0, name): operators.find(name) for name in operators.named_in(self.names)}
+            fresh = {place: value for place, value in mentioned.items() if place not in done}
+            if not fresh:
+                return
+            done |= fresh.keys()
+            for (_, name), value in fresh.items():
+                if not name.startswith("__"):
+                    self.parts.append(name)
+                    self.visit(value)
+
+    def visit(self, value: Any) -> None:
+        if value is None or type(value) in (bool, int, float, str, bytes):
+            self.parts.append(value)
+            return
+        if type(value) not in (tuple, frozenset):  # whether equal constants are shared is up to the compiler
+            if id(value) in self.seen:
+                self.parts.append(("again", self.seen[id(value)][0]))
+                return
+            if len(self.seen) > _MOST_OBJECTS:
+                raise RecursionError
+            self.seen[id(value)] = (len(self.seen), value)
+        if not self.enter_user_code and self.is_users(value):
+            self.user_parts.append(value)
+        else:
+            self.visit_new(value)
+
+    def is_users(self, value: object) -> bool:
+        if isinstance(value, operators.OPERATORS):
+            return operators.is_custom(value)
+        return not is_library(home(value))
+
+    def visit_new(self, value: Any) -> None:
+        if isinstance(value, types.FunctionType):
+            self.visit_function(value)
+        elif isinstance(value, type):
+            self.visit_class(value)
+        elif isinstance(value, types.ModuleType):
+            self.visit_module(value)
+        elif isinstance(value, operators.OPERATORS):
+            self.visit_all(operators.definition(value))
+        elif isinstance(value, torch.Tensor):
+            self.visit_tensor(value)
+        elif isinstance(value, types.MethodType):
+            self.visit_all([value.__func__, value.__self__])
+        elif isinstance(value, types.BuiltinFunctionType):
+            self.check_pure(getattr(value, "__module__", None) or home(value.__self__), value.__name__)
+            self.parts.append(describe(value))
+            if isinstance(value.__self__, dict | list | set):
+                self.visit(value.__self__)
+        elif isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+            self.visit(value.__wrapped__)
+        elif isinstance(value, property):
+            self.visit_all([value.fget, value.fset, value.fdel])
+        elif isinstance(value, functools.partial):
+            self.visit_all([value.func, value.args, value.keywords])
+        elif isinstance(value, weakref.ref):
+            self.visit(value())
+        elif value is os.environ or isinstance(value, _INERT):
+            self.parts.append("inert")  # `visit_code` notes the variables that are read
+        elif isinstance(value, pathlib.PurePath):
+            self.check_pure("pathlib", "Path")
+            self.parts.append(str(value))
+        elif home(value).startswith("triton") and hasattr(value, "fn"):
+            self.visit_triton_kernel(value)
+        else:
+            self.visit_instance(value)
+
+    def visit_all(self, values: Any) -> None:
+        values = list(values)
+        self.parts.append(len(values))
+        for value in values:
+            self.visit(value)
+
+    def visit_function(self, function: types.FunctionType) -> None:
+        self.parts.append(describe_function(function))
+        if is_library(home(function)):
+            if function is not os.getenv:
+                self.check_pure(home(function), function.__name__)
+            # A library's decorator holds the user's function next to its own machinery.
+            for value in cell_values(function):
+                if callable(value) or isinstance(value, (*_SEQUENCES, dict, int, float, str)) or self.is_users(value):
+                    self.visit(value)
+            return
+        attributes = {k: v for k, v in vars(function).items() if k not in _BOOKKEEPING and "dynamo" not in k}
+        self.visit_all([function.__defaults__, function.__kwdefaults__, attributes, *cell_values(function)])
+        for code in codes_in(function.__code__):
+            self.visit_code(code, function.__globals__)
+
+    def visit_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        self.names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+        steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+        for index, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                if step.argval in scope:
+                    self.visit(scope[step.argval])
+                elif step.argval in _IMPURE_BUILTINS:
+                    self.check_pure("io", step.argval)
+            elif step.opname == "IMPORT_NAME":
+                self.visit_import(step.argval, steps[index - 2].argval, scope)
+            if step.opname != "LOAD_CONST" and step.argval in ("environ", "getenv"):
+                name = _variable_read(steps, index)
+                if name is None:
+                    raise Unportable(f"{code.co_qualname} reads environment variables that it does not name")
+                self.parts.append(os.environ.get(name))
+
+    def visit_import(self, name: str, level: int, scope: dict[str, Any]) -> None:
+        if level:
+            package = (scope.get("__package__") or "").rsplit(".", level - 1)[0]
+            name = f"{package}.{name}".rstrip(".")
+        if is_library(name) and not is_stdlib(name):
+            return
+        try:
+            self.visit(load_module(name))
+        except ImportError:
+            self.parts.append("not installed")
+
+    def visit_module(self, module: types.ModuleType) -> None:
+        name = module.__name__
+        self.parts.append(name)
+        if not is_library(name) or (is_stdlib(name) and not _is_pure(name)):
+            self.modules.append(module)
+
+    def visit_class(self, cls: type) -> None:
+        self.parts.append(describe_class(cls))
+        self.check_pure(home(cls), cls.__name__)
+        for base in cls.__mro__:
+            if not is_library(home(base)):
+                self.visit({k: v for k, v in vars(base).items() if k not in _BOOKKEEPING})
+
+    def visit_tensor(self, tensor: torch.Tensor) -> None:
+        # A graph would keep the tensor itself and see later writes to it; a stored copy would not.
+        if self.pure:
+            raise Unportable("it holds a tensor, which would be baked into the graph")
+        self.parts.append((str(tensor.dtype), list(tensor.shape), str(tensor.device)))
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            self.parts.append(tensor.detach().flatten().tolist())
+
+    def visit_triton_kernel(self, kernel: Any) -> None:
+        # The rest of its state is what it has compiled and tuned so far.
+        configs = [(config.all_kwargs(), config.pre_hook) for config in getattr(kernel, "configs", ())]
+        named = ("src", "keys", "values", "reset_to_zero", "restore_value", "do_not_specialize")
+        self.visit_all([type(kernel), kernel.fn, configs, *(getattr(kernel, name, None) for name in named)])
+
+    def visit_instance(self, value: Any) -> None:
+        cls = type(value)
+        if isinstance(value, dict | types.MappingProxyType):
+            self.visit_all(part for item in value.items() for part in item)
+        elif isinstance(value, _SEQUENCES):
+            self.visit_all(value)
+        elif isinstance(value, set | frozenset):
+            self.visit_all(sorted(value, key=lambda item: behaviour(item, pure=self.pure)))
+        elif isinstance(value, int | float | str):
+            self.parts.append(format(value))
+        else:
+            try:
+                self.parts.append(describe(value))
+            except Unportable:
+                if not _is_all_python(cls):
+                    raise
+            else:
+                if is_library(home(cls)):
+                    return
+        self.visit(cls)
+        slots = [d for base in cls.__mro__ for d in vars(base).values() if isinstance(d, types.MemberDescriptorType)]
+        self.visit_all(getattr(value, slot.__name__, None) for slot in slots if slot.__name__ not in _BOOKKEEPING)
+        self.visit_all(part for item in getattr(value, "__dict__", {}).items() for part in item)
+
+    def check_pure(self, module: str, name: str) -> None:
+        if self.pure and is_stdlib(module) and not _is_pure(module):
+            raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+
+
+def _is_pure(module: str) -> bool:
+    return module.partition(".")[0].lstrip("_") in _PURE or module in _PURE
+
+
+def _is_all_python(cls: type) -> bool:
+    """Whether the whole state of an instance is in its attributes."""
+    if cls is types.SimpleNamespace:
+        return True
+    immutable_type = 1 << 8
+    return (
+        all(
+            base is object
+            or (not base.__flags__ & immutable_type and "pybind11" not in type(base).__name__)
+            or base.__name__ == "Generic"
+            for base in cls.__mro__
+        )
+        and cls.__module__ in sys.modules
+    )
+
+
+def _variable_read(steps: list[dis.Instruction], index: int) -> str | None:
+    """The literal name in `environ[...]`, `environ.get(...)`, `getenv(...)` or `... in environ`."""
+    after = [step for step in steps[index + 1 : index + 4] if step.argval != "get"]
+    if after and after[0].opname == "CONTAINS_OP":
+        literal = next((step for step in reversed(steps[max(index - 2, 0) : index]) if step.argval != "os"), None)
+    elif (
+        len(after) > 1
+        and (after[1].opname != "BINARY_OP" or after[1].argrepr == "[]")
+        and "FAST" not in after[1].opname
+    ):
+        literal = after[0]
+    else:
+        literal = None
+    is_text = literal is not None and literal.opname == "LOAD_CONST" and isinstance(literal.argval, str)
+    return literal.argval if literal is not None and is_text else None

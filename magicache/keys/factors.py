@@ -1,0 +1,116 @@
+"""The key: an ordered list of named factors, all known before tracing.
+
+Left out: paths, line numbers and host names, so that a checkout may move; weights, which are graph
+inputs; the model's tag; and whether AOT is on, as both modes share the store.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magicache.keys import compiler_config, distributed, machine
+from magicache.keys.names import class_name
+from magicache.keys.values import code_digest, describe, digest
+from magicache.options import Options
+
+# Of what capture/ writes and replay/ reads. A release that cannot read an older one raises it.
+ARTIFACT_FORMAT = 1
+_OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
+
+Factors = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Key:
+    factors: Factors
+
+    @property
+    def digest(self) -> str:
+        return digest(self.factors)
+
+    def for_graph(self, graph: str) -> "Key":
+        """The key of a graph, which is the same whichever Python code it was traced from."""
+        return Key({name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME} | {"graph": graph})
+
+
+def frame_key(frame: Any, options: Options) -> Key:
+    factors: Factors = {}
+    for part in _PARTS:
+        factors |= part(frame, options)
+    return Key({name: text for name, text in factors.items() if text})
+
+
+def frame_name(frame: Any) -> str:
+    # Dynamo names the rest of a function, after a graph break, for the line it starts at.
+    name = re.sub(r"torch_dynamo_resume_in_(\w+?)_at_\d+", r"\1 after a graph break", frame.f_code.co_qualname)
+    return f"{frame.f_globals.get('__name__')}.{name}"
+
+
+def _frame(frame: Any, options: Options) -> Factors:
+    return {"format": str(ARTIFACT_FORMAT), "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
+
+
+def _model(frame: Any, options: Options) -> Factors:
+    """Keeps the variants of different models apart where they enter through one shared decorator."""
+    values = [*frame.f_locals.values()]
+    values += [value[0] for value in values if type(value) is tuple and value]
+    models = (class_name(type(value)) for value in values if isinstance(value, torch.nn.Module))
+    return {"model": next(models, "")}
+
+
+def _software(frame: Any, options: Options) -> Factors:
+    return {"python": machine.python_build(), "torch": machine.torch_build(), **machine.backend_flags()}
+
+
+def _host(frame: Any, options: Options) -> Factors:
+    return {"cpu": machine.cpu(), "C libraries": machine.c_libraries()}
+
+
+def _arguments(frame: Any, options: Options) -> Factors:
+    backend = options.backend
+    return {
+        "backend": backend if isinstance(backend, str) else compiler_config.fingerprint("backend", backend),
+        "mode": options.mode or "",
+        "dynamic": "" if options.dynamic is None else str(options.dynamic),
+        "fullgraph": "True" if options.fullgraph else "",
+        "dynamic_arg_dims": str(options.dynamic_arg_dims or ""),
+        "extra_key": describe(options.extra_key) if options.extra_key else "",
+    }
+
+
+def _compiler(frame: Any, options: Options) -> Factors:
+    return compiler_config.variables() | compiler_config.overrides(options.options)
+
+
+def _ranks(frame: Any, options: Options) -> Factors:
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    buckets = "" if wrapper is None else str(wrapper.bucket_bytes_cap)  # Dynamo splits graphs by it
+    return {"rank": distributed.rank(), "process groups": distributed.groups(), "DDP bucket size": buckets}
+
+
+def _tensors(frame: Any, options: Options) -> Factors:
+    """Placements and meshes of the inputs, parameters and buffers, and the accelerators that they are on."""
+    if not distributed.may_have_layouts() and not torch.cuda.is_initialized():
+        return {}
+    factors: Factors = {}
+    for argument, value in frame.f_locals.items():
+        for name, tensor in distributed.tensors_in(value, argument):
+            factors[f"{name}: placements"] = distributed.layout(tensor)
+            if tensor.is_cuda and f"device {tensor.device}" not in factors:
+                factors[f"device {tensor.device}"] = machine.device(str(tensor.device))
+    return factors
+
+
+_PARTS: tuple[Callable[[Any, Options], Factors], ...] = (
+    _frame,
+    _model,
+    _software,
+    _host,
+    _arguments,
+    _compiler,
+    _ranks,
+    _tensors,
+)

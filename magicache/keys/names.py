@@ -1,0 +1,108 @@
+"""Whose code an object is, and how to find it again by name in another process."""
+
+import functools
+import importlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# The key holds torch's build, and the others do not take part in what a graph computes.
+_LIBRARIES = frozenset({"torch", "functorch", "torchgen", "numpy", "sympy", "triton", "optree", "typing_extensions"})
+_STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
+
+
+def is_stdlib_file(path: str) -> bool:
+    if path.startswith(_STDLIB_FOLDER):
+        return "site-packages" not in path and "dist-packages" not in path
+    return path.startswith("<frozen ")
+
+
+@functools.cache
+def is_stdlib(module: str) -> bool:
+    top = module.partition(".")[0]
+    if top not in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(top), "__file__", None)  # a user's module may shadow the name
+    return path is None or is_stdlib_file(path)
+
+
+def is_library(module: str) -> bool:
+    """Whether code in this module is pinned by a version, so that its name says what it does."""
+    return module.partition(".")[0] in _LIBRARIES or is_stdlib(module)
+
+
+def home(value: object) -> str:
+    """The module that defines a function, a class, or the class of any other value."""
+    if isinstance(value, types.FunctionType):
+        return value.__globals__.get("__name__") or ""  # functools.wraps rewrites __module__
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    module = getattr(value if isinstance(value, type) else type(value), "__module__", "")
+    return module if isinstance(module, str) else ""
+
+
+def class_name(cls: type) -> str:
+    return f"{home(cls)}.{cls.__qualname__}"
+
+
+def load_module(name: str) -> types.ModuleType:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def resolve(module: str, path: str) -> Any:
+    """The object at a dotted path in a module, with no descriptor applied."""
+    found: Any = load_module(module)
+    for name in path.split("."):
+        owners = [cls for cls in found.__mro__ if name in vars(cls)] if isinstance(found, type) else []
+        found = vars(owners[0])[name] if owners else getattr(found, name)
+    return found
+
+
+def reference(value: object) -> tuple[str, str] | None:
+    """Arguments for which `resolve` gives this very object, if it has a name."""
+    module, path = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if not isinstance(module, str) or not isinstance(path, str) or module not in sys.modules:
+        return None
+    try:
+        return (module, path) if resolve(module, path) is value else None
+    except AttributeError:
+        return None
+
+
+def cell_values(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield None
+
+
+def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
+    """The Python functions behind a class attribute: through descriptors and decorators."""
+    inner: list[Any] = []
+    if isinstance(value, types.FunctionType):
+        # Dynamo wraps some of torch's methods at its first compile, which a hit never sees.
+        if not home(value).startswith("torch._dynamo."):
+            yield value
+        inner = list(cell_values(value))
+    elif isinstance(value, staticmethod | classmethod | types.MethodType):
+        inner = [value.__func__]
+    elif isinstance(value, property):
+        inner = [value.fget, value.fset, value.fdel]
+    elif isinstance(value, functools.cached_property | functools.partial | functools.partialmethod):
+        inner = [value.func]
+    elif isinstance(value, functools._lru_cache_wrapper):
+        inner = [value.__wrapped__]
+    for item in inner if depth else ():
+        if item is not value:
+            yield from functions_in(item, depth - 1)
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object and those of the functions and comprehensions written inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)

@@ -1,0 +1,28 @@
+"""Code that a program has patched into torch's namespaces, where Dynamo does not look."""
+
+import types
+
+import torch
+
+from magicache.keys.behaviour import behaviour
+from magicache.keys.names import home, is_library
+
+NAMESPACES = {"torch": torch, "torch.nn.functional": torch.nn.functional, "torch.Tensor": torch.Tensor}
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def patches(names: list[str]) -> dict[str, str]:
+    """Fingerprint whatever stands under these names that is not torch's own function of that name."""
+    found = {}
+    for title, namespace in NAMESPACES.items():
+        attributes = vars(namespace)
+        for name in names:
+            value = attributes.get(name)
+            value = value.fget if isinstance(value, property) else value
+            if not callable(value) or isinstance(value, type):
+                continue
+            if not is_library(home(value)) or home(value) == "functools":
+                found[f"{title}.{name}"] = f"patched #{behaviour(value)}"
+            elif isinstance(value, (*_NATIVE, types.FunctionType)) and value.__name__ != name:
+                found[f"{title}.{name}"] = value.__name__
+    return found

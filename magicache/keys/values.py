@@ -1,0 +1,158 @@
+"""Portable, readable fingerprints of constants, functions and classes, taken from the live objects."""
+
+import builtins
+import contextvars
+import enum
+import functools
+import logging
+import re
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import xxhash
+
+from magicache.errors import Unportable
+from magicache.keys import distributed
+from magicache.keys.names import class_name, home, is_library
+
+_LONGEST_TEXT = 24  # longer strings may be secrets
+_LONGEST_LISTING = 160
+_BY_REPR = frozenset(
+    {
+        *(type(None), type(...), type(NotImplemented), bool, int, float, complex, range),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+        torch.DispatchKeySet,
+    }
+)
+_NATIVE_METHODS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def digest(*parts: object) -> str:
+    """xxh3-128 of plain data: strings, bytes, numbers and containers of them."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def code_digest(code: types.CodeType) -> str:
+    """What a code object does. Its name, file and line numbers are left out, so that it may move."""
+    return digest(
+        code.co_code,
+        code.co_exceptiontable,
+        [describe(constant) for constant in code.co_consts],
+        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags),
+    )
+
+
+def describe(value: Any) -> str:
+    """Fingerprint a value that has no state to change, or raise Unportable.
+
+    A function stands for its own code, and a class for its name and bases: what they go on to read
+    is guarded by Dynamo where it traces them, and by `behaviour` where it does not.
+    """
+    cls = type(value)
+    if cls in _BY_REPR:
+        return repr(value)
+    if known := _BY_TYPE.get(cls):
+        return known(value)
+    if isinstance(value, type):
+        return describe_class(value)
+    if isinstance(value, enum.Enum):
+        return f"{class_name(cls)}.{value.name}={outline(value.value)}"
+    if isinstance(value, types.ModuleType):
+        return f"module {value.__name__}"
+    if isinstance(value, _NATIVE_METHODS):
+        return f"method {value.__qualname__}"
+    if isinstance(value, _OPERATORS):
+        return f"operator {value}"
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return f"operator {class_name(cls)} {value.name()}"
+    if isinstance(value, logging.Logger):
+        return f"logger {value.name}"
+    if isinstance(value, tuple) and not getattr(value, "__dict__", None):
+        return _listing(f"{class_name(cls)}(", map(describe, value), ")")
+    if described := distributed.describe(value):
+        return described
+    if home(cls) in ("typing", "typing_extensions") or isinstance(value, types.GenericAlias | types.UnionType):
+        return repr(value)
+    if home(cls).startswith("numpy") and (getattr(value, "ndim", None) == 0 or callable(value)):
+        return f"{class_name(cls)} {getattr(value, '__name__', None) or repr(value)}"
+    if home(cls).startswith("torch") and hasattr(cls, "__members__"):  # a pybind11 enum
+        return repr(value)
+    raise Unportable(f"a {class_name(cls)} has no fingerprint")
+
+
+def outline(value: object) -> str:
+    """`describe`, or only the type of a value whose state is covered elsewhere."""
+    try:
+        return describe(value)
+    except Unportable:
+        return f"a {class_name(type(value))}"
+
+
+def describe_class(cls: type) -> str:
+    if cls.__module__ == "builtins":
+        return cls.__qualname__
+    shape = [class_name(base) for base in (type(cls), *cls.__mro__)]
+    fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+    return f"{class_name(cls)} #{digest(shape, fields)}"
+
+
+def describe_function(function: types.FunctionType) -> str:
+    module, code = home(function), function.__code__
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    if module.startswith("torch._dynamo.") and original is not None and is_library(home(original)):
+        return outline(original)  # Dynamo wraps some of torch's functions when it is imported
+    # Dynamo guards the builtins that it used, but not that no global has come to hide them.
+    hidden = [name for name in code.co_names if name in vars(builtins) and name in function.__globals__]
+    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), hidden)}"
+
+
+def _describe_builtin(function: Any) -> str:
+    owner = function.__self__
+    bound = "" if owner is None or isinstance(owner, types.ModuleType) else f" of {outline(owner)}"
+    return f"builtin {getattr(function, '__module__', None)}.{function.__qualname__}{bound}"
+
+
+def _text(value: str | bytes) -> str:
+    return repr(value) if len(value) <= _LONGEST_TEXT else f"text #{digest(value)}"
+
+
+def _listing(opening: str, items: Iterable[str], closing: str) -> str:
+    parts = list(items)
+    text = ", ".join(parts)
+    return opening + (text if len(text) <= _LONGEST_LISTING else f"{len(parts)} items #{digest(parts)}") + closing
+
+
+_BY_TYPE: dict[type, Callable[[Any], str]] = {
+    str: _text,
+    bytes: _text,
+    tuple: lambda value: _listing("(", map(describe, value), ")"),
+    list: lambda value: _listing("[", map(describe, value), "]"),
+    set: lambda value: _listing("{", sorted(map(describe, value)), "}"),
+    frozenset: lambda value: _listing("frozenset(", sorted(map(describe, value)), ")"),
+    type({}.keys()): lambda value: _listing("keys(", map(describe, value), ")"),
+    slice: lambda value: _listing("slice(", map(describe, (value.start, value.stop, value.step)), ")"),
+    object: lambda value: "a sentinel",  # which sentinel is which is a premise of its own
+    staticmethod: lambda value: f"static {describe(value.__func__)}",
+    classmethod: lambda value: f"class {describe(value.__func__)}",
+    property: lambda value: _listing("property(", map(describe, (value.fget, value.fset, value.fdel)), ")"),
+    re.Pattern: lambda value: f"pattern #{digest(value.pattern, value.flags)}",
+    contextvars.ContextVar: lambda value: f"context variable {value.name}",
+    functools._lru_cache_wrapper: lambda value: f"cached {describe(value.__wrapped__)}",
+    types.CodeType: lambda value: f"code #{code_digest(value)}",
+    types.FunctionType: describe_function,
+    types.MethodType: lambda value: f"{describe(value.__func__)} of {outline(value.__self__)}",
+    types.BuiltinFunctionType: _describe_builtin,
+    types.MethodWrapperType: _describe_builtin,
+    type(re.compile("").match): _describe_builtin,
+    torch.torch_version.TorchVersion: lambda value: f"version {value}",
+}

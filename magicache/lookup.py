@@ -1,0 +1,110 @@
+"""Find the stored variant whose premises hold for a frame, or else the reason why there is none."""
+
+import contextlib
+import marshal
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from magicache import frame_hook, report
+from magicache.errors import Damaged, is_fatal
+from magicache.keys.factors import Key
+from magicache.premises import binding
+from magicache.premises.explain import Reason, explain_factors, explain_premise
+from magicache.premises.table import Check, Table, check
+from magicache.replay.frames import load_frame
+from magicache.store import Event, Store, Variant
+
+
+@dataclass
+class Lookup:
+    """One pass over a key's variants, oldest first, so that the same calls pick the same ones."""
+
+    store: Store
+    key: Key
+    tag: str
+    answer: frame_hook.Answer | None = None
+    holding: list[Variant] = field(default_factory=list)  # they hold, but were not replayed
+    others: list[tuple[Variant, Check]] = field(default_factory=list)
+    fault: Reason | None = None
+
+    def run(self, frame: Any, replay: bool) -> "Lookup":
+        for variant in self.store.variants(self.key.digest):
+            with faults_caught(self.store, variant, self.tag) as faults:
+                table = Table.from_json(self.store.read(variant, "premises"))
+                accessors, recheck = marshal.loads(self.store.read(variant, "checks"))
+                result = check(table, accessors, frame)
+                if result.difference is not None:
+                    result.values.clear()
+                    self.others.append((variant, result))
+                elif replay and variant.kind != "jit":
+                    self.answer = self._replay(variant, frame, table, recheck, result.values)
+                    break
+                elif variant.kind != "skip":
+                    self.holding.append(variant)
+                    if not replay:
+                        break
+            self.fault = faults[0] if faults else self.fault
+        return self
+
+    def _replay(self, variant: Variant, frame: Any, table: Table, code: CodeType, values: list[Any]) -> Any:
+        if variant.kind == "skip":
+            self.store.used(variant)
+            return frame_hook.skip(*variant.details["skip"])
+        recheck = binding.bind(table, code, values, frame)
+        if not recheck(frame.f_locals):
+            raise RuntimeError("its premises held once and then did not")
+        answer = frame_hook.run_instead(frame, load_frame(self.store, variant, frame, values), recheck)
+        tier = self.store.used(variant)
+        message = f"loaded {variant.frame} from the {tier} store"
+        report.log.info("%s: %s", self.tag, message)
+        self.store.note(Event("hit", self.tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
+        return answer
+
+    def reason(self, frame: Any) -> Reason:
+        """Why nothing was replayed, judged by the nearest stored variant."""
+        if self.fault:
+            return self.fault
+        if self.holding:
+            return Reason("graph", "its premises hold, but its graph is not in the store")
+        near = [(result.only_shapes, result.difference, v) for v, result in self.others if v.kind != "skip"]
+        if near:
+            _, difference, variant = max(near, key=lambda c: (c[0], c[1] and c[1].held, c[2].created))
+            assert difference is not None
+            return explain_premise(difference, variant.details.get("places", {}))
+        now = self.key.factors
+        related = [v for v in self.store.catalog(self.tag) if v.frame == now["frame"] and v.factors != now]
+        if not related:
+            return Reason("new", "nothing is stored for it yet")
+        nearest = min(related, key=lambda v: (len(v.factors.items() ^ now.items()), -v.created))
+        return explain_factors(nearest.factors, now, place_of(frame.f_code))
+
+
+def place_of(code: CodeType) -> str:
+    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+
+
+@contextlib.contextmanager
+def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[list[Reason]]:
+    """The one place where a failure to load a variant, or to save one, becomes a warning.
+
+    Gives a list that holds the reason afterwards. A variant that fails is discarded, so that it gets replaced.
+    """
+    faults: list[Reason] = []
+    try:
+        yield faults
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        what = (
+            "could not be stored" if variant is None else "is damaged" if isinstance(error, Damaged) else "did not load"
+        )
+        subject = "the compiled code" if variant is None else f"stored variant {variant.id[:12]}"
+        faults.append(Reason("damaged", f"{subject} {what} ({type(error).__name__}: {error})"))
+        report.log.debug("cache fault", exc_info=True)
+        report.warn_once(f"{tag}: {faults[0].text}")
+        store.note(Event("error", tag, faults[0].text, "damaged" if variant else "save"))
+        if variant is not None:
+            store.discard(variant)

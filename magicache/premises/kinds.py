@@ -1,0 +1,218 @@
+"""The kinds of premise. Each says how to observe a value portably, and how to recheck it on later calls."""
+
+import copy
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magicache.errors import Unportable
+from magicache.keys import distributed, machine
+from magicache.keys.behaviour import behaviour, operator_behaviour
+from magicache.keys.names import class_name, functions_in, home, is_library
+from magicache.keys.patches import patches
+from magicache.keys.values import describe, describe_class, describe_function, digest, outline
+
+# Dynamo acts on these without tracing or guarding the class's definition of them.
+_PROTOCOL = frozenset(
+    """__call__ _call_impl _wrapped_call_impl __getattr__ __getattribute__ __setattr__ __delattr__ __getitem__
+    __setitem__ __missing__ __iter__ __next__ __len__ __bool__ __contains__ __eq__ __ne__ __hash__ __new__ __get__
+    __set__ __enter__ __exit__ __torch_function__ __torch_dispatch__ __instancecheck__ apply setup_context
+    vmap jvp""".split()  # noqa: SIM905
+)
+_DIM_MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`observe(value, argument)` gives JSON that must equal the stored observation.
+
+    `recheck` is the per-call test, over the value `v`, the argument `a`, the observation `w` and the
+    constant `c` that `keep(value, argument)` made when binding. Without one, the premise is checked
+    once a process: Dynamo would not notice a later change either.
+    """
+
+    observe: Callable[[Any, Any], Any]
+    cause: str
+    recheck: str | None = None
+    keep: Callable[[Any, Any], Any] | None = None
+
+
+def fingerprint(value: Any) -> str:
+    """Fingerprint an object that Dynamo guards by identity or equality, and may then read freely."""
+    if isinstance(value, torch.Tensor):
+        return f"tensor {tensor_traits(value, None)}"
+    if isinstance(value, torch.optim.Optimizer):
+        return describe_class(type(value))  # its groups and state have guards of their own
+    try:
+        return describe(value)
+    except Unportable:
+        return f"a {class_name(type(value))} #{behaviour(value)}"
+
+
+def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -> dict[str, Any]:
+    """`static` has the sizes and strides that were traced, with None for the dynamic ones."""
+    sizes, strides = list(tensor.shape), list(tensor.stride())
+    if static is not None and len(sizes) == len(static[0]):
+        sizes = [None if fixed is None else size for size, fixed in zip(sizes, static[0], strict=True)]
+        strides = [None if fixed is None else stride for stride, fixed in zip(strides, static[1], strict=True)]
+    return {
+        "type": type(tensor).__name__ if type(tensor) in _PLAIN else describe_class(type(tensor)),
+        "dtype": str(tensor.dtype),
+        "device": str(tensor.device),
+        "requires_grad": tensor.requires_grad,
+        "placements": distributed.layout(tensor),
+        "size": sizes,
+        "stride": strides,
+        "dispatch keys": torch._C._dispatch_keys(tensor).raw_repr(),
+    }
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def dim_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
+    marks = {mark: getattr(tensor, f"_dynamo_{mark}_indices", None) for mark in _DIM_MARKS}
+    return {mark: sorted(dims) for mark, dims in marks.items() if dims}
+
+
+def _marks_within(tensor: torch.Tensor, traced: dict[str, list[int]]) -> bool:
+    return all(set(dims) <= set(traced.get(mark, ())) for mark, dims in dim_marks(tensor).items())
+
+
+def _method(cls: type, name: str) -> str:
+    """Every definition along the MRO, since `super()` reaches them and a new override hides them."""
+    return "code #" + digest(
+        [(class_name(base), _code_of(vars(base)[name])) for base in cls.__mro__ if name in vars(base)]
+    )
+
+
+def _protocol(cls: type, _: None) -> dict[str, str]:
+    return {
+        name: _method(cls, name) for name in sorted({n for base in cls.__mro__ for n in _PROTOCOL & vars(base).keys()})
+    }
+
+
+def _code_of(attribute: object) -> list[object]:
+    functions = [
+        (describe_function(f), [outline(d) for d in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())])
+        for f in functions_in(attribute)
+    ]
+    return [*functions] or [outline(attribute)]
+
+
+def hook_layout(module: torch.nn.Module, _: None = None) -> list[list[int]]:
+    """Which hooks have which flags, by position: their ids are counters of the process."""
+    position = {key: index for index, key in enumerate((*module._forward_pre_hooks, *module._forward_hooks))}
+    return [[position.get(key, -1) for key in getattr(module, table)] for table in HOOK_TABLES]
+
+
+def _keys(mapping: Any, _: None) -> str:
+    return describe([outline(key) for key in mapping]) if len(mapping) > 8 else f"[{', '.join(map(outline, mapping))}]"
+
+
+def _keep_keys(mapping: Any, _: None) -> Callable[[Any], bool]:
+    # Comparing lists would call __eq__ on keys that are tensors.
+    if any(isinstance(key, torch.Tensor) for key in mapping):
+        identities = list(map(id, mapping))
+        return lambda live: list(map(id, live)) == identities
+    keys = list(mapping)
+    return lambda live: list(live) == keys
+
+
+def _keep_weakly(value: object, _: None) -> Callable[[], object]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _subclass_metadata(tensor: Any, _: None) -> Callable[[Any], bool]:
+    kept = copy.deepcopy(tensor.__tensor_flatten__()[1])
+    same = getattr(type(tensor), "__metadata_guard__", lambda before, now: before == now)
+    return lambda live: same(kept, live.__tensor_flatten__()[1])
+
+
+def has_tensors(value: object, depth: int = 8) -> bool:
+    if isinstance(value, torch.Tensor | torch.nn.Module) or home(value).startswith("numpy"):
+        return True
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return depth > 0 and any(has_tensors(item, depth - 1) for item in items)
+
+
+def shared_storage(tensors: Any, mutated: list[int]) -> list[list[int]]:
+    """Which inputs lie in the storage of an input that the graph writes to, and how far from it."""
+    owners: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors if mutated else ()):
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+            owners.setdefault(tensor.untyped_storage()._cdata, []).append(index)
+    written = set(mutated)
+    return [
+        [
+            part
+            for index in group
+            for part in (index, tensors[index].storage_offset() - tensors[group[0]].storage_offset())
+        ]
+        for group in owners.values()
+        if len(group) > 1 and not written.isdisjoint(group)
+    ]
+
+
+def _library_call(function: types.FunctionType, arguments: list[Any]) -> str:
+    if not is_library(home(function)):
+        raise Unportable("it is no longer torch's own")
+    return describe(function(*arguments))
+
+
+KINDS: dict[str, Kind] = {
+    "is": Kind(lambda v, a: fingerprint(v), "value", "{v} is {c}", lambda v, a: v),
+    # Holding a model or a tensor would keep its memory for as long as the code lives.
+    "instance": Kind(lambda v, a: fingerprint(v), "value", "{c}() is {v} is not None", _keep_weakly),
+    "equals": Kind(
+        lambda v, a: fingerprint(v),
+        "value",
+        "{v} is {c} or type({v}) is type({c}) and {v} == {c}",
+        lambda v, a: copy.deepcopy(v) if type(v) in (list, set) else v,
+    ),
+    "secret": Kind(lambda v, a: f"#{digest(fingerprint(v))}", "value", "{v} == {c}", lambda v, a: v),
+    "function": Kind(lambda v, a: describe(v), "code", "{v}.__code__ is {c}", lambda v, a: v.__code__),
+    "described": Kind(lambda v, a: describe(v), "value", "{c}({v}) == {w}", lambda v, a: describe),
+    "holds": Kind(lambda v, a: bool(v), "shape", "{v}"),
+    "present": Kind(lambda v, a: v is not None, "value", "{v} is not None"),
+    "length": Kind(lambda v, a: len(v), "structure", "len({v}) == {w}"),
+    "keys": Kind(_keys, "structure", "{c}({v})", _keep_keys),
+    "hooks": Kind(hook_layout, "structure", "{c}({v}) == {w}", lambda v, a: hook_layout),
+    "has": Kind(hasattr, "structure", "hasattr({v}, {a}) is {w}"),
+    "contains": Kind(lambda v, a: a in v, "structure", "({a} in {v}) is {w}"),
+    "tensor": Kind(tensor_traits, "shape"),  # rechecked all together, in C++
+    "marks": Kind(_marks_within, "shape", "not {v}.__dict__ or {c}({v}, {a})", lambda v, a: _marks_within),
+    "subclass": Kind(lambda v, a: behaviour(v.__tensor_flatten__()[1]), "value", "{c}({v})", _subclass_metadata),
+    "spec": Kind(
+        lambda v, a: describe(v), "placements", "{v}._check_equals({c}, skip_shapes=True)", lambda v, a: copy.copy(v)
+    ),
+    "layout": Kind(
+        lambda v, a: distributed.layout(v), "placements", "{c}({v}) == {w}", lambda v, a: distributed.layout
+    ),
+    "contents": Kind(lambda v, a: f"#{behaviour(v)}", "value", "{v} == {c}", lambda v, a: dict(v)),
+    "pytree": Kind(lambda v, a: f"code #{behaviour(torch.utils._pytree.SUPPORTED_NODES.get(v))}", "code"),
+    "method": Kind(_method, "code"),
+    "protocol": Kind(_protocol, "code"),
+    "code": Kind(lambda v, a: f"code #{digest(_code_of(v))}", "code"),
+    "behaviour": Kind(lambda v, a: f"code #{behaviour(v)}", "code"),
+    "operator": Kind(lambda v, a: f"code #{operator_behaviour(a)}", "code"),
+    "patches": Kind(lambda v, a: patches(a), "code"),
+    "result": Kind(_library_call, "value"),
+    "device": Kind(lambda v, a: machine.device(a), "machine"),
+    "storage": Kind(shared_storage, "aliasing"),
+    "tensorless": Kind(lambda v, a: not has_tensors(v), "value"),
+}

@@ -1,0 +1,85 @@
+"""Bring a stored frame back: its bytecode, and the globals that Dynamo installed for it."""
+
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magicache import frame_hook
+from magicache.keys.names import load_module
+from magicache.keys.values import code_digest
+from magicache.replay import pickling
+from magicache.replay.graphs import load_graph
+from magicache.replay.helpers import DynamoModule
+from magicache.store import Store, Variant
+
+_bindings = itertools.count()
+_graphs: dict[tuple[str, str], Callable[..., Any]] = {}
+# Variants that break at one place share the code that resumes there, and so its compiled entries.
+_resumes: dict[tuple[int, str, str], types.CodeType] = {}
+
+
+def load_frame(store: Store, variant: Variant, frame: Any, values: list[Any]) -> types.CodeType:
+    """The code to run in place of `frame`. `values` are those of the variant's sources."""
+    stored = pickling.loads(store.read(variant, "frame"), frame.f_globals)
+
+    def placed(code: types.CodeType) -> types.CodeType:
+        return _moved(code, stored["file"], frame.f_code.co_filename, frame.f_code.co_firstlineno - stored["line"])
+
+    installed: dict[str, object] = {}
+    for name, (kind, *parts) in stored["globals"].items():
+        if kind == "graph":
+            held, subclasses_inlined = parts
+            installed[name] = _entry(_graph(store, variant), tuple(values[i] for i in held), subclasses_inlined)
+        elif kind == "resume":
+            installed[name] = _resume(placed(parts[0]), *parts[1:])
+        elif kind == "module":
+            installed[name] = (DynamoModule if parts[0].startswith("torch._dynamo") else load_module)(parts[0])
+        else:
+            installed[name] = frame.f_builtins if kind == "builtins" else parts[0]
+    # Dynamo's names are counters of the process that made them, and would collide with this one's.
+    prefix = f"__magicache_{next(_bindings)}"
+    frame.f_globals.update({prefix + name: value for name, value in installed.items()})
+    code = placed(stored["code"])
+    return code.replace(co_names=tuple(prefix + name if name in installed else name for name in code.co_names))
+
+
+def _graph(store: Store, variant: Variant) -> Callable[..., Any]:
+    place = (variant.key, variant.blobs["graph"])
+    if place not in _graphs:
+        _graphs[place] = load_graph(store, variant)
+    return _graphs[place]
+
+
+def _entry(graph: Callable[..., Any], held: tuple[Any, ...], subclasses_inlined: bool) -> Callable[..., Any]:
+    def run_graph(*inputs: Any) -> Any:
+        if not subclasses_inlined:
+            return graph(*held, *inputs)
+        with torch._C.DisableTorchFunctionSubclass():  # the graph already holds what __torch_function__ does
+            return graph(*held, *inputs)
+
+    frame_hook.shield(run_graph.__code__)
+    return run_graph
+
+
+def _resume(code: types.CodeType, form: str, scope: dict[str, Any], imports: dict[str, str]) -> object:
+    """The rest of a function after a graph break. Dynamo may trace it, so it keeps the names it had."""
+    code = _resumes.setdefault((id(scope), code.co_qualname, code_digest(code)), code)
+    for name, module in imports.items():
+        scope.setdefault(name, load_module(module))
+    if form == "code":
+        return code
+    if form == "function":
+        return types.FunctionType(code, scope)
+    return lambda closure: types.FunctionType(code, scope, None, None, closure)
+
+
+def _moved(code: types.CodeType, old_file: str, new_file: str, lines: int) -> types.CodeType:
+    """Point tracebacks at where the source is now."""
+    if code.co_filename != old_file or (old_file == new_file and not lines):
+        return code
+    constants = (_moved(c, old_file, new_file, lines) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    first = max(code.co_firstlineno + lines, 1)
+    return code.replace(co_filename=new_file, co_firstlineno=first, co_consts=tuple(constants))

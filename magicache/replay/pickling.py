@@ -1,0 +1,142 @@
+"""Pickle for what compiled code refers to: operators, modules, FX graphs and code objects.
+
+Stored pickles name the `_rebuild` functions here, so those names are part of the artifact format.
+"""
+
+import io
+import marshal
+import pickle
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.errors import Unportable, is_fatal
+from magicache.keys.names import class_name, load_module
+
+# Modules that define operators in Python, in the order of what they cost to import.
+_OPERATOR_MODULES = (
+    "torch.distributed._functional_collectives",
+    "torch.distributed.tensor",
+    "torch._inductor.inductor_prims",
+    "torch._inductor.lowering",
+    "torch.distributed.fsdp",
+)
+
+
+def dumps(value: object, own_globals: dict[str, Any] | None = None) -> bytes:
+    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`."""
+    file = io.BytesIO()
+    try:
+        _Pickler(file, own_globals).dump(value)
+    except Exception as error:
+        if is_fatal(error) or isinstance(error, Unportable):
+            raise
+        raise Unportable(f"it refers to something that cannot be stored ({error})") from error
+    return file.getvalue()
+
+
+def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
+    return _Unpickler(io.BytesIO(data), own_globals).load()
+
+
+def operator(name: str) -> Any:
+    """`torch.ops.<name>`, after importing the part of torch that defines it if need be."""
+    for module in (*_OPERATOR_MODULES, None):
+        try:
+            found = torch.ops
+            for part in name.split("."):
+                found = getattr(found, part)
+            return found
+        except AttributeError:
+            if module is None:
+                raise
+            load_module(module)
+
+
+def module_of(value: object) -> str | None:
+    """The name of the module whose globals `value` is."""
+    name = value.get("__name__") if type(value) is dict else None
+    return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value else None
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+        super().__init__(file, protocol=5)
+        self.own_globals = own_globals
+
+    def persistent_id(self, value: Any) -> str | None:
+        return "" if value is self.own_globals and value is not None else module_of(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return load_module, (value.__name__,)
+        if isinstance(value, types.CodeType):
+            bare = value.replace(co_consts=(None,) * len(value.co_consts))
+            return _rebuild_code, (marshal.dumps(bare), value.co_consts)
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return operator, (str(value),)
+        if isinstance(value, torch._ops.HigherOrderOperator):
+            return _rebuild_higher_order, (type(value).__module__, value.name())
+        if isinstance(value, fx.GraphModule):
+            return _rebuild_graph, _graph_parts(value)
+        if isinstance(value, fx.Node):
+            return _NodeName, (value.name,)
+        if isinstance(value, torch._subclasses.FakeTensor | torch.SymInt | torch.SymFloat) or type(value) is object:
+            raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
+        if torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
+            return _rebuild_group, (value.group_name,)  # the key holds what each name stands for
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+        super().__init__(file)
+        self.own_globals = own_globals
+
+    def persistent_load(self, name: str) -> Any:
+        return vars(load_module(name)) if name else self.own_globals
+
+
+class _NodeName(str):
+    pass
+
+
+def attribute_at(module: object, path: str) -> Any:
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module
+
+
+def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
+    nodes = [(node.name, node.op, node.target, node.args, dict(node.kwargs)) for node in module.graph.nodes]
+    attributes = {path: attribute_at(module, path) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
+    meta = {name: value for name, value in module.meta.items() if name == "_checkpoint_context_fn"}
+    return nodes, attributes, type(module.graph._codegen), meta
+
+
+def _rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, meta: dict[str, Any]) -> Any:
+    graph = fx.Graph()
+    graph.set_codegen(codegen())
+    made: dict[str, fx.Node] = {}
+    for name, op, target, *arguments in nodes:
+        args, kwargs = fx.node.map_aggregate(arguments, lambda a: made[a] if isinstance(a, _NodeName) else a)
+        made[name] = graph.create_node(op, target, tuple(args), dict(kwargs), name=name)
+    module = fx.GraphModule(attributes, graph)
+    module.meta.update(meta)
+    return module
+
+
+def _rebuild_code(bare: bytes, constants: tuple[Any, ...]) -> types.CodeType:
+    return marshal.loads(bare).replace(co_consts=constants)
+
+
+def _rebuild_higher_order(module: str, name: str) -> Any:
+    load_module(module)
+    return torch._ops._higher_order_ops[name]
+
+
+def _rebuild_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
