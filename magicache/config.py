@@ -40,7 +40,7 @@ class Settings:
     mode: Mode = "readwrite"
     on_miss: Literal["compile", "error"] = "compile"
     max_size: int = 10 * 10**9
-    lock_timeout: float = 1800.0
+    lock_timeout: float = 600.0
     trust: bool = False
     signing_keys: tuple[bytes, ...] = field(default=(), repr=False)  # the first signs, all verify
     remote: str = field(default="", repr=False)  # may hold a password
@@ -92,7 +92,7 @@ def _read(name: str, text: str) -> Any:
     try:
         return _SETTINGS[name][1](text)
     except ValueError as accepted:
-        secret = name in ("MAGICACHE_REMOTE", "MAGICACHE_SIGNING_KEY")
+        secret = name == "MAGICACHE_REMOTE" or name.startswith("MAGICACHE_SIGNING_KEY")
         shown = name if secret else f"{name}={text!r}"
         raise ConfigError(f"{shown} is not valid: expected {accepted}") from None
 

@@ -1,84 +1,199 @@
 """The store as the rest of magicache sees it: two tiers, and no fault that reaches the caller."""
 
-from collections.abc import Iterator, Mapping
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.store import format
 from magicache.store.journal import Journal
-from magicache.store.lifetime import at_exit
+from magicache.store.lifetime import ExitHook
 from magicache.store.local import Local
 from magicache.store.records import Event, Variant
 
+if TYPE_CHECKING:
+    from magicache.store.remote.tier import Remote
+
 
 class Store:
+    """Only `read` raises for a cache fault. Every other method warns, counts an error and goes on."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.local = Local(settings)
         self._writable = settings.mode != "readonly"
+        self._begin()
+
+    def _begin(self) -> None:
+        """Set up what belongs to one process. A forked child has none of its parent's threads or duties."""
         self._journal = Journal(self.local, writable=self._writable)
-        at_exit(self._journal.flush)
+        self._exit = ExitHook(self.close)
+        self._remote_lock = threading.Lock()
+        self._remote_tier: Remote | None = None
+        self._pid = os.getpid()
+
+    def _enter(self) -> Journal:
+        if self._pid != os.getpid():
+            self._begin()
+        self._exit.arm()
+        return self._journal
+
+    def _remote(self) -> "Remote | None":
+        if self.settings.remote and not self._remote_tier:
+            from magicache.store.remote.tier import Remote
+
+            with self._remote_lock:
+                self._remote_tier = self._remote_tier or Remote(self.settings, self._journal)
+        return self._remote_tier
 
     def variants(self, key: str) -> Iterator[Variant]:
-        found = []
-        with self._journal.tolerate("read the store", key=key):
+        """The local variants, oldest first; then, if the caller still wants more, the remote's."""
+        journal = self._enter()
+        local = []
+        with journal.tolerate("read the store", key=key):
             for variant_id in self.local.ids(key):
-                with self._journal.tolerate("read a variant", key=key):
-                    try:
-                        if variant := self.local.record(key, variant_id):
-                            found.append(variant)
-                    except Damaged as error:
-                        if self._writable and not isinstance(error, format.Untrusted):
-                            with suppress(OSError):
-                                self.local.folder.delete(format.record_name(key, variant_id))
-                        raise
-        yield from sorted(found, key=lambda variant: (variant.created, variant.id))
+                with journal.tolerate("read a variant", key=key):
+                    if variant := self.local.record(key, variant_id, repair=self._writable):
+                        local.append(variant)
+        yield from _oldest_first(local)
+
+        others: list[Variant] = []
+        with journal.tolerate("read the remote", key=key, tier="remote"):
+            if remote := self._remote():
+                others = remote.variants(key, known={variant.id for variant in local})
+        yield from _oldest_first(others)
 
     def read(self, variant: Variant, role: str) -> bytes:
+        """The verified content of one of the variant's blobs. Raises Damaged."""
+        self._enter()
+        if role not in variant.blobs:
+            raise Damaged(f"variant {variant.id} has no blob for {role!r}")
         try:
             return self.local.blob(variant.blobs[role])
-        except (OSError, KeyError) as error:
-            raise Damaged(f"{role} cannot be read: {error}") from None
+        except Damaged:
+            if not (remote := self._remote()):
+                raise
+        return remote.blob(variant, variant.blobs[role], is_local=self.local.has_blob)
 
     def publish(self, variant: Variant, blobs: Mapping[str, bytes]) -> bool:
-        if self._writable:
-            with self._journal.tolerate("store it", tag=variant.tag, key=variant.key):
-                self.local.write(
-                    variant, {d: blobs[d] if d in blobs else self.local.blob(d) for d in variant.blobs.values()}
-                )
-                return True
-        return False
+        """Store the variant, and start its upload. `blobs`, by digest, may leave out what is stored already."""
+        journal = self._enter()
+        if not self._writable:
+            return False
+        contents = None
+        published = False
+        with journal.tolerate(f"store it in {self.settings.dir}", tag=variant.tag, key=variant.key):
+            contents = self._contents(variant, blobs)
+            self.local.write(variant, contents)
+            published = True
+        if contents is not None:
+            with journal.tolerate("upload it", tag=variant.tag, key=variant.key, tier="remote"):
+                if remote := self._remote():
+                    published |= remote.upload(variant, contents)
+        return published
+
+    def _contents(self, variant: Variant, given: Mapping[str, bytes]) -> dict[str, bytes]:
+        contents = {}
+        for role, sha256 in variant.blobs.items():
+            if sha256 not in given:
+                contents[sha256] = self.read(variant, role)
+            elif format.digest(given[sha256]) == sha256:
+                contents[sha256] = given[sha256]
+            else:
+                raise ValueError(f"the blob for {role!r} does not have the digest that names it")
+        return contents
 
     def discard(self, variant: Variant) -> None:
-        if self._writable:
-            with suppress(OSError):
-                self.local.folder.delete(format.record_name(variant.key, variant.id))
+        """Stop offering a variant that failed to load. The remote keeps it, since others may load it."""
+        with self._enter().tolerate("discard a variant", tag=variant.tag, key=variant.key):
+            if self._remote_tier:
+                self._remote_tier.reject(variant)
+            if self._writable:
+                self.local.remove(variant)
 
     def used(self, variant: Variant) -> str:
+        """Note that the variant was loaded. Returns the tier that served it: `local` or `remote`."""
+        journal, remote = self._enter(), self._remote_tier
+        if not (remote and remote.served(variant)):
+            if self._writable:
+                with journal.tolerate("mark a variant as used", tag=variant.tag, key=variant.key):
+                    self.local.folder.touch(format.record_name(variant.key, variant.id))
+            return "local"
         if self._writable:
-            self.local.folder.touch(format.record_name(variant.key, variant.id))
-        return "local"
+            # Damaged: a blob that this load did not need is gone, or the remote is. Either way the load stands.
+            action = f"keep a copy in {self.settings.dir}"
+            with journal.tolerate(action, tag=variant.tag, key=variant.key), suppress(Damaged):
+                # No fsync: a copy that a power cut spoils fails its checksum, and is fetched again.
+                self.local.write(variant, self._contents(variant, {}), sync=False)
+        remote.forget(variant)
+        return "remote"
 
     @contextmanager
     def lock(self, key: str, tag: str) -> Iterator[None]:
-        with ExitStack() as held:
-            if self._writable:
-                from magicache.store import locks
+        """Wait until no other thread, process or machine compiles `key`, or until the lock timeout."""
+        journal = self._enter()
+        deadline = time.monotonic() + self.settings.lock_timeout
 
-                with self._journal.tolerate("take the lock", tag=tag, key=key):
-                    self.local.check_trust()
-                    held.callback(locks.acquire(self.local.folder, key, tag, self.settings.lock_timeout))
+        def release(action: Callable[[], None]) -> None:
+            with journal.tolerate("release the lock", tag=tag, key=key):
+                action()
+
+        with ExitStack() as held:
+            for tier, acquire in (("local", self._lock_file), ("remote", self._lease)) if self._writable else ():
+                with journal.tolerate("take the lock, so others may compile it too", tag=tag, key=key, tier=tier):
+                    try:
+                        if unlock := acquire(key, tag, max(0.0, deadline - time.monotonic())):
+                            held.callback(release, unlock)
+                    except TimeoutError:
+                        message = (
+                            f"another process has been compiling it for over {self.settings.lock_timeout:g} s "
+                            "(MAGICACHE_LOCK_TIMEOUT); compiling it here too"
+                        )
+                        journal.trouble(Event("timeout", tag, message, cause="lock", key=key), topic="lock")
+                        break
             yield
 
+    def _lock_file(self, key: str, tag: str, timeout: float) -> Callable[[], None]:
+        from magicache.store import locks
+
+        self.local.check_trust()
+        return locks.acquire(self.local.folder, key, tag, timeout)
+
+    def _lease(self, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
+        remote = self._remote()
+        return remote.lease(key, tag, timeout) if remote else None
+
     def note(self, event: Event) -> None:
-        self._journal.note(event)
+        """Count the event in this process, and record it in the index."""
+        self._enter().note(event)
 
     def catalog(self, tag: str) -> list[Variant]:
-        with self._journal.tolerate("read the store", tag=tag):
+        """The latest local `aot` and `jit` variants with this tag, under any key, newest first."""
+        with self._enter().tolerate("read the store", tag=tag):
             return self.local.catalog(tag)
         return []
+
+    def flush(self) -> None:
+        """Finish uploads, within a bound, and write buffered events."""
+        if self._pid == os.getpid():
+            if self._remote_tier:
+                self._remote_tier.flush()
+            self._journal.flush()
+
+    def close(self) -> None:
+        """Flush, and stop probing a remote that is down. Happens by itself at exit."""
+        self.flush()
+        if self._pid == os.getpid() and self._remote_tier:
+            self._remote_tier.close()
+
+
+def _oldest_first(variants: Iterable[Variant]) -> list[Variant]:
+    return sorted(variants, key=lambda variant: (variant.created, variant.id))
 
 
 _stores: dict[Settings, Store] = {}

@@ -11,7 +11,6 @@ it, and the signed record that leads to it holds its SHA-256.
 
 import hashlib
 import json
-import math
 import re
 import sys
 from collections.abc import Sequence
@@ -72,6 +71,8 @@ def blob_name(sha256: str) -> str:
 
 def size_limit(name: str) -> int:
     """The most bytes that the object of this name may have."""
+    if name.startswith("leases/"):
+        return 1 << 10
     return MAX_HEADER_BYTES + (MAX_BLOB_BYTES if name.startswith("blobs/") else MAX_RECORD_BYTES)
 
 
@@ -109,7 +110,7 @@ def _problem_with(fields: Any) -> str | None:
         "id": is_hex(fields["id"], 32),
         "kind": fields["kind"] in get_args(Kind),
         "created": 0 <= fields["created"] < 1e11,
-        "compile_seconds": abs(fields["compile_seconds"]) < 1e11 and math.isfinite(fields["compile_seconds"]),
+        "compile_seconds": abs(fields["compile_seconds"]) < 1e11,
         "factors": all(isinstance(value, str) for value in fields["factors"].values()),
         "blobs": all(is_hex(value, 64) for value in fields["blobs"].values()),
     }
@@ -128,10 +129,7 @@ def encode_blob(sha256: str, data: bytes, keys: Keys, *, compress_from: int) -> 
 
 def decode_blob(sha256: str, stored: bytes, keys: Keys) -> bytes:
     name = blob_name(sha256)
-    if stored.startswith(_RAW):
-        data = stored[len(_RAW) :]
-    else:
-        data = _decompress(name, _unseal("zstd", name, stored, keys))
+    data = stored[len(_RAW) :] if stored.startswith(_RAW) else _decompress(name, _unseal("zstd", name, stored, keys))
     if digest(data) != sha256:
         raise Damaged(f"{name} fails its checksum")
     return data
@@ -146,6 +144,13 @@ def _decompress(name: str, packed: bytes) -> bytes:
         return zstd.ZstdDecompressor().decompress(packed, max_length=size)
     except zstd.ZstdError:
         raise Damaged(f"{name} cannot be decompressed") from None
+
+
+def import_codecs() -> None:
+    """Do the late imports now. One that a background thread has begun at a fork never ends in the child."""
+    import hmac  # noqa: F401
+
+    _zstd()
 
 
 def _zstd() -> Any:

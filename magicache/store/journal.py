@@ -46,19 +46,23 @@ class Journal:
             # No warning: a read-only store works as it should, and other faults show where they cost a hit.
             report.log.debug("could not record events in the index: %r", error)
 
-    def fault(self, action: str, error: Exception, *, tag: str = "", key: str = "", tier: str = "local") -> None:
-        """Count a cache fault, and warn if it is the first of its kind."""
-        if is_fatal(error):
-            raise error
-        message = f"{tag}: " * bool(tag) + f"could not {action}: {str(error) or type(error).__name__}"
+    def trouble(self, event: Event, *, topic: str) -> None:
+        """Count an error or a timeout, and warn if it is this store's first on `topic`."""
+        message = f"{event.tag}: {event.message}" if event.tag else event.message
         report.log.debug("%s", message)
-        kind = f"{self._local.folder.root} {tier} {type(error).__name__} {getattr(error, 'errno', '')}"
-        report.warn_once(message, topic=kind)
-        self.note(Event("error", tag=tag, message=message, cause="store", key=key, tier=tier))
+        report.warn_once(message, topic=f"{self._local.folder.root}: {topic}")
+        self.note(event)
 
     @contextmanager
-    def tolerate(self, action: str, *, tag: str = "", key: str = "") -> Iterator[None]:
+    def tolerate(self, action: str, *, tag: str = "", key: str = "", tier: str = "local") -> Iterator[None]:
+        """The one place where a cache fault is caught."""
         try:
             yield
         except Exception as error:
-            self.fault(action, error, tag=tag, key=key)
+            if is_fatal(error):
+                raise
+            message = f"could not {action}: {str(error) or type(error).__name__}"
+            self.trouble(
+                Event("error", tag=tag, message=message, cause="store", key=key, tier=tier),
+                topic=f"{tier} {type(error).__name__} {getattr(error, 'errno', '')}",
+            )

@@ -4,19 +4,28 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 
-def at_exit(action: Callable[[], None]) -> None:
-    """Call `action` once when this process ends, and not when a child forked from it does."""
-    pid, done = os.getpid(), False
+class ExitHook:
+    """Once armed, calls `action` when this process ends, and not when a child forked from it does."""
 
-    def run() -> None:
-        nonlocal done
-        if os.getpid() == pid and not done:
-            done = True
-            action()
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._pid = os.getpid()
+        self._armed = False
+        self._finalizer: Any = None
 
-    atexit.register(run)
-    # A forked child of multiprocessing leaves by os._exit, after running only that package's finalizers.
-    if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, run, exitpriority=0)
+    def arm(self) -> None:
+        if not self._armed:
+            self._armed = True
+            atexit.register(self._run)
+        # A forked child of multiprocessing leaves by os._exit, after running only that package's
+        # finalizers, and it forgets those that were registered before its target began.
+        util = sys.modules.get("multiprocessing.util")
+        if util and not (self._finalizer and self._finalizer.still_active()):
+            self._finalizer = util.Finalize(None, self._run, exitpriority=0)
+
+    def _run(self) -> None:
+        if os.getpid() == self._pid:
+            self._action()

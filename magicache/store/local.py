@@ -49,17 +49,40 @@ class Local:
         self.check_trust()
         return self.folder.list(format.key_folder(key), 32)
 
-    def record(self, key: str, variant_id: str) -> Variant | None:
+    def stored(self, name: str) -> bytes | None:
+        return self.folder.get(name, self._check_record if name.startswith("variants/") else None)
+
+    def record(self, key: str, variant_id: str, *, repair: bool = False) -> Variant | None:
+        """The variant, or None. A damaged one raises, and with `repair` is removed too."""
         name = format.record_name(key, variant_id)
-        stored = self.folder.get(name, self._check_record)
-        return None if stored is None else format.decode_record(name, stored, self._keys)
+        try:
+            stored = self.stored(name)
+            return None if stored is None else format.decode_record(name, stored, self._keys)
+        except Damaged as error:
+            if repair and not isinstance(error, format.Untrusted):
+                with suppress(OSError):
+                    self.folder.delete(name)
+            raise
 
     def blob(self, sha256: str) -> bytes:
         name = format.blob_name(sha256)
-        stored = self.folder.get(name)
+        try:
+            stored = self.stored(name)
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
         if stored is None:
             raise Damaged(f"{name} is missing")
         return format.decode_blob(sha256, stored, self._keys)
+
+    def has_blob(self, sha256: str) -> bool:
+        return os.path.exists(self.folder.path(format.blob_name(sha256)))
+
+    def remove(self, variant: Variant) -> None:
+        """Remove the variant's record, unless another process has replaced it since it was read."""
+        with suppress(Damaged):
+            current = self.record(variant.key, variant.id, repair=True)
+            if current and current.created == variant.created:
+                self.folder.delete(format.record_name(variant.key, variant.id))
 
     def write(self, variant: Variant, blobs: Mapping[str, bytes], *, sync: bool = True) -> None:
         """Store `variant` with all of its blobs, then evict what no longer fits."""
@@ -67,7 +90,7 @@ class Local:
 
         self.check_trust()
         name, record = format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys)
-        objects = {format.blob_name(sha256): self.encode_blob(sha256, data) for sha256, data in blobs.items()}
+        objects = {format.blob_name(sha256): self._encode_blob(sha256, data) for sha256, data in blobs.items()}
         size = len(record) + sum(map(len, objects.values()))
         if size > self._max_size:
             raise MagicacheError(f"it takes {size} bytes, and MAGICACHE_MAX_SIZE is {self._max_size}")
@@ -88,7 +111,7 @@ class Local:
             with suppress(OSError):
                 eviction.account(self.folder, added, self._max_size)
 
-    def encode_blob(self, sha256: str, data: bytes) -> bytes:
+    def _encode_blob(self, sha256: str, data: bytes) -> bytes:
         return format.encode_blob(sha256, data, self._keys, compress_from=_COMPRESS_FROM)
 
     def _holds(self, name: str, stored: bytes) -> bool:

@@ -1,0 +1,138 @@
+"""Variants and their blobs in one file, to carry them to another store:
+
+    magicache-bundle/1
+    NAME SIZE               for each object: this line, then its bytes as they are stored
+    end CHECKSUM            xxh3-128 of all that comes before
+
+Records come first, so that a reader knows which blobs belong.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+import xxhash
+
+from magicache.config import Settings
+from magicache.errors import Damaged, MagicacheError
+from magicache.store import eviction, format
+from magicache.store.folder import Folder
+from magicache.store.local import Local
+from magicache.store.records import Variant
+
+_MAGIC = b"magicache-bundle/1\n"
+_ENTRY = re.compile(rb"(variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-9a-f]{64}) (\d{1,12})\n")
+_READ_BYTES = 1 << 24
+
+
+def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO) -> None:
+    """Write `variants` of the local store to `file`. Raises Damaged if one is no longer whole."""
+    local = Local(settings)
+    local.check_trust()
+    checksum = xxhash.xxh3_128()
+
+    def write(data: bytes) -> None:
+        checksum.update(data)
+        file.write(data)
+
+    def copy(name: str) -> bytes:
+        stored = local.stored(name)
+        if stored is None:
+            raise Damaged(f"{name} is missing")
+        write(b"%s %d\n" % (name.encode(), len(stored)))
+        write(stored)
+        return stored
+
+    write(_MAGIC)
+    blobs: set[str] = set()
+    for name in sorted({format.record_name(variant.key, variant.id) for variant in variants}):
+        blobs.update(format.decode_record(name, copy(name), settings.signing_keys).blobs.values())
+    for sha256 in sorted(blobs):
+        format.decode_blob(sha256, copy(format.blob_name(sha256)), settings.signing_keys)
+    file.write(b"end %s\n" % checksum.hexdigest().encode())
+
+
+def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
+    """Add all of a bundle to the local store, or none of it. Raises Damaged for a bad bundle."""
+    if settings.mode == "readonly":
+        raise MagicacheError("nothing can be imported while MAGICACHE_MODE is readonly")
+    local = Local(settings)
+    local.check_trust()
+    variants: dict[str, Variant] = {}
+    needed: set[str] = set()
+    staged: dict[str, str] = {}
+    size = 0
+    try:
+        for name, stored in _objects(file):
+            if name in staged:
+                raise Damaged(f"the bundle holds {name} twice")
+            if name.startswith("variants/"):
+                variants[name] = format.decode_record(name, stored, settings.signing_keys)
+                needed.update(map(format.blob_name, variants[name].blobs.values()))
+            elif name in needed:
+                format.decode_blob(name.rpartition("/")[2], stored, settings.signing_keys)
+            else:
+                raise Damaged(f"the bundle holds {name}, which none of its variants needs")
+            size += len(stored)
+            if size > settings.max_size:
+                raise MagicacheError(f"the bundle is larger than MAGICACHE_MAX_SIZE ({settings.max_size} bytes)")
+            staged[name] = local.folder.stage(stored)
+        if missing := needed - staged.keys():
+            raise Damaged(f"the bundle lacks {min(missing)}")
+        _commit(local.folder, staged)
+    finally:
+        for temporary in staged.values():
+            with suppress(OSError):
+                os.unlink(temporary)
+    for variant in variants.values():
+        local.register(variant)
+    with suppress(OSError):
+        eviction.account(local.folder, size, settings.max_size)
+    return list(variants.values())
+
+
+def _objects(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
+    if file.read(len(_MAGIC)) != _MAGIC:
+        raise Damaged("this is not a magicache bundle of version 1")
+    checksum = xxhash.xxh3_128(_MAGIC)
+    while entry := _ENTRY.fullmatch(line := file.readline(128)):
+        name, left = entry[1].decode(), int(entry[2])
+        if left > format.size_limit(name):
+            raise Damaged(f"{name} is over the size limit")
+        chunks = []
+        while left:  # in steps, so that a false size claims no memory
+            if not (chunk := file.read(min(left, _READ_BYTES))):
+                raise Damaged("the bundle is cut short")
+            chunks.append(chunk)
+            left -= len(chunk)
+        stored = b"".join(chunks)
+        checksum.update(line)
+        checksum.update(stored)
+        yield name, stored
+    if line != b"end %s\n" % checksum.hexdigest().encode() or file.read(1):
+        raise Damaged("the bundle is cut short or fails its checksum")
+
+
+def _commit(folder: Folder, staged: dict[str, str]) -> None:
+    """Move the objects into place, blobs first. If one fails, take the others back."""
+    added: list[str] = []
+    replaced: dict[str, bytes] = {}
+    try:
+        for name in sorted(staged):
+            if not os.path.lexists(folder.path(name)):
+                added.append(name)
+            elif name.startswith("variants/"):
+                with suppress(Damaged):
+                    replaced[name] = folder.get(name) or b""
+            os.utime(staged[name])  # a sweep spares young blobs until their record has come
+            folder.commit(staged[name], name)
+    except BaseException:
+        for name in reversed(added):
+            with suppress(OSError):
+                folder.delete(name)
+        for name, stored in replaced.items():
+            with suppress(OSError):
+                folder.put(name, stored)
+        raise

@@ -1,0 +1,49 @@
+"""What an engine must offer to be a remote, and which engine serves which URL."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from magicache.config import Settings
+
+Progress = Callable[[int], None]
+
+# Only for ending calls that nobody waits for any more; `Link` keeps callers from waiting this long.
+CLIENT_TIMEOUT = 60.0
+
+
+class Backend(Protocol):
+    """Named bytes. Safe to call from several threads. Any exception but Damaged means the engine failed."""
+
+    def get(self, name: str, progress: Progress) -> bytes | None:
+        """The object, or None. Tells `progress` of bytes as they arrive; raises Damaged past the size limit."""
+
+    def put(self, name: str, data: bytes) -> None:
+        """Create or replace the object, all at once."""
+
+    def delete(self, name: str) -> None: ...
+
+    def ids(self, key: str) -> list[str]:
+        """The ids of the records under `key`."""
+
+    def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
+        """Change a lease only if it is `old`; None is no lease. The engine may drop it after `seconds`."""
+
+
+def connect(settings: Settings) -> Backend:
+    """Make the client for MAGICACHE_REMOTE. Sends nothing yet."""
+    scheme = settings.remote.partition(":")[0]
+    if scheme in ("redis", "rediss"):
+        from magicache.store.remote.redis import RedisBackend
+
+        return RedisBackend(settings)
+    if scheme == "file":
+        from magicache.store.remote.shared_folder import FolderBackend
+
+        return FolderBackend(settings)
+    from magicache.store.remote.objects import ObjectBackend
+
+    return ObjectBackend(settings)
+
+
+def ignore_progress(count: int) -> None:
+    pass

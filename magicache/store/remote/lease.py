@@ -1,0 +1,124 @@
+"""One compile across machines.
+
+A lease is one line: `TOKEN BEAT SECONDS HOLDER`. Its holder raises BEAT four times in SECONDS. A waiter
+takes over one that it has seen stand still for nearly that long, so no two clocks have to agree.
+"""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from magicache.errors import Damaged
+from magicache.report import log
+from magicache.store.remote.backend import Backend, Progress
+from magicache.store.remote.link import Link
+
+_STILL_SHARE = 0.8  # leaves time for a poll on either side, so that a takeover falls within the lease time
+_LONGEST_POLL = 0.25
+_WARN_AFTER = 60.0
+
+
+class Lease:
+    def __init__(self, link: Link, key: str, seconds: float) -> None:
+        self._link = link
+        self._name = f"leases/{key}"
+        self._seconds = seconds
+        self._token = os.urandom(16).hex()
+        self._beat = 0
+        self._holds = 1
+        self._count_lock = threading.Lock()
+        self._swap_lock = threading.Lock()  # keeps a renewal and the release apart
+        self._ended = threading.Event()
+
+    def _line(self, beat: int) -> bytes:
+        return f"{self._token} {beat} {self._seconds:g} pid {os.getpid()} on {socket.gethostname()}".encode()
+
+    def acquire(self, tag: str, timeout: float) -> None:
+        """Raises TimeoutError, or Unavailable."""
+        began = seen_at = time.monotonic()
+        seen: bytes | None = None
+        said: tuple[str, bool] | None = None
+        pause = 0.01
+        while True:
+            seconds, holder = _parse(seen, self._seconds)
+            expired = seen if time.monotonic() - seen_at > _STILL_SHARE * seconds else None
+            [(taken, current)] = self._link.call(self._attempt(expired), writes=True, charged=said is None)
+            if taken:
+                if expired:
+                    log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
+                threading.Thread(target=self._renew, name="magicache-lease", daemon=True).start()
+                return
+            now = time.monotonic()
+            if current != seen:
+                seen, seen_at = current, now
+            news = (_parse(current, self._seconds)[1], now - began > _WARN_AFTER)
+            if current is not None and news != said:
+                said = news
+                (log.warning if news[1] else log.info)("%s: waiting for %s, which is compiling it", tag, news[0])
+            if now - began >= timeout:
+                raise TimeoutError
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_POLL, self._seconds / 20)
+
+    def _attempt(self, expired: bytes | None) -> Callable[[Backend, Progress], tuple[bool, bytes | None]]:
+        def attempt(backend: Backend, progress: Progress) -> tuple[bool, bytes | None]:
+            try:
+                current = backend.get(self._name, progress)
+            except Damaged:
+                backend.delete(self._name)
+                current = None
+            if current is None or current == expired:
+                return backend.swap(self._name, current, self._line(0), self._seconds), None
+            return current == self._line(0), current  # ours, if a client's retry hid the first success
+
+        return attempt
+
+    def _renew(self) -> None:
+        while not self._ended.wait(self._seconds / 4) and self._holds:
+            self._link.directly(self._beat_once)
+
+    def _beat_once(self, backend: Backend, progress: Progress) -> None:
+        with self._swap_lock:
+            if self._ended.is_set():
+                return
+            if backend.swap(self._name, self._line(self._beat), self._line(self._beat + 1), self._seconds):
+                self._beat += 1
+            else:
+                log.info("lost the lease %s; another process may compile the same", self._name)
+                self._ended.set()
+
+    def hold_again(self) -> bool:
+        """Keep the lease for another compile, unless it has ended. It may still be waiting for uploads."""
+        with self._count_lock:
+            if self._holds and not self._ended.is_set():
+                self._holds += 1
+                return True
+            return False
+
+    def release(self) -> None:
+        """Give up one hold, once the uploads started so far have ended."""
+        self._link.later(self._release, otherwise=self._drop_hold)
+
+    def _drop_hold(self) -> bool:
+        with self._count_lock:
+            self._holds -= 1
+            return not self._holds
+
+    def _release(self, backend: Backend, progress: Progress) -> None:
+        if self._drop_hold():
+            with self._swap_lock:
+                self._ended.set()
+                backend.swap(self._name, self._line(self._beat), None, self._seconds)
+
+
+def _parse(line: bytes | None, default_seconds: float) -> tuple[float, str]:
+    """A lease's time and holder. Leases are not signed, so neither is taken on trust."""
+    try:
+        _, _, seconds, holder = (line or b"")[:200].decode("ascii", "replace").split(" ", 3)
+        if 0 < float(seconds) <= 3600 and holder.isprintable():
+            return float(seconds), holder
+    except ValueError:
+        pass
+    return default_seconds, "an unknown process"

@@ -1,0 +1,221 @@
+"""Bounds what a remote can cost.
+
+Clients run in daemon threads, so no stalled socket, name lookup or mount holds the caller. The time
+that callers spend on slow or failing calls comes out of one budget, MAGICACHE_REMOTE_TIMEOUT. When it
+is spent, or a read fails, the remote is left alone until a probe in the background finds it well.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from magicache.config import Settings
+from magicache.errors import Damaged, is_fatal
+from magicache.report import log
+from magicache.store.journal import Journal
+from magicache.store.records import Event, EventKind
+from magicache.store.remote import redact
+from magicache.store.remote.backend import Backend, Progress, connect, ignore_progress
+
+Request = Callable[[Backend, Progress], Any]
+
+# A call is well if it takes no more than this share of the budget, plus its bytes at this rate.
+_HEALTHY_SHARE = 1 / 8
+_BYTES_PER_SECOND = 10e6
+_USABLE_SHARE = 0.9  # the rest of the budget covers our own overhead
+_FLUSH_SECONDS = 30.0
+_LONGEST_PAUSE = 300.0
+
+
+class Unavailable(Damaged):
+    """The remote gave no answer. This has been reported already."""
+
+
+class _Call:
+    """Requests that are waited for together."""
+
+    def __init__(
+        self, requests: Sequence[Request], size: int = 0, otherwise: Callable[[], object] | None = None
+    ) -> None:
+        self.requests = list(requests)
+        self.otherwise = otherwise
+        self.results: list[Any] = [None] * len(requests)
+        self.error: BaseException | None = None
+        self.done = threading.Event()
+        self.size = size
+        self._running = len(requests)
+        self._lock = threading.Lock()
+
+    def run(self, position: int, backend: Backend) -> None:
+        try:
+            self.results[position] = self.requests[position](backend, self._progress)
+        except BaseException as error:
+            self.error = error
+        with self._lock:
+            self._running -= 1
+            if not self._running:
+                self.done.set()
+
+    def _progress(self, count: int) -> None:
+        with self._lock:
+            self.size += count
+
+
+class Link:
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self.name = redact.public_url(settings.remote)
+        self._url = settings.remote
+        self._journal = journal
+        self._budget = settings.remote_timeout * _USABLE_SHARE
+        self._healthy = settings.remote_timeout * _HEALTHY_SHARE
+        self._pause = settings.remote_timeout * 2
+        self._spent = 0.0
+        self._queue: deque[_Call] = deque()
+        self._lock = threading.Lock()
+        self._fatal: BaseException | None = None
+        self._closed = threading.Event()
+        self.up = False
+        try:
+            self._backend = connect(settings)
+            self.up = True
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            self._report("error", f"cannot be used: {redact.describe(error, self._url)}")
+
+    def call(self, *requests: Request, writes: bool = False, charged: bool = True) -> list[Any]:
+        """Run `requests` side by side, and return their results. Raises Unavailable.
+
+        A refusal of a call that `writes` leaves the remote open for reading. Slowness is not `charged`
+        to the budget where the caller would be idle anyway.
+        """
+        self._raise_fatal()
+        if self.up:
+            call = _Call(requests)
+            for position in range(len(requests)):
+                _start(call.run, position, self._backend)
+            if self._wait(call, charged=charged):
+                if call.error is None:
+                    return call.results
+                self._failed(call.error, writes=writes)
+                self._raise_fatal()
+        raise Unavailable(f"the remote {self.name} is not available")
+
+    def later(self, request: Request, size: int = 0, otherwise: Callable[[], object] | None = None) -> None:
+        """Run a request that writes `size` bytes in the background, after all that were given before it.
+
+        If the remote is down when its turn comes, `otherwise` runs instead.
+        """
+        with self._lock:
+            self._queue.append(_Call([request], size, otherwise))
+            if len(self._queue) == 1:
+                try:
+                    _start(self._work)
+                except RuntimeError:
+                    self._queue.clear()
+                    raise
+
+    def directly(self, request: Request) -> Any:
+        """Run a write in this thread, which nobody may be waiting for. None if it fails."""
+        try:
+            return request(self._backend, ignore_progress) if self.up else None
+        except Exception as error:
+            self._failed(error, writes=True)
+            return None
+
+    def flush(self) -> None:
+        """Wait for the background work while it goes well. Starts no thread, which Python forbids at exit."""
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        with self._lock:
+            pending = list(self._queue)
+        for call in pending:
+            if not (self.up and self._wait(call, deadline=deadline)):
+                break
+        self._raise_fatal()
+
+    def close(self) -> None:
+        """Never probe again."""
+        self._closed.set()
+
+    def _work(self) -> None:
+        while True:
+            call = self._queue[0]
+            try:
+                if self.up:
+                    call.requests.pop()(self._backend, ignore_progress)
+                elif call.otherwise:
+                    call.otherwise()
+            except Exception as error:
+                call.error = error
+                self._failed(error, writes=True)
+            call.done.set()
+            with self._lock:
+                self._queue.popleft()
+                if not self._queue:
+                    return
+
+    def _wait(self, call: _Call, *, charged: bool = True, deadline: float = float("inf")) -> bool:
+        began = time.monotonic()
+
+        def overdue() -> float:
+            return time.monotonic() - began - call.size / _BYTES_PER_SECOND
+
+        while not call.done.is_set():
+            left = min(self._budget - self._spent - overdue(), deadline - time.monotonic())
+            if left <= 0:
+                self._give_up("timeout", "is too slow to answer (see MAGICACHE_REMOTE_TIMEOUT)")
+                return False
+            call.done.wait(left)
+        if call.error is not None or (charged and overdue() > self._healthy):
+            self._spent += max(0.0, overdue())
+        return True
+
+    def _failed(self, error: BaseException, *, writes: bool) -> None:
+        # Not is_fatal: a server that says it is out of memory is no reason to stop the job.
+        if not isinstance(error, Exception) or isinstance(error, AssertionError | MemoryError):
+            self._fatal = error
+        elif not self.up:
+            log.debug("a call that was given up on has failed: %s", redact.describe(error, self._url))
+        elif writes:
+            self._report("error", f"did not take a write: {redact.describe(error, self._url)}")
+        else:
+            self._give_up("error", f"failed: {redact.describe(error, self._url)}")
+
+    def _raise_fatal(self) -> None:
+        error, self._fatal = self._fatal, None
+        if error:
+            raise error
+
+    def _give_up(self, kind: EventKind, why: str) -> None:
+        with self._lock:
+            was_up, self.up = self.up, False
+        if was_up:
+            self._report(kind, why)
+            try:
+                _start(self._probe)
+            except RuntimeError:
+                log.debug("the remote %s will not be tried again: the process is ending", self.name)
+
+    def _report(self, kind: EventKind, why: str) -> None:
+        message = f"the remote {self.name} {why}; going on with the local store"
+        self._journal.trouble(Event(kind, message=message, cause="remote", tier="remote"), topic=self.name)
+
+    def _probe(self) -> None:
+        while not self._closed.wait(self._pause):
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)  # never shortened, in case the remote flaps
+            began = time.monotonic()
+            try:
+                self._backend.ids("0" * 32)
+            except Exception as error:
+                log.debug("the remote %s still fails: %s", self.name, redact.describe(error, self._url))
+                continue
+            if time.monotonic() - began <= self._healthy:
+                log.info("the remote %s answers again", self.name)
+                self._spent, self.up = 0.0, True
+                return
+
+
+def _start(target: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=target, args=arguments, name="magicache-remote", daemon=True).start()

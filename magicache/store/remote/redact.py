@@ -1,0 +1,34 @@
+"""Keeps credentials out of what is said about a remote."""
+
+import os
+import re
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+_SECRET_NAME = re.compile(r"secret|key|token|password|sig|credential", re.IGNORECASE)
+
+
+def public_url(url: str) -> str:
+    """The URL without user, password and query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def describe(error: BaseException, url: str) -> str:
+    """One line on a client's error. Clients quote URLs, and servers quote the request back."""
+    text = str(error).strip().partition("\n\n")[0]  # obstore appends a dump of the same error
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    text = " ".join(re.split(r"<\?xml|<Error>|<html", text)[0].split()) + (f" {code[1]}" if code else "")
+    text = re.sub(r"(\w+://)[^/\s]*@", r"\1", text)
+    text = re.sub(r"(\w+://[^?\s]*)\?\S*", r"\1", text)
+    for secret in sorted(_secrets(url), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text[:400] or type(error).__name__
+
+
+def _secrets(url: str) -> set[str]:
+    parts = urlsplit(url)
+    named = parse_qsl(parts.query)
+    named += [(name, value) for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]
+    secrets = {value for name, value in named if _SECRET_NAME.search(name)}
+    secrets |= {parts.password or "", unquote(parts.password or "")}
+    return secrets - {""}

@@ -1,0 +1,93 @@
+"""Redis and Valkey.
+
+The records of a key are the fields of one hash. A blob is one list of parts, so that it may pass the
+limit on a single value and is still evicted whole.
+"""
+
+import codecs
+import os
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from magicache.config import Settings
+from magicache.errors import Damaged
+from magicache.store import format
+from magicache.store.remote.backend import CLIENT_TIMEOUT, Progress
+
+_PREFIX = f"magicache:{format.VERSION_FOLDER}/"
+_PART_BYTES = 2 << 20
+_ABANDONED_SECONDS = 3600
+
+# An empty string stands for no lease.
+_SWAP = """
+if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
+return 1
+"""
+
+
+class RedisBackend:
+    def __init__(self, settings: Settings) -> None:
+        self._client: Any = redis.Redis.from_url(
+            settings.remote,
+            protocol=2,
+            socket_timeout=CLIENT_TIMEOUT,
+            socket_connect_timeout=CLIENT_TIMEOUT,
+            retry=Retry(NoBackoff(), 1),  # for a connection that went stale during a long compile
+        )
+        # Connecting imports modules. A child forked while a background thread did so would wait for them for ever.
+        self._client.connection_pool.make_connection()
+        codecs.lookup("idna")
+
+    def get(self, name: str, progress: Progress) -> bytes | None:
+        if name.startswith("variants/"):
+            return self._client.hget(*_hash_and_field(name))
+        if not name.startswith("blobs/"):
+            return self._client.get(_PREFIX + name)
+        count, first = self._client.pipeline().llen(_PREFIX + name).lindex(_PREFIX + name, 0).execute()
+        if (count - 1) * _PART_BYTES > format.size_limit(name):
+            raise Damaged(f"{name} is over the size limit")
+        parts = [first]
+        while parts[-1] is not None and len(parts) < count:
+            if len(parts[-1]) > _PART_BYTES:
+                raise Damaged(f"{name} has a part that is over the size limit")
+            progress(len(parts[-1]))
+            parts.append(self._client.lindex(_PREFIX + name, len(parts)))
+        return None if parts[-1] is None else b"".join(parts)
+
+    def put(self, name: str, data: bytes) -> None:
+        if name.startswith("variants/"):
+            self._client.hset(*_hash_and_field(name), data)
+        elif len(data) <= _PART_BYTES:
+            self._client.pipeline().delete(_PREFIX + name).rpush(_PREFIX + name, data).execute()
+        else:
+            temporary = f"{_PREFIX}tmp/{os.urandom(16).hex()}"
+            for position, start in enumerate(range(0, len(data), _PART_BYTES), 1):
+                part = memoryview(data)[start : start + _PART_BYTES]
+                count, _ = (
+                    self._client.pipeline().rpush(temporary, part).expire(temporary, _ABANDONED_SECONDS).execute()
+                )
+                if count != position:
+                    self._client.delete(temporary)
+                    raise OSError("the server evicted a blob while it was being uploaded")
+            self._client.pipeline().rename(temporary, _PREFIX + name).persist(_PREFIX + name).execute()
+
+    def delete(self, name: str) -> None:
+        if name.startswith("variants/"):
+            self._client.hdel(*_hash_and_field(name))
+        else:
+            self._client.delete(_PREFIX + name)
+
+    def ids(self, key: str) -> list[str]:
+        return [field.decode("latin-1") for field in self._client.hkeys(_PREFIX + format.key_folder(key))]
+
+    def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
+        return bool(self._client.eval(_SWAP, 1, _PREFIX + name, old or b"", new or b"", max(1, int(seconds * 1000))))
+
+
+def _hash_and_field(name: str) -> tuple[str, str]:
+    folder, _, variant_id = name.rpartition("/")
+    return _PREFIX + folder, variant_id

@@ -1,0 +1,65 @@
+"""A folder that several machines mount. It has the layout of a local store, and is bounded like one."""
+
+import os
+import time
+from contextlib import suppress
+from urllib.parse import unquote
+
+from magicache.config import Settings
+from magicache.store import eviction, format
+from magicache.store.folder import Folder
+from magicache.store.remote.backend import Progress
+
+
+class FolderBackend:
+    def __init__(self, settings: Settings) -> None:
+        self._folder = Folder(unquote(settings.remote.removeprefix("file://")), shared=True)
+        self._max_size = settings.max_size
+        self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
+        self._added = 0
+
+    def get(self, name: str, progress: Progress) -> bytes | None:
+        stored = self._folder.get(name, lambda _, status: progress(status.st_size))
+        if stored is not None and self._writable and name.startswith("variants/"):
+            self._folder.touch(name)
+        return stored
+
+    def put(self, name: str, data: bytes) -> None:
+        self._folder.put(name, data)
+        self._added += len(data)
+        if name.startswith("variants/"):  # not between blobs, which a sweep would take for orphans
+            added, self._added = self._added, 0
+            with suppress(OSError):
+                eviction.account(self._folder, added, self._max_size)
+
+    def delete(self, name: str) -> None:
+        self._folder.delete(name)
+
+    def ids(self, key: str) -> list[str]:
+        return self._folder.list(format.key_folder(key), 32)
+
+    def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
+        # A link is made atomically on NFS too, and fails if the name is taken. Linking the new content to a
+        # name made from the old admits one of those who saw `old`; a rename then ends its turn.
+        self._folder.make("leases")
+        turn = self._folder.path(f"tmp/{format.digest(name.encode() + old)[:32]}" if old is not None else name)
+        staged = self._folder.stage(new or b"", sync=False)
+        try:
+            os.link(staged, turn)
+        except FileExistsError:
+            with suppress(FileNotFoundError):
+                if old is not None and time.time() - os.stat(turn).st_mtime > seconds:  # killed in its turn
+                    os.unlink(turn)
+            return False
+        finally:
+            os.unlink(staged)
+        if old is None:
+            return True
+        unchanged = self._folder.get(name) == old
+        if unchanged and new is not None:
+            os.replace(turn, self._folder.path(name))
+            return True
+        if unchanged:
+            self._folder.delete(name)
+        os.unlink(turn)
+        return unchanged

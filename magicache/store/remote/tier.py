@@ -1,0 +1,197 @@
+"""The remote tier: which objects are fetched and uploaded, and when."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from magicache.config import Settings
+from magicache.errors import Damaged
+from magicache.store import format
+from magicache.store.journal import Journal
+from magicache.store.records import Variant
+from magicache.store.remote.backend import Backend, Progress
+from magicache.store.remote.lease import Lease
+from magicache.store.remote.link import Link, Unavailable
+
+_COMPRESS_FROM = 1 << 10
+_SIDE_BY_SIDE = 8
+_LOADS_AT_ONCE = 8
+
+_Identity = tuple[str, str, float]  # a variant that replaces another has a later `created`
+
+
+class Remote:
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings = settings
+        self._keys = settings.signing_keys
+        self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
+        self._journal = journal
+        format.import_codecs()
+        self._link = Link(settings, journal)
+        self._offered: set[_Identity] = set()
+        self._rejected: set[_Identity] = set()
+        # Blobs of the variants being loaded, until the local store takes them.
+        self._fetched: dict[_Identity, dict[str, bytes | Damaged]] = {}
+        self._lock = threading.Lock()
+        self._leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
+
+    def variants(self, key: str, known: Collection[str]) -> list[Variant]:
+        found = []
+        with suppress(Unavailable):
+            [listed] = self._link.call(lambda backend, _: backend.ids(key))
+            ids = sorted(entry for entry in listed if format.is_hex(entry, 32) and entry not in known)
+            names = [format.record_name(key, entry) for entry in ids[: 2 * format.MAX_VARIANTS_PER_KEY]]
+            for name, stored in self._get(names).items():
+                with self._journal.tolerate(f"use a variant in {self._link.name}", key=key, tier="remote"):
+                    if isinstance(stored, Damaged):
+                        raise stored
+                    if stored is not None:
+                        found.append(self._decode(name, stored))
+        self._offered.update(map(_identity, found))
+        return [variant for variant in found if _identity(variant) not in self._rejected]
+
+    def _decode(self, name: str, stored: bytes) -> Variant:
+        try:
+            return format.decode_record(name, stored, self._keys)
+        except Damaged as error:
+            if not isinstance(error, format.Untrusted):
+                self._delete_record(name, still=lambda current: current == stored)
+            raise
+
+    def blob(self, variant: Variant, sha256: str, is_local: Callable[[str], bool]) -> bytes:
+        """One blob. Asked for a second, it fetches all the rest at once: the variant is then being loaded."""
+        with self._lock:
+            fetched = self._fetched.setdefault(_identity(variant), {})
+            if len(self._fetched) > _LOADS_AT_ONCE:
+                del self._fetched[next(iter(self._fetched))]
+        if sha256 not in fetched:
+            others = [
+                other for other in variant.blobs.values() if fetched and not (other in fetched or is_local(other))
+            ]
+            wanted = {format.blob_name(blob): blob for blob in (sha256, *others)}
+            for name, stored in self._get(list(wanted)).items():
+                fetched[wanted[name]] = self._verify(wanted[name], stored)
+        content = fetched[sha256]
+        if isinstance(content, Damaged):
+            del fetched[sha256]
+            if not isinstance(content, format.Untrusted):
+                self._delete_record(format.record_name(variant.key, variant.id), still=partial(_is_record_of, variant))
+            raise content
+        return content
+
+    def _verify(self, sha256: str, stored: bytes | Damaged | None) -> bytes | Damaged:
+        if stored is None:
+            return Damaged(f"{format.blob_name(sha256)} is neither in the local store nor in {self._link.name}")
+        try:
+            return stored if isinstance(stored, Damaged) else format.decode_blob(sha256, stored, self._keys)
+        except Damaged as error:
+            return error
+
+    def _get(self, names: Sequence[str]) -> dict[str, bytes | Damaged | None]:
+        results = []
+        for start in range(0, len(names), _SIDE_BY_SIDE):
+            results += self._link.call(*(partial(_get, name) for name in names[start : start + _SIDE_BY_SIDE]))
+        return dict(zip(names, results, strict=True))
+
+    def _delete_record(self, name: str, still: Callable[[bytes], bool]) -> None:
+        """Remove a record that can serve nobody, unless someone has published it anew."""
+
+        def delete(backend: Backend, progress: Progress) -> None:
+            stored = _get(name, backend, progress)
+            if isinstance(stored, bytes) and still(stored):
+                backend.delete(name)
+
+        if self._writable:
+            self._link.later(delete)
+
+    def served(self, variant: Variant) -> bool:
+        """Whether the variant's record or any of its blobs came from here."""
+        return _identity(variant) in self._offered or bool(self._fetched.get(_identity(variant)))
+
+    def forget(self, variant: Variant) -> None:
+        self._offered.discard(_identity(variant))
+        with self._lock:
+            self._fetched.pop(_identity(variant), None)
+
+    def reject(self, variant: Variant) -> None:
+        self.forget(variant)
+        self._rejected.add(_identity(variant))
+
+    def upload(self, variant: Variant, contents: Mapping[str, bytes]) -> bool:
+        """Start to upload the blobs, and then the record. Blobs go even if present: they may be damaged."""
+        self.forget(variant)
+        self._rejected.discard(_identity(variant))
+        if not (self._writable and self._link.up):
+            return False
+        record = format.encode_record(variant, self._keys)
+        failed = False
+
+        def fail() -> None:
+            nonlocal failed
+            failed = True
+
+        def put(name: str, encode: Callable[[], bytes], backend: Backend, progress: Progress) -> None:
+            nonlocal failed
+            if not failed:
+                failed = True
+                backend.put(name, encode())
+                failed = False
+
+        for sha256, data in contents.items():
+            encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=_COMPRESS_FROM)
+            self._link.later(partial(put, format.blob_name(sha256), encode), len(data), otherwise=fail)
+        self._link.later(partial(put, format.record_name(variant.key, variant.id), lambda: record), len(record))
+        self._link.later(lambda backend, progress: None if failed else _bound_key(variant.key, backend, progress))
+        return True
+
+    def lease(self, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
+        """Take the key's lease, and return what releases it; None if there is none to be had."""
+        if not self._writable:
+            return None
+        lease = self._leases.get(key)
+        if not (lease and lease.hold_again()):
+            lease = Lease(self._link, key, self._settings.lease_time)
+            try:
+                lease.acquire(tag, timeout)
+            except Unavailable:
+                return None
+            self._leases[key] = lease
+        return lease.release
+
+    def flush(self) -> None:
+        self._link.flush()
+
+    def close(self) -> None:
+        self._link.close()
+
+
+def _identity(variant: Variant) -> _Identity:
+    return variant.key, variant.id, variant.created
+
+
+def _get(name: str, backend: Backend, progress: Progress) -> bytes | Damaged | None:
+    try:
+        return backend.get(name, progress)
+    except Damaged as error:  # a fault of this object, not of the remote
+        return error
+
+
+def _created(name: str, stored: bytes | Damaged | None) -> float:
+    try:
+        return format.decode_record(name, stored, keys=()).created if isinstance(stored, bytes) else -1
+    except Damaged:
+        return -1
+
+
+def _is_record_of(variant: Variant, stored: bytes) -> bool:
+    return _created(format.record_name(variant.key, variant.id), stored) == variant.created
+
+
+def _bound_key(key: str, backend: Backend, progress: Progress) -> None:
+    names = [format.record_name(key, entry) for entry in backend.ids(key) if format.is_hex(entry, 32)]
+    if len(names) > format.MAX_VARIANTS_PER_KEY:
+        names.sort(key=lambda name: _created(name, _get(name, backend, progress)))
+        for name in names[: -format.MAX_VARIANTS_PER_KEY]:
+            backend.delete(name)
