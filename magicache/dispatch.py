@@ -35,7 +35,6 @@ _PLUMBING = (
 )
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-Marks = Callable[[], list[tuple[torch.Tensor, int]]]  # finds the dims that are declared dynamic in a call
 
 
 class Dispatcher:
@@ -54,7 +53,7 @@ class Dispatcher:
         self._compiler: FrameCompiler | None = None
         self._making_compiler = threading.Lock()
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, marks: Marks | None) -> Any:
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
         """Call `function` with this callback in place. The caller's frame is shielded, so no other one is."""
         if _is_being_traced():
             return function(*args, **kwargs)
@@ -63,25 +62,24 @@ class Dispatcher:
             if frame_hook.unannounced:
                 frame_hook.drop_unannounced()
             callback = getattr(dynamo, "_callback_from_stance", lambda same: same)(self)
-        outer = getattr(self._calls, "marks", None)
-        self._calls.marks = marks
+        outer = getattr(self._calls, "current", None)
+        self._calls.current = call
         prior = frame_hook.set_callback(callback)
         try:
             return function(*args, **kwargs)
         finally:
             frame_hook.set_callback(prior)
-            self._calls.marks = outer
+            self._calls.current = outer
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code = frame.f_code
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
 
+        call = self._calls.current
+
         def compile_(lookup: Lookup | None, refusal: str = "") -> Any:
-            marks = getattr(self._calls, "marks", None)
-            return self._get_compiler().compile(
-                frame, cache_entry, frame_state, lookup, refusal, marks() if marks else []
-            )
+            return self._get_compiler().compile(frame, cache_entry, frame_state, lookup, refusal, call)
 
         try:
             with torch._C.DisableTorchFunction():
@@ -97,11 +95,11 @@ class Dispatcher:
         self._bindings[id(code)] += 1
         refresh = self.settings.mode == "refresh"
         replay = self.aot and not refresh and self._bindings[id(code)] <= _MOST_BINDINGS
-        lookup = Lookup(self.store, key, self.options.tag).run(frame, replay)
+        lookup = Lookup(self.store, key, call.tag).run(frame, replay)
         if not lookup.answer and not lookup.holding and not refresh and self.settings.on_miss == "compile":
             self._get_compiler()  # seconds of imports, which need not wait for the lock
-            with self.store.lock(key.digest, self.options.tag):
-                lookup = Lookup(self.store, key, self.options.tag, fault=lookup.fault).run(frame, replay)
+            with self.store.lock(key.digest, call.tag):
+                lookup = Lookup(self.store, key, call.tag, fault=lookup.fault).run(frame, replay)
                 if not lookup.answer and not lookup.holding:
                     return compile_(lookup)
         return lookup.answer or compile_(lookup)

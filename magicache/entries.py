@@ -52,14 +52,17 @@ def _entry(function: Callable[..., Any], start: Callable[..., Any], options: Opt
     run = _plain_runner(function, options) if settings.mode == "off" else dispatcher_for(options, settings).run
     first = () if start is function else (function,)
     if isinstance(start, types.FunctionType):
-        frame_hook.entry_codes.add(start.__code__)
+        frame_hook.entry_codes[id(start.__code__)] = start.__code__
+    undeclared = frame_hook.Call(options.tag, list)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
         if torch.compiler.is_dynamo_compiling() and len(extra_key) >= 0:
             return function(*args, **kwargs)
-        marks = functools.partial(dynamic_dims.declared_dims, function, declared, args, kwargs) if declared else None
-        return run(start, first + args, kwargs, marks)
+        if not declared:
+            return run(start, first + args, kwargs, undeclared)
+        dims = functools.partial(dynamic_dims.declared_dims, function, declared, args, kwargs)
+        return run(start, first + args, kwargs, frame_hook.Call(options.tag, dims))
 
     frame_hook.shield(entry.__code__)
     functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
@@ -75,8 +78,8 @@ def _plain_runner(function: Callable[..., Any], options: Options) -> Callable[..
     arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
     compiled = TORCH_COMPILE(function, options=options.options or None, **arguments)
 
-    def run(start: object, args: Any, kwargs: Any, marks: Any) -> Any:
-        for tensor, dim in marks() if marks else ():
+    def run(start: object, args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
+        for tensor, dim in call.dynamic_dims():
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
         return compiled(*(args if start is function else args[1:]), **kwargs)
 

@@ -6,9 +6,10 @@ Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt
 
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,9 +19,18 @@ _hook = torch._C._dynamo.eval_frame
 _Action = _hook._FrameAction
 set_callback = _hook.set_eval_frame
 
-entry_codes: "weakref.WeakSet[CodeType]" = weakref.WeakSet()  # of the functions that users asked to compile
+# The code of the functions that users asked to compile, by id: code objects compare by content.
+entry_codes: "weakref.WeakValueDictionary[int, CodeType]" = weakref.WeakValueDictionary()
+_entries: "weakref.WeakSet[_GuardManager]" = weakref.WeakSet()
 # Entries bound before Dynamo was imported, which torch.compiler.reset() therefore cannot know.
 unannounced: list["weakref.ref[_GuardManager]"] = []
+
+
+class Call(NamedTuple):
+    """What a callback has to know of the call that a frame belongs to."""
+
+    tag: str
+    dynamic_dims: Callable[[], list[tuple[torch.Tensor, int]]]
 
 
 def strategy(action: int, recursive_action: int) -> Any:
@@ -57,12 +67,12 @@ def skip_of(answer: Any) -> list[int] | None:
 
 def run_instead(frame: Any, code: CodeType, recheck: Recheck) -> Answer:
     """Run `code` in place of this frame, and of later ones for which `recheck` holds."""
-    manager = _GuardManager(recheck, frame.f_globals)
+    manager = _GuardManager(recheck, frame, code)
     if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
         dynamo.input_codes.add(frame.f_code)
     else:
         unannounced.append(weakref.ref(manager))
-    _originals[code] = weakref.ref(frame.f_code)
+    _entries.add(manager)
     guarded = SimpleNamespace(code=code, guard_manager=manager, compile_id=None, trace_annotation="magicache")
     return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
 
@@ -78,21 +88,19 @@ def introduce_entries() -> None:
     """Tell Dynamo which code our entries stand for. It looks that up when it logs a recompile."""
     from torch._dynamo import convert_frame, utils
 
-    for code, reference in list(_originals.items()):
-        if original := reference():
-            utils.orig_code_map[code] = original
+    for manager in list(_entries):
+        if original := manager.original():
+            utils.orig_code_map[manager.code] = original
             convert_frame.input_codes.add(original)
 
 
-_originals: "weakref.WeakKeyDictionary[CodeType, weakref.ref[CodeType]]" = weakref.WeakKeyDictionary()
-
-
 class _GuardManager:
-    def __init__(self, recheck: Recheck, scope: dict[str, Any]) -> None:
+    def __init__(self, recheck: Recheck, frame: Any, code: CodeType) -> None:
+        self.original, self.code = weakref.ref(frame.f_code), code
         self.check = recheck
         self.root = self.diff_guard_root = torch._C._dynamo.guards.RootGuardManager()
         self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
-        self.global_scope = {"G": scope}
+        self.global_scope = {"G": frame.f_globals}
         self.cache_entry = self.extra_state = self.guard_fail_fn = None
         self.closure_vars: dict[str, Any] = {}
         self.id_matched_objs: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """The arguments of `compile`, checked."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from magicache.errors import ConfigError
@@ -20,7 +20,7 @@ class Options:
     dynamic_arg_dims: dict[str, tuple[int, ...]]
     aot: bool | None
     extra_key: str
-    tag: str
+    tag: str = field(compare=False)  # targets that differ only in name share their compiled code
 
 
 def require(name: str, value: object, holds: bool, wanted: str) -> None:

@@ -20,7 +20,8 @@ def frame_blob(code: types.CodeType, frame: Any, trace: Trace, graph: Any, held:
     written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
     installed = {}
     for name in _globals_used(code):
-        if name.startswith("__import_") or name in trace.installed:
+        is_module = name not in written and isinstance(frame.f_globals.get(name), types.ModuleType)
+        if is_module or name in trace.installed:
             installed[name] = _installed(name, frame.f_globals[name], frame, graph, held)
         elif name not in written:
             raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")

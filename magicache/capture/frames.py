@@ -48,16 +48,16 @@ class FrameCompiler:
         frame_state: Any,
         lookup: Lookup | None,
         refusal: str,
-        dims: list[tuple[torch.Tensor, int]],
+        call: frame_hook.Call,
     ) -> Any:
         """Without a `lookup` the store is left alone, and `refusal` says why."""
         if not hasattr(self.dynamo, "callback"):  # TORCHDYNAMO_DISABLE
             return frame_hook.skip()
-        if frame.f_code in frame_hook.entry_codes:  # compiled even if no tensor is in sight
+        if id(frame.f_code) in frame_hook.entry_codes:  # compiled even if no tensor is in sight
             always_optimize_code_objects[frame.f_code] = True
         reason = functools.cache(lambda: lookup.reason(frame) if lookup else Reason("bypass", refusal))
-        job = Job(lookup and lookup.key, frame_name(frame), reason)  # type: ignore[arg-type]
-        with compile_lock, shapes.marked_dynamic(dims):
+        job = Job(lookup.key if lookup else None, call.tag, frame_name(frame), reason)
+        with compile_lock, shapes.marked_dynamic(call.dynamic_dims()):
             started = time.perf_counter()
             frame_hook.introduce_entries()
             if lookup is not None:
@@ -68,11 +68,11 @@ class FrameCompiler:
                 raise job.error
             seconds = time.perf_counter() - started
             if lookup is not None:
-                with faults_caught(self.store, None, self.options.tag):
+                with faults_caught(self.store, None, job.tag):
                     self._conclude(frame, trace, answer, lookup, job, seconds)
             elif answer.guarded_code is not None:
                 self._note_fallback(job, refusal, "is compiled at each start")
-                self.store.note(Event("miss", self.options.tag, refusal, "bypass", seconds=seconds))
+                self.store.note(Event("miss", job.tag, refusal, "bypass", seconds=seconds))
         return answer
 
     @contextlib.contextmanager
@@ -96,7 +96,7 @@ class FrameCompiler:
         if self.settings.mode != "refresh":
             for variant in lookup.holding[:1] or [variant for variant, check in lookup.others if check.only_shapes]:
                 if "history" in variant.blobs:
-                    with faults_caught(self.store, variant, self.options.tag):
+                    with faults_caught(self.store, variant, lookup.tag):
                         shapes.recall(frame, self.store.read(variant, "history"))
 
     def _conclude(self, frame: Any, trace: Trace, answer: Any, lookup: Lookup, job: Job, seconds: float) -> None:
@@ -153,7 +153,7 @@ class FrameCompiler:
             key=lookup.key.digest,
             id=digest(record.kind, digests["premises"]),
             kind=record.kind,
-            tag=self.options.tag,
+            tag=job.tag,
             frame=job.frame,
             created=time.time(),
             factors=lookup.key.factors,
@@ -170,5 +170,5 @@ class FrameCompiler:
         return variant
 
     def _note_fallback(self, job: Job, why: str, outcome: str) -> None:
-        report.warn_once(f"{self.options.tag}: {job.frame} {outcome}: {why}")
-        self.store.note(Event("fallback", self.options.tag, f"{job.frame} {outcome}: {why}", "unstorable"))
+        report.warn_once(f"{job.tag}: {job.frame} {outcome}: {why}")
+        self.store.note(Event("fallback", job.tag, f"{job.frame} {outcome}: {why}", "unstorable"))

@@ -19,7 +19,7 @@ from magicache.keys import distributed, machine, operators
 from magicache.keys.behaviour import behaviour, operator_behaviour, user_parts
 from magicache.keys.names import codes_in, functions_in, home, is_library
 from magicache.keys.patches import NAMESPACES, patches
-from magicache.keys.values import describe, digest
+from magicache.keys.values import describe, digest, outline
 from magicache.premises.state import portable_state
 from magicache.replay.pickling import attribute_at
 
@@ -151,7 +151,8 @@ class _Reader:
                     self.code[id(part)] = (part, behaviour(part))
             return behaviour(value)
         except Unportable as error:
-            name = getattr(value, "__qualname__", None) or getattr(value, "__name__", type(value).__qualname__)
+            is_named = isinstance(value, type | types.FunctionType)
+            name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
             raise Unportable(f"the compiler runs {name}, and {error}") from None
 
 

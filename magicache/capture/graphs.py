@@ -43,6 +43,7 @@ class Job:
     """What the backend is told about one frame, and what it did for it."""
 
     key: Key | None
+    tag: str
     frame: str
     reason: Callable[[], Reason]
     graphs: list[Graph] = field(default_factory=list)
@@ -75,7 +76,7 @@ class CachingBackend:
         held = list(held_tensors(module).values())
         graph.held = len(held)
         key = self._key(graph, module)
-        guards = ShapeGuards(inputs)
+        guards = ShapeGuards(module, inputs)
         if key and not graph.refusal and self.settings.mode != "refresh":
             if loaded := self._load(graph, key, guards, [*held, *inputs]):
                 return lambda *values: loaded(*held, *values)
@@ -85,10 +86,10 @@ class CachingBackend:
         lowered = lower(self.backend, name, module, inputs, tag, lambda: self._starting(graph))
         seconds = time.perf_counter() - started
         self.store.note(
-            Event("graph_miss", self.options.tag, graph.refusal, key=key.digest if key else "", seconds=seconds)
+            Event("graph_miss", self.job.tag, graph.refusal, key=key.digest if key else "", seconds=seconds)
         )
         if key and not graph.refusal:
-            with faults_caught(self.store, None, self.options.tag) as faults:
+            with faults_caught(self.store, None, self.job.tag) as faults:
                 try:
                     self._save(graph, key, lowered, module, guards, [*held, *inputs], seconds)
                 except Unportable as error:
@@ -124,21 +125,21 @@ class CachingBackend:
         if self.settings.on_miss == "error":
             why = graph.refusal or self.job.reason().text
             self.job.error = CacheMissError(
-                f"{self.options.tag}: {self.job.frame} would have to be compiled, and MAGICACHE_ON_MISS is error: {why}"
+                f"{self.job.tag}: {self.job.frame} would have to be compiled, and MAGICACHE_ON_MISS is error: {why}"
             )
             raise self.job.error
         graph.compiled = True
 
     def _load(self, graph: Graph, key: Key, guards: ShapeGuards, inputs: list[Any]) -> Callable[..., Any] | None:
         for variant in self.store.variants(key.digest):
-            with faults_caught(self.store, variant, self.options.tag):
+            with faults_caught(self.store, variant, self.job.tag):
                 details = variant.details
                 if guards.hold(details["guards"]) and shared_storage(inputs, details["mutated"]) == details["storage"]:
                     loaded = load_graph(self.store, variant)
                     guards.install(details["guards"])
                     tier = self.store.used(variant)
                     saved = variant.compile_seconds
-                    self.store.note(Event("graph_hit", self.options.tag, "", "", variant.key, variant.id, tier, saved))
+                    self.store.note(Event("graph_hit", self.job.tag, "", "", variant.key, variant.id, tier, saved))
                     graph.variant = variant
                     return loaded
         return None
@@ -165,7 +166,7 @@ class CachingBackend:
             key=key.digest,
             id=digest(conditions),
             kind="graph",
-            tag=self.options.tag,
+            tag=self.job.tag,
             frame=self.job.frame,
             created=time.time(),
             blobs=digests,

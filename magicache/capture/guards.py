@@ -1,6 +1,8 @@
 """Turn Dynamo's guards into premises. A kind of guard that is not known here makes the frame JIT."""
 
 import ast
+import functools
+import inspect
 import re
 import types
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from torch._guards import ChainedSource, Source
 from magicache.capture.builder import TableBuilder, escaped
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
-from magicache.keys.names import reference
+from magicache.keys.names import functions_in, reference
 from magicache.premises.kinds import HOOK_TABLES, dim_marks
 
 # The table's state covers these.
@@ -33,12 +35,12 @@ class GuardTranslator:
         self.trace = trace
         self.globals = frame.f_globals
         self.uses_pytrees = False
+        self._traced = set(map(id, trace.code))
         self._sources: dict[Any, int] = {}
         self._tensors: dict[int, int] = {}  # id -> source
 
     def translate(self, with_sizes: bool) -> None:
-        # Shape guards come last: they read tensors that the others vouch for.
-        for guard in sorted(self.trace.guards, key=lambda guard: (not guard.name, guard.name.count("."), guard.name)):
+        for guard in sorted(self.trace.guards, key=_order):
             kind = guard.create_fn_name()
             if kind in _OF_STATE or _IN_DYNAMO.search(guard.name):
                 continue
@@ -104,6 +106,12 @@ class GuardTranslator:
             return f"module({value.__name__!r})"
         if value is self.globals:
             return "G"
+        for source, known in enumerate(self.table.values):  # the globals of code that exec made, as for a namedtuple
+            if isinstance(known, types.FunctionType) and known.__globals__ is value:
+                return escaped(f"{self.table.expression(source)}.__globals__")
+            for name in ("__new__", "__init__", "forward") if isinstance(known, type) else ():
+                if getattr(getattr(known, name, None), "__globals__", None) is value:
+                    return escaped(f"{self.table.expression(source)}.{name}.__globals__")
         raise Unportable("Dynamo reaches it through an address in this process")
 
     def _hook_owner(self, source: int) -> int | None:
@@ -140,8 +148,12 @@ class GuardTranslator:
             self.table.require(source, "described" if _is_nan(value) else "equals")
 
     def function(self, source: int, guard: Any) -> None:
-        if type(self.table.values[source]) is types.FunctionType:
+        value = self.table.values[source]
+        calls = functions_in(inspect.getattr_static(type(value), "__call__", None))
+        if type(value) is types.FunctionType:
             self.table.require(source, "function")
+        elif type(value) is functools.partial or any(id(call.__code__) in self._traced for call in calls):
+            self.table.require(source, "traced instance")
         else:
             self.identity(source, guard)
 
@@ -213,6 +225,11 @@ def _typed(template: str) -> _Translation:
 
 def _not_in_dict(self: GuardTranslator, source: int, guard: Any) -> None:
     self.table.require(self.table.source("{0}.__dict__", source), "contains", _keywords(guard)["attr"])
+
+
+def _order(guard: Any) -> tuple[object, ...]:
+    """Shape guards read tensors that the others vouch for, and a nameless scope is found through the others."""
+    return not guard.name, guard.name.startswith("G['___"), guard.name.count("."), guard.name, guard.create_fn_name()
 
 
 def _keywords(guard: Any) -> dict[str, Any]:

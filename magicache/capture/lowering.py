@@ -57,6 +57,7 @@ def lower(
                 lowered.run = debugging.aot_eager(module, inputs, fw_compiler=compiler, bw_compiler=compiler)
         else:
             on_graph(module)
+            fx._lazy_graph_module._LazyGraphModule.force_recompile(module)  # else Dynamo swaps the callable
             lowered.run = backend(module, inputs)
     serialize = getattr(lowered.run, "serialize", None) if name in ("inductor", "aot_eager") else None
     lowered.entry = serialize() if serialize else None
@@ -72,7 +73,8 @@ def _own_keys(tag: str) -> Iterator[None]:
     """
     with (
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}magicache-{tag}"),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: []),
     ):
         yield
 

@@ -155,6 +155,9 @@ class _Walk:
             self.visit(value)
 
     def visit_function(self, function: types.FunctionType) -> None:
+        if home(function).startswith("magicache.") and hasattr(function, "_magicache_original"):
+            self.visit(function._magicache_original)
+            return
         self.parts.append(describe_function(function))
         if is_library(home(function)):
             if function is not os.getenv:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from magicache import trampoline
 from magicache.keys import compiler_config, distributed, machine
 from magicache.keys.names import class_name
 from magicache.keys.values import code_digest, describe, digest
@@ -45,8 +46,8 @@ def frame_key(frame: Any, options: Options) -> Key:
 
 def frame_name(frame: Any) -> str:
     # Dynamo names the rest of a function, after a graph break, for the line it starts at.
-    name = re.sub(r"torch_dynamo_resume_in_(\w+?)_at_\d+", r"\1 after a graph break", frame.f_code.co_qualname)
-    return f"{frame.f_globals.get('__name__')}.{name}"
+    name = re.sub(r"torch_dynamo_resume_in_(.+?)_at_\d+", r"\1 after a graph break", frame.f_code.co_qualname)
+    return name if frame.f_globals is vars(trampoline) else f"{frame.f_globals.get('__name__')}.{name}"
 
 
 def _frame(frame: Any, options: Options) -> Factors:

@@ -113,7 +113,9 @@ def _code_of(attribute: object) -> list[object]:
 
 def hook_layout(module: torch.nn.Module, _: None = None) -> list[list[int]]:
     """Which hooks have which flags, by position: their ids are counters of the process."""
-    position = {key: index for index, key in enumerate((*module._forward_pre_hooks, *module._forward_hooks))}
+    # Dynamo's sources count hooks in the order they were added, which `prepend` does not change.
+    added = (*dict.keys(module._forward_pre_hooks), *dict.keys(module._forward_hooks))
+    position = {key: index for index, key in enumerate(added)}
     return [[position.get(key, -1) for key in getattr(module, table)] for table in HOOK_TABLES]
 
 
@@ -178,6 +180,8 @@ KINDS: dict[str, Kind] = {
     "is": Kind(lambda v, a: fingerprint(v), "value", "{v} is {c}", lambda v, a: v),
     # Holding a model or a tensor would keep its memory for as long as the code lives.
     "instance": Kind(lambda v, a: fingerprint(v), "value", "{c}() is {v} is not None", _keep_weakly),
+    # Dynamo traced into this one, so what it read of its state has guards.
+    "traced instance": Kind(lambda v, a: describe_class(type(v)), "value", "{c}() is {v} is not None", _keep_weakly),
     "equals": Kind(
         lambda v, a: fingerprint(v),
         "value",

@@ -66,9 +66,11 @@ def _run_case(name, log):
     backend = facts.get("backend") or os.environ.get("BACKEND", "aot_eager")
 
     def compile_(target, **keywords):
-        return magicache.compile(target, **{"backend": backend, "model_tag": name, **keywords})
+        return magicache.compile(target, **{"backend": backend, "model_tag": name, "extra_key": name, **keywords})
 
     log.clear()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # cases share classes, and must not use up each other's recompile limit
     stats, captured, error, numbers = magicache.stats(), traced(), None, []
     try:
         got = _observe(function, compile_)
@@ -78,8 +80,10 @@ def _run_case(name, log):
         for mine, eager in zip(got, want, strict=True) if facts.get("like_eager", True) else ():
             if isinstance(eager, torch.Tensor):
                 slack = facts.get("slack", 1e-4)
-                torch.testing.assert_close(mine, eager, rtol=slack, atol=slack)
-                assert mine.requires_grad == eager.requires_grad
+                traits = [(t.shape, t.dtype, t.requires_grad) for t in (mine, eager)]
+                assert traits[0] == traits[1], traits
+                # torch.testing would import sympy, which a hit must be seen not to.
+                assert torch.allclose(mine, eager, rtol=slack, atol=slack), f"{mine} != {eager}"
             else:
                 assert mine == eager, f"{mine!r} != {eager!r}"
         numbers = [leaf.detach().double().sum().item() for leaf in got if isinstance(leaf, torch.Tensor)]

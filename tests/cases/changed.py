@@ -1,0 +1,411 @@
+"""One thing changes in the second run, which must notice it, and say `why`."""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+import types
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support.inside import CHANGED, RUN, case, gradients
+
+GAIN = 3 if CHANGED else 2
+helper = types.ModuleType("helper")
+exec(f"def scale(x): return x * {GAIN}", vars(helper))
+helper.GAIN = GAIN
+sys.modules["helper"] = helper
+
+
+class Act(nn.Module):
+    if CHANGED:
+
+        def forward(self, x):
+            return x.cos()
+    else:
+
+        def forward(self, x):
+            return x.sin()
+
+
+def x():
+    return torch.randn(2, 4)
+
+
+@case(why="helper.scale (<string>:1): code changed")
+def helper_edited(compile):
+    return compile(lambda x: helper.scale(x))(x())
+
+
+@case(why="Act.forward (changed.py:")
+def submodule_edited(compile):
+    return compile(nn.Sequential(nn.Linear(4, 4), Act()))(x())
+
+
+@case(why="): code changed")
+def entry_point_edited(compile):
+    return compile(Act())(x())
+
+
+@case(why="global GAIN: 2 → 3")
+def global_changed(compile):
+    return compile(lambda x: x * GAIN)(x())
+
+
+@case(why="environ")
+def environment_read_while_tracing(compile):
+    with mock.patch.dict(os.environ, ACTIVATION="secret-relu" if CHANGED else "secret-tanh"):
+        return compile(lambda x: x.relu() if os.environ.get("ACTIVATION") == "secret-relu" else x.tanh())(x())
+
+
+@case(why="scale: 0.5 → 1.0")
+def attribute_changed(compile):
+    class Model(nn.Module):
+        scale = 0.5 * RUN
+
+        def forward(self, x):
+            return x * self.scale
+
+    return compile(Model())(x())
+
+
+@case(why="Model.forward")
+def default_argument_changed(compile):
+    class Model(nn.Module):
+        def forward(self, x, gain=RUN):
+            return x * gain
+
+    return compile(nn.Sequential(Model()))(x())
+
+
+@case(why="cell_contents: 1 → 2")
+def closure_changed(compile):
+    def make(gain):
+        return lambda x: x * gain
+
+    inner = make(RUN)
+    return compile(lambda x: inner(x))(x())
+
+
+@case(why="Middle.forward")
+def override_added_between(compile):
+    class Middle(nn.Linear):
+        if CHANGED:
+
+            def forward(self, x):
+                return -super().forward(x)
+
+    return compile(nn.Sequential(Middle(4, 4)))(x())
+
+
+@case(why="forward")
+def forward_replaced_on_an_instance(compile):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    if CHANGED:
+        model[1].forward = torch.relu
+    return compile(model)(x())
+
+
+@case(why="Model.__call__")
+def call_overridden(compile):
+    class Model(nn.Linear):
+        if CHANGED:
+
+            def __call__(self, x):
+                return super().__call__(x) + 1
+
+    return compile(nn.Sequential(Model(4, 4)))(x())
+
+
+@case(why="Linear.forward")
+def torch_module_patched(compile):
+    with mock.patch.object(nn.Linear, "forward", lambda self, x: x * 2) if CHANGED else contextlib.nullcontext():
+        return compile(nn.Sequential(nn.Linear(4, 4)))(x())
+
+
+@case(why="torch.Tensor.sin")
+def tensor_method_patched(compile):
+    with mock.patch.object(torch.Tensor, "sin", lambda t: t.cos()) if CHANGED else contextlib.nullcontext():
+        return compile(lambda x: x.sin())(x())
+
+
+@case(why="torch.relu")
+def function_under_a_torch_function_patched(compile):
+    with mock.patch.object(torch, "relu", torch.tanh) if CHANGED else contextlib.nullcontext():
+        return compile(lambda x: F.relu(x))(x())
+
+
+@case(why="helper.largest")
+def builtin_hidden_by_a_global(compile):
+    exec("def largest(x): return x * max(2, 3)", vars(helper))
+    with mock.patch.object(helper, "max", min, create=True) if CHANGED else contextlib.nullcontext():
+        return compile(lambda x: helper.largest(x))(x())
+
+
+@case(why="0: forward hooks 0 → 1")
+def hook_added(compile):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    if CHANGED:
+        model[0].register_forward_hook(lambda module, args, out: out * 2)
+    return compile(model)(x())
+
+
+@case(why="hooks")
+def hooks_reordered(compile):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda module, args, out: out * 2)
+    model[0].register_forward_hook(lambda module, args, out: out + 1, prepend=CHANGED)
+    return compile(model)(x())
+
+
+@case(why="global module hooks")
+def global_hook_added(compile):
+    def double(module, args, out):
+        return out * 2 if isinstance(module, nn.Tanh) else None
+
+    with nn.modules.module.register_module_forward_hook(double) if CHANGED else contextlib.nullcontext():
+        return compile(nn.Sequential(nn.Tanh()))(x())
+
+
+@case(why="training: True → False")
+def eval_mode(compile):
+    return compile(nn.Sequential(nn.BatchNorm1d(4)).train(not CHANGED))(x())
+
+
+@case(why="x: size[0] 3 → 4; declare it in dynamic_arg_dims")
+def new_shape(compile):
+    return compile(lambda x: x.flatten())(torch.randn(2 + RUN, 4))
+
+
+@case(why="x: stride[0]")
+def new_strides(compile):
+    return compile(lambda x: x.reshape(-1) * 2)(torch.randn(4, 4).t() if CHANGED else torch.randn(4, 4))
+
+
+@case(why="no longer holds")
+def branch_on_a_dynamic_size(compile):
+    pick = compile(lambda x: x.sin() if x.shape[0] > 8 else x.cos(), dynamic=True)
+    return pick(torch.randn(6 * RUN))
+
+
+@case(why="autocast: ['bfloat16", slack=5e-2)
+def autocast_dtype(compile):
+    with torch.autocast("cpu", torch.float16 if CHANGED else torch.bfloat16):
+        return compile(nn.Linear(4, 4))(x())
+
+
+@case(why="default_dtype: float32 → float64")
+def default_dtype(compile):
+    torch.set_default_dtype(torch.float64 if CHANGED else torch.float32)
+    try:
+        return compile(lambda x: torch.ones(2) + x.shape[0])(torch.ones(2, dtype=torch.int32))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@case(why="share memory")
+def arguments_become_one_tensor(compile):
+    first, second = x(), x()
+    return compile(lambda a, b: a.add_(1) + b)(first, first if CHANGED else second)
+
+
+@case(why="same object")
+def lists_become_one_list(compile):
+    def fill(a, b, x):
+        a.append(x)
+        return x * len(b)
+
+    first = []
+    return compile(fill)(first, first if CHANGED else [], x())
+
+
+@case(why="share memory")
+def written_input_comes_to_overlap_another(compile):
+    memory = torch.randn(8)
+    return compile(lambda a, b: a.add_(1) + b)(memory[:4], memory[2:6] if CHANGED else torch.randn(8)[2:6])
+
+
+@case(why="extra_key")
+def extra_key_changed(compile):
+    return compile(lambda x: x + 1, extra_key=f"weights-v{RUN}")(x())
+
+
+@case(why="'weights-v1' → 'weights-v2'")
+def extra_key_of_a_nested_target_changed(compile):
+    inner = compile(lambda x: x + 1, extra_key=f"weights-v{RUN}")
+    return compile(lambda x: inner(x) * 2)(x())
+
+
+@case(why="torch._dynamo.config.specialize_int")
+def compiler_setting_changed(compile):
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(specialize_int=CHANGED):
+        return compile(lambda x: x + 1)(x())
+
+
+def _opaque_scale(x):
+    return helper.scale(x)
+
+
+@case(why="_opaque_scale: code changed")
+def allow_in_graph_function_calls_something_edited(compile):
+    torch.compiler.allow_in_graph(_opaque_scale)
+    return compile(lambda x: _opaque_scale(x) + 1)(x())
+
+
+@torch.compiler.assume_constant_result
+def _constant_gain():
+    return helper.GAIN
+
+
+@case(why="_constant_gain: code changed")
+def constant_function_reads_something_changed(compile):
+    return compile(lambda x: x * _constant_gain())(x())
+
+
+@case(why="backward")
+def autograd_function_backward_edited(compile):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.tanh()
+
+        backward = staticmethod((lambda ctx, grad: grad * 2) if CHANGED else (lambda ctx, grad: grad / 2))
+
+    model = nn.Linear(4, 4)
+    return gradients(model, compile(lambda x: Scale.apply(model(x)))(x()))
+
+
+@torch.library.custom_op("cases::copy", mutates_args=())
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+_copy.register_fake(lambda x: torch.empty_like(x))
+_copy.register_autograd(lambda ctx, grad: helper.scale(grad))
+
+
+@case(why="custom op cases::copy")
+def custom_op_backward_calls_something_edited(compile):
+    model = nn.Linear(4, 4)
+    return gradients(model, compile(lambda x: _copy(model(x)))(x()))
+
+
+torch.library.define("cases::twin", "(Tensor x) -> Tensor")
+torch.library.impl("cases::twin", "cpu", lambda x: x.clone())
+torch.library.register_fake("cases::twin", lambda x: torch.empty_like(x))
+torch.library.register_autograd("cases::twin", lambda ctx, grad: grad * GAIN)
+
+
+@case(why="custom op cases::twin")
+def defined_op_backward_reads_something_changed(compile):
+    model = nn.Linear(4, 4)
+    return gradients(model, compile(lambda x: torch.ops.cases.twin(model(x)))(x()))
+
+
+@torch.library.custom_op("cases::repeat", mutates_args=())
+def _repeat(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat(GAIN, 1)
+
+
+_repeat.register_fake(lambda x: x.new_empty(GAIN * x.shape[0], x.shape[1]))
+
+
+@case(why="custom op cases::repeat")
+def custom_op_fake_changed(compile):
+    return compile(lambda x: _repeat(x).mean(0) * _repeat(x).shape[0])(x())
+
+
+class _Policy:
+    def __init__(self, gain):
+        self.gain = gain
+
+
+@case(why="gain: 1 → 2")
+def object_used_as_a_key_changed(compile):
+    table = {_Policy(RUN): 1.0}
+    return compile(lambda x: sum(x * policy.gain * weight for policy, weight in table.items()))(x())
+
+
+def _negate_backward(joint, inputs, factor):
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+        node.target = torch.ops.aten.cos.default if factor == 1 else torch.ops.aten.sin.default
+    joint.recompile()
+    return joint
+
+
+@case(why="joint_custom_pass: code or state changed", like_eager=False)
+def joint_pass_state_changed(compile):
+    from torch._functorch import config
+
+    value = torch.randn(3, requires_grad=True)
+    is_compiled = compile(_Policy.__init__) is not _Policy.__init__
+    with config.patch(joint_custom_pass=functools.partial(_negate_backward, factor=RUN)):
+        compile(lambda x: x.sin())(value).sum().backward()
+    assert torch.allclose(value.grad, value.sin() if CHANGED and is_compiled else value.cos())
+    return value.grad
+
+
+@case(why="annotations")
+def annotation_around_the_call_changed(compile):
+    with torch.fx.traceback.annotate({"phase": f"phase-{RUN}"}):
+        return compile(lambda x: x + 1)(x())
+
+
+# These cannot be stored whole. They must be right all the same, and say why they are not.
+
+_LIVE = torch.full((4,), float(RUN))
+
+
+def _reads_a_tensor(x):
+    return x + x.new_tensor(_LIVE.tolist())
+
+
+@case(fallback="holds a tensor")
+def allow_in_graph_function_reads_a_tensor(compile):
+    torch.compiler.allow_in_graph(_reads_a_tensor)
+    with mock.patch.object(_LIVE, "tolist", lambda: [float(RUN)] * 4):  # a fake tensor mode cannot read it
+        return compile(lambda x: _reads_a_tensor(x))(x())
+
+
+@torch.compiler.assume_constant_result
+def _from_a_file():
+    with open(f"gain-{os.getpid()}") as file:
+        return int(file.read())
+
+
+@case(fallback="may differ in another process")
+def constant_function_reads_a_file(compile):
+    with open(f"gain-{os.getpid()}", "w") as file:
+        file.write(str(RUN))
+    return compile(lambda x: x * _from_a_file())(x())
+
+
+@torch.compiler.assume_constant_result
+def _constant_tensor():
+    return torch.randn(4)
+
+
+@case(fallback="baked into its graph")
+def constant_function_makes_a_tensor(compile):
+    return compile(lambda x: x * _constant_tensor())(x())
+
+
+_library = torch.library.Library("cases", "FRAGMENT")
+_library.define("composite(Tensor x) -> Tensor")
+_library.impl("composite", lambda x: x * GAIN, "CompositeImplicitAutograd")
+
+
+@case(fallback="cases::composite has a Python kernel")
+def composite_op_changed(compile):
+    return compile(lambda x: torch.ops.cases.composite(x))(x())
+
+
+@case(fallback="random")
+def pythons_random(compile):
+    return compile(lambda x: x * 0 + random.randint(1, 1))(x())
