@@ -8,15 +8,17 @@ from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
 
-from magicache.capture.observe import Trace
+from magicache.capture.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys.names import reference
 from magicache.keys.values import describe
+from magicache.premises import registries
 from magicache.replay import pickling
 
 
-def frame_blob(code: types.CodeType, frame: Any, trace: Trace, graph: Any, held: list[int]) -> bytes:
+def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Any, held: list[int]) -> bytes:
     """`graph` is what our backend returned, and `held` the sources of the tensors that it holds."""
+    trace = guards.trace
     written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
     installed = {}
     for name in _globals_used(code):
@@ -26,8 +28,15 @@ def frame_blob(code: types.CodeType, frame: Any, trace: Trace, graph: Any, held:
         elif name not in written:
             raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
     _check_constants(code, frame)
+    if any(type(constant) is int and constant in guards.addresses for constant in code.co_consts):
+        raise Unportable("it keeps the id() of an object")
+    # Bytecode finds a key by its position, and no premise says where a registry's keys are.
+    orders = {name: list(dict.keys(registries.table(name))) for name in guards.registries if "dict_keys_getitem" in code.co_names}
+    orders = {name: keys for name, keys in orders.items() if name.rpartition(".")[2] in code.co_names}
+    if orders and "clear" in code.co_names:
+        raise Unportable("it may rewrite a library's registry")
     place = {"file": frame.f_code.co_filename, "line": frame.f_code.co_firstlineno}
-    return pickling.dumps({"code": code, "globals": installed, **place}, frame.f_globals)
+    return pickling.dumps({"code": code, "globals": installed, "orders": orders, **place}, frame.f_globals)
 
 
 def _globals_used(code: types.CodeType) -> list[str]:
@@ -77,7 +86,10 @@ def _check_constants(code: types.CodeType, frame: Any) -> None:
         if isinstance(constant, types.CodeType):
             _check_constants(constant, frame)
         elif not _has_name(constant, frame):
-            describe(constant)
+            try:
+                describe(list(constant.items()) if type(constant) is dict else constant)  # a function's annotations
+            except Unportable:
+                raise Unportable(f"it holds {constant!r:.60}, an object of this process") from None
 
 
 def _has_name(scope: object, frame: Any) -> bool:

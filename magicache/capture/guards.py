@@ -1,10 +1,10 @@
 """Turn Dynamo's guards into premises. A kind of guard that is not known here makes the frame JIT."""
 
 import ast
-import functools
-import inspect
+import contextlib
 import re
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch._guards import ChainedSource, Source
 from magicache.capture.builder import TableBuilder, escaped
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
-from magicache.keys.names import functions_in, reference
+from magicache.keys.names import reference
+from magicache.premises import registries
 from magicache.premises.kinds import HOOK_TABLES, dim_marks
 
 # The table's state covers these.
@@ -25,6 +26,7 @@ _OF_STATE = frozenset(
 )
 # Dynamo's own code is pinned by torch's build, and its settings by the key.
 _IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo|G\['__import_torch'\]\._dynamo")
+_ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
 
@@ -34,8 +36,9 @@ class GuardTranslator:
         self.table = table
         self.trace = trace
         self.globals = frame.f_globals
-        self.uses_pytrees = False
-        self._traced = set(map(id, trace.code))
+        self.registries: set[str] = set()  # those that the trace looked into
+        self._typed = {guard.name for guard in trace.guards if guard.create_fn_name() == "TYPE_MATCH"}
+        self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
         self._sources: dict[Any, int] = {}
         self._tensors: dict[int, int] = {}  # id -> source
 
@@ -71,7 +74,7 @@ class GuardTranslator:
             self.table.require(owner, "has", name or source.member)
         elif kind not in _TRANSLATIONS:
             raise Unportable(f"Dynamo's {kind} guard cannot be stored")
-        elif not self._is_hook_id(source):
+        elif not self._is_incidental_key(source):
             _TRANSLATIONS[kind](self, self.source(source), guard)
 
     def source(self, source: Any) -> int:
@@ -85,9 +88,13 @@ class GuardTranslator:
     def _template(self, source: Any) -> str:
         template, index = source._name_template, getattr(source, "index", None)
         if isinstance(index, Source):  # the n-th key of the same dict
-            key = self.table.values[self.source(index)]
+            base = self.source(source.base)
+            key = list(dict.keys(self.table.values[base]))[index.index]
             by_position = escaped(index.name).replace(escaped(source.base.name), "{0}")
-            template = template.replace(escaped(index.name), escaped(repr(key)) if type(key) is str else by_position)
+            by_value = type(key) is str or self._is_registry(base)
+            template = template.replace(escaped(index.name), self._literal(key) if by_value else by_position)
+        elif type(index) is int and index in self.addresses:
+            template = template.replace(str(index), self._literal(index))
         if "{0}" not in template:  # a default argument's source spells out its base
             template = template.replace(escaped(source.base.name), "{0}")
         return "{0}.__dict__" if template == "dict({0}.__dict__)" else self._portable(template)
@@ -106,13 +113,27 @@ class GuardTranslator:
             return f"module({value.__name__!r})"
         if value is self.globals:
             return "G"
-        for source, known in enumerate(self.table.values):  # the globals of code that exec made, as for a namedtuple
+        for source, known in enumerate(self.table.values):
+            if isinstance(value, weakref.ref) and value() is known:  # the source goes on to call it
+                return f"(lambda: {escaped(self.table.expression(source))})"
+            # The globals of code that exec made, as for a namedtuple.
             if isinstance(known, types.FunctionType) and known.__globals__ is value:
                 return escaped(f"{self.table.expression(source)}.__globals__")
             for name in ("__new__", "__init__", "forward") if isinstance(known, type) else ():
                 if getattr(getattr(known, name, None), "__globals__", None) is value:
                     return escaped(f"{self.table.expression(source)}.{name}.__globals__")
         raise Unportable("Dynamo reaches it through an address in this process")
+
+    def _literal(self, key: object) -> str:
+        """A dict's key as part of a template."""
+        if type(key) is int and key in self.addresses:
+            return f"id({escaped(self.table.expression(self.addresses[key]))})"
+        if named := reference(key):
+            return f"resolve{named!r}"
+        with contextlib.suppress(ValueError, SyntaxError):
+            if isinstance(key, torch.dtype) or ast.literal_eval(repr(key)) == key:
+                return escaped(repr(key))
+        raise Unportable(f"its key {key!r} has no name in another process")
 
     def _hook_owner(self, source: int) -> int | None:
         """The module of which this source is a table of hooks, keyed by counters of the process."""
@@ -121,22 +142,34 @@ class GuardTranslator:
             return parent
         return None
 
-    def _is_hook_id(self, source: Any) -> bool:
-        owner = self._hook_owner(self.source(source.base)) if source.is_dict_key() else None
+    def _is_registry(self, source: int) -> bool:
+        if name := registries.name_of(self.table.values[source]):
+            self.registries.add(name)
+        return name is not None
+
+    def _is_incidental_key(self, source: Any) -> bool:
+        """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
+        if not source.is_dict_key() or not isinstance(source, ChainedSource):
+            return False
+        owner = self._hook_owner(self.source(source.base))
         if owner is not None:
             self.table.require(owner, "hooks")
-        return owner is not None
+        return owner is not None or self._is_registry(self.source(source.base))
 
     def identity(self, source: int, guard: Any) -> None:
         value = self.table.values[source]
-        is_lasting = isinstance(value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType)
+        is_lasting = value is None or isinstance(value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType)
         if isinstance(value, types.CodeType):
             self.table.require(source, "equals")
             owner = self.table.parent_of(source)[1]
             if isinstance(self.table.values[owner], types.FunctionType):
                 self.table.require(owner, "function")
-        else:
-            self.table.require(source, "is" if is_lasting else "instance")
+            return
+        self.addresses.setdefault(id(value), source)
+        # With a guard on its type, Dynamo treats it as any other object, and guards what it reads of it.
+        is_traced = isinstance(value, torch.optim.Optimizer) or guard.name in self._typed
+        is_traced = is_traced and not isinstance(value, torch.Tensor)
+        self.table.require(source, "is" if is_lasting else "traced instance" if is_traced else "instance")
 
     def equality(self, source: int, guard: Any) -> None:
         value = self.table.values[source]
@@ -148,17 +181,14 @@ class GuardTranslator:
             self.table.require(source, "described" if _is_nan(value) else "equals")
 
     def function(self, source: int, guard: Any) -> None:
-        value = self.table.values[source]
-        calls = functions_in(inspect.getattr_static(type(value), "__call__", None))
-        if type(value) is types.FunctionType:
+        if type(self.table.values[source]) is types.FunctionType:
             self.table.require(source, "function")
-        elif type(value) is functools.partial or any(id(call.__code__) in self._traced for call in calls):
-            self.table.require(source, "traced instance")
         else:
             self.identity(source, guard)
 
     def length(self, source: int, guard: Any) -> None:
-        self.table.require(source, "length")
+        if not self._is_registry(source):
+            self.table.require(source, "length")
         if not isinstance(self.table.values[source], dict):
             self.table.type_of(source)
 
@@ -166,27 +196,22 @@ class GuardTranslator:
         mapping = self.table.values[source]
         if mapping and (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
-        elif mapping is torch.utils._pytree.SUPPORTED_NODES:
-            # Which classes are registered depends on what was imported. Only those in this frame matter.
-            self.uses_pytrees = True
-        else:
+        elif not self._is_registry(source):
             self.table.require(source, "keys")
 
     def contents(self, source: int, guard: Any) -> None:
-        if self.table.values[source] is torch.utils._pytree.SUPPORTED_NODES:
-            self.uses_pytrees = True
-        else:
+        if not self._is_registry(source):
             self.table.require(source, "contents")
 
     def contains(self, source: int, guard: Any) -> None:
         key, container = _keywords(guard)["key"], self.table.values[source]
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
-        elif type(key) in (str, int) and type(container) in (dict, set, types.MappingProxyType):
+        elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:
             base = "dict" if isinstance(container, dict) else "type({0})"
-            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {_literal(key)})", source), "equals")
+            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {self._literal(key)})", source), "equals")
 
     def tensor(self, source: int, guard: Any) -> None:
         tensor = self.table.values[source]
@@ -228,8 +253,11 @@ def _not_in_dict(self: GuardTranslator, source: int, guard: Any) -> None:
 
 
 def _order(guard: Any) -> tuple[object, ...]:
-    """Shape guards read tensors that the others vouch for, and a nameless scope is found through the others."""
-    return not guard.name, guard.name.startswith("G['___"), guard.name.count("."), guard.name, guard.create_fn_name()
+    """Shape guards read tensors that the others vouch for. Dynamo's own globals, and keys that are the
+    address of an object, are found through the sources of the others."""
+    has_address = bool(_ADDRESS.search(f"{guard.name} {_keywords(guard).get('key')}"))
+    is_late = has_address or guard.name.startswith("G['___")
+    return not guard.name, is_late, guard.name.count("."), guard.name, guard.create_fn_name()
 
 
 def _keywords(guard: Any) -> dict[str, Any]:
@@ -238,17 +266,6 @@ def _keywords(guard: Any) -> dict[str, Any]:
 
 def _is_nan(value: object) -> bool:
     return isinstance(value, float | complex) and value != value
-
-
-def _literal(value: object) -> str:
-    if named := reference(value):
-        return f"resolve{named!r}"
-    try:
-        if isinstance(value, torch.dtype) or ast.literal_eval(repr(value)) == value:
-            return escaped(repr(value))
-    except (ValueError, SyntaxError):
-        pass
-    raise Unportable(f"its key {value!r} has no name in another process")
 
 
 _BY_TRANSLATION: list[tuple[str, _Translation]] = [

@@ -39,7 +39,7 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
     if trace.started:
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=False)
-        unguarded.pin_inlined_code(builder, trace, frame, guards.uses_pytrees)
+        unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
     elif not torch._dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
         builder.require(builder.source("L"), "tensorless")
     table, checks = builder.finish({})
@@ -58,14 +58,15 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
     with torch._C.DisableTorchFunction():
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
-        places = unguarded.pin_inlined_code(builder, trace, frame, guards.uses_pytrees)
+        places = unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
         unguarded.pin_constant_calls(builder, trace)
+        unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
         table, checks = builder.finish(state)
     contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
     if aot and not builder.problems:
         with builder.covering("its bytecode"):
-            blob = frame_blob(answer.guarded_code.code, frame, trace, graphs[0].run if graphs else None, held)
+            blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0].run if graphs else None, held)
         with builder.covering("its premises"):
             _verify(contents["premises"], checks, frame)
         if not builder.problems:

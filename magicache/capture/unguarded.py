@@ -19,7 +19,7 @@ from magicache.lookup import place_of
 _DYNAMO = torch._dynamo.__path__[0]
 
 
-def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, uses_pytrees: bool) -> dict[str, str]:
+def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: set[str]) -> dict[str, str]:
     """Pin all code that was traced, and give the file and line of each function by its qualified name."""
     traced = {id(code): code for code in trace.code if not code.co_filename.startswith(_DYNAMO)}
     pinned = list(codes_in(frame.f_code))
@@ -32,8 +32,8 @@ def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, uses_pytrees
     for cls, source in _classes(table).items():
         with table.covering(cls.__qualname__):
             table.require(source, "protocol")
-            if uses_pytrees:
-                table.require(source, "pytree")
+            for registry in sorted(registries):
+                table.require(source, "registered", registry)
             # Methods are found from the object's own class, which also notices a new override.
             for name, function in _methods(cls):
                 if any(id(code) in traced for code in codes_in(function.__code__)):
@@ -60,6 +60,15 @@ def pin_constant_calls(table: TableBuilder, trace: Trace) -> None:
             else:
                 for source in _locate(table, function):
                     table.require(source, "behaviour")
+
+
+def pin_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
+    """Dynamo keeps a weak reference to each optimizer whose state it made."""
+    for name in sorted(name for name in trace.installed if name.startswith("__optimizer_")):
+        with table.covering("its optimizer"):
+            if not frame.f_globals.get("__name__", "").startswith("torch.optim."):
+                raise Unportable("its state is made in the middle of the frame")
+            table.require(_locate(table, frame.f_globals[name]())[0], "optimizer")
 
 
 def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, mutated: list[int]) -> None:

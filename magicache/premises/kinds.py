@@ -15,6 +15,8 @@ from magicache.keys.behaviour import behaviour, operator_behaviour
 from magicache.keys.names import class_name, functions_in, home, is_library
 from magicache.keys.patches import patches
 from magicache.keys.values import describe, describe_class, describe_function, digest, outline
+from magicache.premises import registries
+from magicache.premises.optimizers import prepare_state
 
 # Dynamo acts on these without tracing or guarding the class's definition of them.
 _PROTOCOL = frozenset(
@@ -52,8 +54,6 @@ def fingerprint(value: Any) -> str:
     """Fingerprint an object that Dynamo guards by identity or equality, and may then read freely."""
     if isinstance(value, torch.Tensor):
         return f"tensor {tensor_traits(value, None)}"
-    if isinstance(value, torch.optim.Optimizer):
-        return describe_class(type(value))  # its groups and state have guards of their own
     try:
         return describe(value)
     except Unportable:
@@ -208,7 +208,8 @@ KINDS: dict[str, Kind] = {
         lambda v, a: distributed.layout(v), "placements", "{c}({v}) == {w}", lambda v, a: distributed.layout
     ),
     "contents": Kind(lambda v, a: f"#{behaviour(v)}", "value", "{v} == {c}", lambda v, a: dict(v)),
-    "pytree": Kind(lambda v, a: f"code #{behaviour(torch.utils._pytree.SUPPORTED_NODES.get(v))}", "code"),
+    "registered": Kind(registries.entry, "code"),
+    "optimizer": Kind(prepare_state, "value"),
     "method": Kind(_method, "code"),
     "protocol": Kind(_protocol, "code"),
     "code": Kind(lambda v, a: f"code #{digest(_code_of(v))}", "code"),

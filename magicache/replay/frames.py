@@ -36,7 +36,8 @@ def load_frame(store: Store, variant: Variant, frame: Any, values: list[Any]) ->
         elif kind == "resume":
             installed[name] = _resume(placed(parts[0]), *parts[1:])
         elif kind == "module":
-            installed[name] = (DynamoModule if parts[0].startswith("torch._dynamo") else load_module)(parts[0])
+            is_dynamo = parts[0].startswith("torch._dynamo")
+            installed[name] = DynamoModule(parts[0], stored["orders"]) if is_dynamo else load_module(parts[0])
         else:
             installed[name] = frame.f_builtins if kind == "builtins" else parts[0]
     # Dynamo's names are counters of the process that made them, and would collide with this one's.

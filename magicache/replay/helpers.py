@@ -7,6 +7,7 @@ from typing import Any
 
 from magicache import frame_hook
 from magicache.keys.names import load_module
+from magicache.premises import registries
 
 
 def _nested_function(
@@ -31,7 +32,6 @@ _STAND_INS: dict[str, Any] = {
     "call_size": lambda tensor, dim: tensor.size(dim),
     "call_stride": lambda tensor, dim: tensor.stride(dim),
     "call_storage_offset": lambda tensor: tensor.storage_offset(),
-    "dict_keys_getitem": lambda mapping, index: next(itertools.islice(dict.keys(mapping), index, None)),
     "make_cell": lambda value=None: types.CellType(value),
     "object_new": object.__new__,
     "dict_getitem": dict.__getitem__,
@@ -42,8 +42,13 @@ _STAND_INS: dict[str, Any] = {
 class DynamoModule:
     """Stands for a module of `torch._dynamo`, and imports it only for a name that has no stand-in."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, orders: dict[str, list[object]]) -> None:
+        """`orders` has the keys that each registry had when the bytecode was made."""
         self.__name = name
+        self.__orders = {id(registries.table(registry)): keys for registry, keys in orders.items()}
+
+    def dict_keys_getitem(self, mapping: dict[object, object], index: int) -> object:
+        return next(itertools.islice(self.__orders.get(id(mapping)) or dict.keys(mapping), index, None))
 
     def __getattr__(self, name: str) -> Any:
         found = _STAND_INS[name] if name in _STAND_INS else getattr(load_module(self.__name), name)

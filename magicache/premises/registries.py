@@ -1,0 +1,29 @@
+"""Tables of libraries that are only ever asked about one class at a time.
+
+Dynamo guards all their keys, which depend on what else the process has imported or built. Premises
+ask instead what each table says about the classes that the frame has met.
+"""
+
+import sys
+from typing import Any
+
+from magicache.keys.behaviour import behaviour
+
+_BY_CLASS = ("copyreg.dispatch_table", "torch.utils._pytree.SUPPORTED_NODES")
+_BY_CLASS_NAME = ("transformers.utils.output_capturing._CAN_RECORD_REGISTRY",)
+
+
+def table(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    return getattr(sys.modules.get(module), attribute, None)
+
+
+def name_of(value: object) -> str | None:
+    names = (*_BY_CLASS, *_BY_CLASS_NAME) if isinstance(value, dict) else ()
+    return next((name for name in names if table(name) is value), None)
+
+
+def entry(cls: type, name: str) -> str:
+    if name in _BY_CLASS_NAME:  # Dynamo guards what it read of the entry
+        return "registered" if dict.__contains__(table(name), str(cls)) else "not registered"
+    return f"registered #{behaviour(table(name)[cls])}" if cls in table(name) else "not registered"
