@@ -92,6 +92,17 @@ def test_slow_answers_add_up_to_an_outage(machine, proxy, warnings):
     assert "too slow" in warning
 
 
+def test_judging_a_variant_does_not_fetch_its_kernels(machine, redis_client, redis_port):
+    variant = put(writer := machine(redis_url(redis_port)), contents={role: role.encode() for role in "abcde"})
+    writer.flush()
+    store, fetched = machine(redis_url(redis_port)), []
+    redis_client.config_resetstat()
+    for role in "abcde":
+        assert store.read(variant, role) == role.encode()
+        fetched.append(redis_client.info("commandstats")["cmdstat_llen"]["calls"])
+    assert fetched == [1, 2, 5, 5, 5]
+
+
 def test_a_local_hit_does_not_ask_the_remote(machine, silent_port):
     variant = put(offline := machine(""))
     store = machine(redis_url(silent_port), dir=offline.settings.dir, remote_timeout=0.2)

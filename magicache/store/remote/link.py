@@ -24,7 +24,7 @@ Request = Callable[[Backend, Progress], Any]
 # A call is well if it takes no more than this share of the budget, plus its bytes at this rate.
 _HEALTHY_SHARE = 1 / 8
 _BYTES_PER_SECOND = 10e6
-_USABLE_SHARE = 0.9  # the rest of the budget covers our own overhead
+_USABLE_SHARE = 0.8  # the rest of the budget covers importing the client
 _FLUSH_SECONDS = 30.0
 _LONGEST_PAUSE = 300.0
 

@@ -18,6 +18,7 @@ from magicache.store.remote.link import Link, Unavailable
 _COMPRESS_FROM = 1 << 10
 _SIDE_BY_SIDE = 8
 _LOADS_AT_ONCE = 8
+_BLOBS_TO_JUDGE = 2  # so many are read of every candidate, to see whether its premises hold
 
 _Identity = tuple[str, str, float]  # a variant that replaces another has a later `created`
 
@@ -61,15 +62,14 @@ class Remote:
             raise
 
     def blob(self, variant: Variant, sha256: str, is_local: Callable[[str], bool]) -> bytes:
-        """One blob. Asked for a second, it fetches all the rest at once: the variant is then being loaded."""
+        """One blob. Once the variant is evidently being loaded, fetches all the rest along with it."""
         with self._lock:
             fetched = self._fetched.setdefault(_identity(variant), {})
             if len(self._fetched) > _LOADS_AT_ONCE:
                 del self._fetched[next(iter(self._fetched))]
         if sha256 not in fetched:
-            others = [
-                other for other in variant.blobs.values() if fetched and not (other in fetched or is_local(other))
-            ]
+            rest = variant.blobs.values() if len(fetched) >= _BLOBS_TO_JUDGE else ()
+            others = [other for other in rest if not (other in fetched or is_local(other))]
             wanted = {format.blob_name(blob): blob for blob in (sha256, *others)}
             for name, stored in self._get(list(wanted)).items():
                 fetched[wanted[name]] = self._verify(wanted[name], stored)
