@@ -62,7 +62,6 @@ def race(count: int, remote: str, folder: str, backend: str) -> list[dict[str, A
         own = tempfile.mkdtemp(dir=folder)
         env = environment(dir=f"{own}/store", remote=remote, signing_key=SIGNING_KEY.decode())
         env |= {"MAGI_COMPILE_AOT": "1", "TORCHINDUCTOR_CACHE_DIR": f"{own}/torch", "OMP_NUM_THREADS": "1"}
-        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}  # as when installed
         pipe = subprocess.PIPE
         command = [sys.executable, str(script), backend]
         machines.append(subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, stderr=pipe, text=True))

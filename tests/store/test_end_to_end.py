@@ -104,7 +104,7 @@ def test_a_read_only_file_system(warm):
     [
         "fcntl.flock = lambda *arguments: faults.failing(errno.ENOLCK)('flock', arguments)",
         "faults.interpose(faults.failing(errno.ESTALE, under=CACHE + '/v1/variants'), ['listdir'])",
-        "before('publish', lambda: shutil.rmtree(CACHE))",
+        "once = iter([True]); before('publish', lambda: next(once, False) and shutil.rmtree(CACHE))",
     ],
     ids=["ENOLCK", "ESTALE", "deleted while compiling"],
 )

@@ -13,6 +13,7 @@ from magicache.errors import Damaged
 from magicache.store import digest
 from magicache.store.remote import redact
 from magicache.store.remote.redis import RedisBackend
+from magicache.store.remote.shared_folder import FolderBackend
 from tests.store import servers
 from tests.store.samples import KEY, SIGNING_KEY, files, hex32, loadable, noise, put, run, sample
 from tests.store.servers import redis_url, s3_url, until
@@ -137,6 +138,21 @@ def test_a_process_does_not_wait_for_its_own_lease(machine, proxy):
     with (other := machine(redis_url(proxy.port), lock_timeout=0.05)).lock(KEY, "model"):
         assert loadable(other) == [first, second]
     assert report.stats()["timeouts"] == 0
+
+
+def test_a_claim_that_stalls_behind_a_rival_is_no_outage(machine, tmp_path, monkeypatch, warnings):
+    swap, answer = FolderBackend.swap, threading.Event()
+
+    def lose_slowly(backend, name, old, new, seconds):
+        swap(backend, name, None, b"token 0 60 a rival", seconds)
+        answer.wait()
+        return False
+
+    monkeypatch.setattr(FolderBackend, "swap", lose_slowly)
+    with machine(f"file://{tmp_path}/remote", remote_timeout=0.6, lock_timeout=0.8).lock(KEY, "model"):
+        answer.set()
+    [warning] = warnings()
+    assert "MAGICACHE_LOCK_TIMEOUT" in warning
 
 
 def test_a_full_server_still_serves_hits(machine, redis_client, redis_port, warnings):

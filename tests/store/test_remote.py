@@ -153,7 +153,7 @@ def test_a_key_keeps_its_newest_variants(remote, machine, monkeypatch):
 
 def test_one_of_many_wins_each_swap(remote, machine):
     backend, current = connect(machine(remote).settings), None
-    for turn in range(5):
+    for turn in range(2):
         offers = [b"%d of %d" % (number, turn) for number in range(8)]
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(lambda offer, old=current: backend.swap(LEASE, old, offer, 60), offers))

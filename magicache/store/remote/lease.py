@@ -9,6 +9,8 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
 
 from magicache.errors import Damaged
 from magicache.report import log
@@ -27,6 +29,8 @@ class Lease:
         self._seconds = seconds
         self._token = os.urandom(16).hex()
         self._beat = 0
+        self._claim: Future[bool] | None = None
+        self._contested = False
         self._holds = 1
         self._count_lock = threading.Lock()
         self._swap_lock = threading.Lock()  # keeps a renewal and the release apart
@@ -44,7 +48,7 @@ class Lease:
         while True:
             seconds, holder = _parse(seen, self._seconds)
             expired = seen if time.monotonic() - seen_at > _STILL_SHARE * seconds else None
-            [(taken, current)] = self._link.call(self._attempt(expired), writes=True, charged=said is None)
+            [(taken, current)] = self._link.call(partial(self._attempt, expired), writes=True, charged=said is None)
             if taken:
                 if expired:
                     log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
@@ -62,18 +66,36 @@ class Lease:
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_POLL, self._seconds / 20)
 
-    def _attempt(self, expired: bytes | None) -> Callable[[Backend, Progress], tuple[bool, bytes | None]]:
-        def attempt(backend: Backend, progress: Progress) -> tuple[bool, bytes | None]:
-            try:
-                current = backend.get(self._name, progress)
-            except Damaged:
-                backend.delete(self._name)
-                current = None
-            if current is None or current == expired:
-                return backend.swap(self._name, current, self._line(0), self._seconds), None
-            return current == self._line(0), current  # ours, if a client's retry hid the first success
+    def _attempt(self, expired: bytes | None, backend: Backend, progress: Progress) -> tuple[bool, bytes | None]:
+        """Claim the lease if it is free or `expired`. Returns whether it is ours, and what it reads otherwise.
 
-        return attempt
+        Some object stores keep the losers of a race waiting for seconds. That is no outage, so once
+        a rival shows, the claim is left to run and later attempts collect its answer.
+        """
+        current = self._read(backend, progress)
+        if not self._claim and current in (None, expired):
+            self._claim, self._contested = (
+                _in_thread(backend.swap, self._name, current, self._line(0), self._seconds),
+                False,
+            )
+        patience = 0.02
+        while self._claim:
+            if wait([self._claim], patience).done:
+                claim, self._claim = self._claim, None
+                return claim.result(), None
+            current = self._read(backend, progress)
+            self._contested |= current not in (None, expired)
+            if self._contested:
+                break
+            patience *= 2
+        return current == self._line(0), current
+
+    def _read(self, backend: Backend, progress: Progress) -> bytes | None:
+        try:
+            return backend.get(self._name, progress)
+        except Damaged:
+            backend.delete(self._name)
+            return None
 
     def _renew(self) -> None:
         while not self._ended.wait(self._seconds / 4) and self._holds:
@@ -111,6 +133,20 @@ class Lease:
             with self._swap_lock:
                 self._ended.set()
                 backend.swap(self._name, self._line(self._beat), None, self._seconds)
+
+
+def _in_thread(function: Callable[..., bool], *arguments: object) -> Future[bool]:
+    """An executor would not do: Python waits for its threads at exit."""
+    future: Future[bool] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="magicache-lease", daemon=True).start()
+    return future
 
 
 def _parse(line: bytes | None, default_seconds: float) -> tuple[float, str]:
