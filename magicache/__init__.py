@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from magicache.collector import collector_paused
 from magicache.errors import CacheMissError, ConfigError, MagicacheError
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
     module, attribute = _HOMES[name]
-    globals()[name] = getattr(importlib.import_module(f"magicache.{module}"), attribute)
+    with collector_paused():
+        globals()[name] = getattr(importlib.import_module(f"magicache.{module}"), attribute)
     return globals()[name]
 
 

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from magicache import frame_hook, report
+from magicache.collector import collector_paused
 from magicache.errors import Damaged, is_fatal
 from magicache.keys.factors import Key
 from magicache.premises import binding
@@ -31,6 +32,11 @@ class Lookup:
     fault: Reason | None = None
 
     def run(self, frame: Any, replay: bool) -> "Lookup":
+        with collector_paused():
+            self._run(frame, replay)
+        return self
+
+    def _run(self, frame: Any, replay: bool) -> None:
         for variant in self.store.variants(self.key.digest):
             with faults_caught(self.store, variant, self.tag) as faults:
                 table = Table.from_json(self.store.read(variant, "premises"))
@@ -47,7 +53,6 @@ class Lookup:
                     if not replay:
                         break
             self.fault = faults[0] if faults else self.fault
-        return self
 
     def _replay(self, variant: Variant, frame: Any, table: Table, code: CodeType, values: list[Any]) -> Any:
         if variant.kind == "skip":

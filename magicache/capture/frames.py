@@ -17,7 +17,7 @@ from magicache.capture.observe import Trace, observing
 from magicache.capture.record import Record, frame_record, skip_record
 from magicache.config import Settings
 from magicache.errors import CacheMissError
-from magicache.keys import compiler_config
+from magicache.keys import compiler_config, pass_state
 from magicache.keys.factors import frame_name
 from magicache.keys.values import digest
 from magicache.lookup import Lookup, faults_caught
@@ -82,6 +82,10 @@ class FrameCompiler:
             for enter in self.dynamo.enter_exit_hooks:
                 stack.callback(enter())
             stack.enter_context(torch._dynamo.config.patch(_FULL_GUARDS))
+            if job.key is not None:
+                stack.enter_context(
+                    pass_state.changes_discounted(lambda: compiler_config.overrides(self.options.options))
+                )
             try:
                 yield
             except Exception:
@@ -105,8 +109,6 @@ class FrameCompiler:
                 self._publish(skipped, lookup, job, "", seconds)
             return
         compiled = any(graph.compiled for graph in job.graphs)
-        if compiled:
-            compiler_config.discount_own_changes(lookup.key.factors, self.options.options)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
         if refusal:
             self._note_fallback(job, refusal, "is compiled at each start")

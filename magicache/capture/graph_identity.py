@@ -36,6 +36,7 @@ class Reliance:
     code: list[tuple[object, str]] = field(default_factory=list)  # what the backend will run, with fingerprints
     torch_names: list[str] = field(default_factory=list)  # through which it will call torch
     devices: list[str] = field(default_factory=list)
+    uses_offsets: bool = False  # of its inputs in their storage, which Dynamo does not guard
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
 
 
@@ -56,7 +57,9 @@ def identify(module: fx.GraphModule) -> Reliance:
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(getattr(node, "_dynamo_source", None) if is_tensor else None)
     context = [patches(names), [machine.device(device) for device in devices], portable_state()]
-    return Reliance(digest(parts, context), list(reader.code.values()), names, devices, sources)
+    # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
+    context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
+    return Reliance(digest(parts, context), list(reader.code.values()), names, devices, reader.uses_offsets, sources)
 
 
 class _Reader:
@@ -64,6 +67,8 @@ class _Reader:
         self.code: dict[object, tuple[object, str]] = {}
         self.names: set[str] = set()
         self.devices: set[str] = set()
+        self.offsets: list[object] = []
+        self.uses_offsets = False
         self._objects: dict[int, tuple[object, str]] = {}
 
     def graph(self, module: fx.GraphModule) -> list[object]:
@@ -90,6 +95,7 @@ class _Reader:
             return (
                 list(held_tensors(module)).index(node.target) if isinstance(value, torch.Tensor) else self.object(value)
             )
+        self.uses_offsets |= "as_strided" in str(node.target)
         if node.op == "call_method":
             self.names.add(node.target)
         elif node.op == "call_function":
@@ -127,7 +133,8 @@ class _Reader:
         if value.layout != torch.strided or value.is_nested:
             raise Unportable("it takes a sparse or nested tensor")
         self.devices.add(str(value.device))
-        geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride(), value.storage_offset())]
+        geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride())]
+        self.offsets.append(self.value(value.storage_offset(), {}))
         flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
         traits = [str(value.dtype), str(value.device), isinstance(value, torch.nn.Parameter), distributed.layout(value)]
         if is_traceable_wrapper_subclass(value):

@@ -14,14 +14,15 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import operators
+from magicache.keys import operators, pass_state
 from magicache.keys.names import cell_values, class_name, codes_in, home, is_library, is_stdlib, load_module
-from magicache.keys.values import describe, describe_class, describe_function, digest
+from magicache.keys.values import describe, describe_class, describe_function, digest, outline
 
 _MOST_OBJECTS = 50_000
 # Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
@@ -154,6 +155,17 @@ class _Walk:
         for value in values:
             self.visit(value)
 
+    def visit_state(self, owner: object, fetch: Callable[[], Iterable[object]], name: str = "") -> None:
+        self.visit_all(fetch() if self.pure else pass_state.read(owner, name, lambda: list(fetch())))
+
+    def visit_attributes(self, owner: object) -> None:
+        def attributes() -> Iterator[object]:
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if name not in _BOOKKEEPING and "dynamo" not in name:
+                    yield from (name, value)
+
+        self.visit_state(owner, attributes, "__dict__")
+
     def visit_function(self, function: types.FunctionType) -> None:
         if home(function).startswith("magicache.") and hasattr(function, "_magicache_original"):
             self.visit(function._magicache_original)
@@ -167,8 +179,10 @@ class _Walk:
                 if callable(value) or isinstance(value, (*_SEQUENCES, dict, int, float, str)) or self.is_users(value):
                     self.visit(value)
             return
-        attributes = {k: v for k, v in vars(function).items() if k not in _BOOKKEEPING and "dynamo" not in k}
-        self.visit_all([function.__defaults__, function.__kwdefaults__, attributes, *cell_values(function)])
+        self.visit_all([function.__defaults__, function.__kwdefaults__])
+        self.visit_attributes(function)
+        for cell in function.__closure__ or ():
+            self.visit_state(cell, functools.partial(_contents, cell))
         for code in codes_in(function.__code__):
             self.visit_code(code, function.__globals__)
 
@@ -178,7 +192,7 @@ class _Walk:
         for index, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 if step.argval in scope:
-                    self.visit(scope[step.argval])
+                    self.visit_global(scope, step.argval)
                 elif step.argval in _IMPURE_BUILTINS:
                     self.check_pure("io", step.argval)
             elif step.opname == "IMPORT_NAME":
@@ -188,6 +202,9 @@ class _Walk:
                 if name is None:
                     raise Unportable(f"{code.co_qualname} reads environment variables that it does not name")
                 self.parts.append(os.environ.get(name))
+
+    def visit_global(self, scope: dict[str, Any], name: str) -> None:
+        self.visit_state(scope, lambda: [scope.get(name)], name)
 
     def visit_import(self, name: str, level: int, scope: dict[str, Any]) -> None:
         if level:
@@ -211,7 +228,7 @@ class _Walk:
         self.check_pure(home(cls), cls.__name__)
         for base in cls.__mro__:
             if not is_library(home(base)):
-                self.visit({k: v for k, v in vars(base).items() if k not in _BOOKKEEPING})
+                self.visit_attributes(base)
 
     def visit_tensor(self, tensor: torch.Tensor) -> None:
         # A graph would keep the tensor itself and see later writes to it; a stored copy would not.
@@ -230,11 +247,11 @@ class _Walk:
     def visit_instance(self, value: Any) -> None:
         cls = type(value)
         if isinstance(value, dict | types.MappingProxyType):
-            self.visit_all(part for item in value.items() for part in item)
+            self.visit_state(value, lambda: (part for item in value.items() for part in item))
         elif isinstance(value, _SEQUENCES):
-            self.visit_all(value)
+            self.visit_state(value, lambda: value)
         elif isinstance(value, set | frozenset):
-            self.visit_all(sorted(value, key=lambda item: behaviour(item, pure=self.pure)))
+            self.visit_state(value, lambda: sorted(value, key=outline))
         elif isinstance(value, int | float | str):
             self.parts.append(format(value))
         else:
@@ -249,11 +266,18 @@ class _Walk:
         self.visit(cls)
         slots = [d for base in cls.__mro__ for d in vars(base).values() if isinstance(d, types.MemberDescriptorType)]
         self.visit_all(getattr(value, slot.__name__, None) for slot in slots if slot.__name__ not in _BOOKKEEPING)
-        self.visit_all(part for item in getattr(value, "__dict__", {}).items() for part in item)
+        self.visit_attributes(value)
 
     def check_pure(self, module: str, name: str) -> None:
         if self.pure and is_stdlib(module) and not _is_pure(module):
             raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+
+
+def _contents(cell: types.CellType) -> list[object]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
 
 
 def _is_pure(module: str) -> bool:

@@ -44,9 +44,6 @@ _REGISTRIES = {
     "torch._inductor.codegen.common": "custom_backend_passes",
 }
 
-# Fingerprint of a setting after a compile changed it -> the one it had before.
-_before_compiling: dict[str, str] = {}
-
 
 def is_relevant(name: str) -> bool:
     return not any(word in name.lower() for word in _IRRELEVANT)
@@ -65,15 +62,7 @@ def overrides(options: dict[str, Any]) -> dict[str, str]:
     """What the program changed, custom passes included, and the options of this compile."""
     found = dict(_changed_settings()) | dict(_registered_code())
     found |= {f"options[{name!r}]": value for name, value in options.items() if is_relevant(name)}
-    prints = {name: fingerprint(name, value) for name, value in sorted(found.items())}
-    return {name: _before_compiling.get(text, text) for name, text in prints.items()}
-
-
-def discount_own_changes(before: dict[str, str], options: dict[str, Any]) -> None:
-    """Keep the key of a pass that counts or logs its calls: in a warm process it is never called."""
-    for name, text in overrides(options).items():
-        if text.startswith("#") and before.get(name, text) != text:
-            _before_compiling[text] = before[name]
+    return {name: fingerprint(name, value) for name, value in sorted(found.items())}
 
 
 def fingerprint(name: str, value: object) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch._library import custom_ops, simple_registry
 
 from magicache.errors import Unportable
-from magicache.keys.names import cell_values
+from magicache.keys.names import cell_values, home
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef)
 _TORCH_NAMESPACES = frozenset(
@@ -88,6 +88,8 @@ def _overload_definition(op: Any) -> list[object]:
                 f"{name} has a Python kernel for {key or 'every dispatch key'} that cannot be read back; "
                 "define the op with torch.library.custom_op, register_fake and register_autograd"
             )
+    if fake and home(fake) == "torch.library":  # a wrapper, which remembers whether it has been called
+        fake = [value for value in cell_values(fake) if not isinstance(value, bool)]
     return [*parts, fake, backward, list(entry.torch_dispatch_rules._data.values())]
 
 

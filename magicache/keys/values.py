@@ -7,6 +7,7 @@ import functools
 import logging
 import re
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,6 +44,16 @@ def digest(*parts: object) -> str:
 
 def code_digest(code: types.CodeType) -> str:
     """What a code object does. Its name, file and line numbers are left out, so that it may move."""
+    known = _code_digests.get(id(code))
+    if known is None or known[0]() is not code:
+        known = _code_digests[id(code)] = (weakref.ref(code), _code_digest(code))
+    return known[1]
+
+
+_code_digests: dict[int, tuple[Callable[[], object], str]] = {}
+
+
+def _code_digest(code: types.CodeType) -> str:
     return digest(
         code.co_code,
         code.co_exceptiontable,

@@ -229,6 +229,11 @@ def written_input_comes_to_overlap_another(compile):
     return compile(lambda a, b: a.add_(1) + b)(memory[:4], memory[2:6] if CHANGED else torch.randn(8)[2:6])
 
 
+@case(why="storage_offset(): 1 → 2")
+def input_that_is_restrided_starts_elsewhere(compile):
+    return compile(lambda x: x.as_strided((2,), (2,), 2) * 2)(torch.randn(8)[RUN:][:4])
+
+
 @case(why="extra_key")
 def extra_key_changed(compile):
     return compile(lambda x: x + 1, extra_key=f"weights-v{RUN}")(x())

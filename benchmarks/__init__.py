@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` runs the suite; every verdict is a ratio within one run."""
