@@ -125,17 +125,18 @@ class _Cache(diskcache.Cache):  # type: ignore[misc]
 
     def __init__(self, directory: str, **options: Any) -> None:
         self._deadline = time.monotonic() + 2 * _BUSY_SECONDS
-        self._opening = True
         super().__init__(directory, **options)
-        self._opening = False
 
     @property
     def _sql(self) -> Any:
         execute = self._con.execute
 
         def execute_until_deadline(*arguments: Any) -> Any:
-            if self._opening and time.monotonic() > self._deadline:
-                raise diskcache.Timeout("the index is busy")
-            return execute(*arguments)
+            try:
+                return execute(*arguments)
+            except sqlite3.OperationalError as error:
+                if str(error) == "database is locked" and time.monotonic() > self._deadline:
+                    raise diskcache.Timeout("the index is busy") from None
+                raise
 
         return execute_until_deadline
