@@ -110,8 +110,8 @@ class Dispatcher:
                 unseen = "torch._dynamo" not in sys.modules
                 from magicache.capture.frames import FrameCompiler
 
-                if unseen:  # nobody can have reset Dynamo yet, and `compile` introduces our entries to it
-                    frame_hook.unannounced.clear()
+                if unseen:
+                    frame_hook.announce_entries()
                 self._compiler = FrameCompiler(self.options, self.settings, self.store, self.aot)
             return self._compiler
 
@@ -136,7 +136,7 @@ def _is_being_traced() -> bool:
     """Whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
     return (
         torch._guards.TracingContext.try_get() is not None
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._is_tracing()
     )
 

@@ -100,6 +100,11 @@ class CompiledMethod:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__qualname__", "__annotations__"):
+            raise AttributeError(f"a compiled method has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
     def __repr__(self) -> str:
         return f"<compiled method {self.__name__} of a {type(self.__self__).__qualname__}>"
 

@@ -21,7 +21,6 @@ set_callback = _hook.set_eval_frame
 
 # The code of the functions that users asked to compile, by id: code objects compare by content.
 entry_codes: "weakref.WeakValueDictionary[int, CodeType]" = weakref.WeakValueDictionary()
-_entries: "weakref.WeakSet[_GuardManager]" = weakref.WeakSet()
 # Entries bound before Dynamo was imported, which torch.compiler.reset() therefore cannot know.
 unannounced: list["weakref.ref[_GuardManager]"] = []
 
@@ -72,7 +71,6 @@ def run_instead(frame: Any, code: CodeType, recheck: Recheck) -> Answer:
         dynamo.input_codes.add(frame.f_code)
     else:
         unannounced.append(weakref.ref(manager))
-    _entries.add(manager)
     guarded = SimpleNamespace(code=code, guard_manager=manager, compile_id=None, trace_annotation="magicache")
     return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
 
@@ -84,14 +82,11 @@ def drop_unannounced() -> None:
             unbind(manager.check)
 
 
-def introduce_entries() -> None:
-    """Tell Dynamo which code our entries stand for. It looks that up when it logs a recompile."""
-    from torch._dynamo import convert_frame, utils
-
-    for manager in list(_entries):
-        if original := manager.original():
-            utils.orig_code_map[manager.code] = original
-            convert_frame.input_codes.add(original)
+def announce_entries() -> None:
+    """Let torch.compiler.reset() know our entries. For whoever has just imported Dynamo, and so has not reset it."""
+    while unannounced:
+        if (manager := unannounced.pop()()) and (original := manager.original()):
+            sys.modules["torch._dynamo.convert_frame"].input_codes.add(original)
 
 
 class _GuardManager:
@@ -107,6 +102,8 @@ class _GuardManager:
         self.diff_guard_sources: set[str] = set()
 
     def check_verbose(self, local_values: dict[str, Any]) -> Any:
+        # Dynamo asks this when it recompiles the code, for any backend, and then looks the entry up here.
+        sys.modules["torch._dynamo.utils"].orig_code_map[self.code] = self.original()
         reasons = ["a premise of the variant that magicache loaded does not hold"]
         return SimpleNamespace(result=False, verbose_code_parts=reasons, user_stack=None)
 

@@ -1,5 +1,9 @@
 """The arguments of `compile`, checked."""
 
+import difflib
+import importlib
+import pathlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +53,10 @@ def checked_options(
     require("options", options, options is None or is_named, "a dict from option names to values")
     if mode is not None and options is not None:
         raise ConfigError("magicache.compile: give mode or options, not both")
+    # Dropping a guard would drop a premise, so all are kept.
+    options = {name: value for name, value in (options or {}).items() if name != "guard_filter_fn"}
+    if backend == "inductor" and options:
+        _require_inductor_options(options)
     for name, value in (("dynamic", dynamic), ("aot", aot)):
         require(name, value, value is None or isinstance(value, bool), "True, False or None")
     require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
@@ -57,7 +65,7 @@ def checked_options(
     return Options(
         backend=backend,
         mode=None if mode == "default" else mode,
-        options=dict(options or {}),
+        options=options,
         dynamic=dynamic,
         fullgraph=fullgraph,
         dynamic_arg_dims=_checked_dims(dynamic_arg_dims),
@@ -72,6 +80,21 @@ def _require_registered(backend: str) -> None:
 
     known = torch._dynamo.list_backends(exclude_tags=())
     require("backend", backend, backend in known, f"{', '.join(STORED_BACKENDS)} or another registered backend")
+
+
+def _require_inductor_options(options: dict[str, Any]) -> None:
+    """Importing Inductor's config takes a second, so that is done only for a name that its source lacks."""
+    import torch
+
+    source = pathlib.Path(torch.__file__).with_name("_inductor") / "config.py"
+    text = source.read_text(encoding="utf-8") if source.exists() else ""
+    for given in options:
+        name = given.replace("-", "_")
+        if not re.search(rf"^\s*{re.escape(name.rpartition('.')[2])}\s*[:=]", text, re.MULTILINE):
+            known = importlib.import_module("torch._inductor").list_options()
+            if name not in known:
+                similar = "".join(f"; did you mean {match!r}?" for match in difflib.get_close_matches(name, known, 1))
+                raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{similar}")
 
 
 def _checked_dims(given: Any) -> dict[str, tuple[int, ...]]:

@@ -59,7 +59,6 @@ class FrameCompiler:
         job = Job(lookup.key if lookup else None, call.tag, frame_name(frame), reason)
         with compile_lock, shapes.marked_dynamic(call.dynamic_dims()):
             started = time.perf_counter()
-            frame_hook.introduce_entries()
             if lookup is not None:
                 self._recall_shapes(frame, lookup)
             with self._compiling(job), observing(frame.f_code) as trace:
@@ -172,5 +171,5 @@ class FrameCompiler:
         return variant
 
     def _note_fallback(self, job: Job, why: str, outcome: str) -> None:
-        report.warn_once(f"{job.tag}: {job.frame} {outcome}: {why}")
+        report.warn_once(f"{job.tag}: {job.frame} {outcome}: {why}", topic=f"{job.tag}: {why}")
         self.store.note(Event("fallback", job.tag, f"{job.frame} {outcome}: {why}", "unstorable"))

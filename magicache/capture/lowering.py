@@ -15,6 +15,7 @@ from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
 
 from magicache.capture.summary import summarize
+from magicache.errors import ConfigError
 from magicache.options import Options
 from magicache.replay import through_torch
 
@@ -30,7 +31,10 @@ class Lowered:
 def torch_backend(options: Options) -> Any:
     """The backend as torch.compile would make it. It rejects unknown options."""
     if options.backend == "inductor":
-        return torch._TorchCompileInductorWrapper(options.mode, options.options, options.dynamic)
+        try:
+            return torch._TorchCompileInductorWrapper(options.mode, options.options, options.dynamic)
+        except RuntimeError as error:
+            raise ConfigError(f"magicache.compile: {str(error).partition(', known options')[0]}") from None
     return torch._TorchCompileWrapper(options.backend, options.mode, options.options, options.dynamic)
 
 

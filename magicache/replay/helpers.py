@@ -11,11 +11,20 @@ from magicache.premises import registries
 
 
 def _nested_function(
-    code: types.CodeType, scope: dict[str, Any], name: str, defaults: Any, closure: Any, keywords: Any, hints: Any
+    code: types.CodeType,
+    scope: dict[str, Any],
+    name: str,
+    defaults: Any,
+    closure: Any,
+    keywords: Any,
+    hints: Any,
+    lazy_hints: Any = None,
 ) -> types.FunctionType:
     function = types.FunctionType(code, scope, name, defaults, closure)
     function.__kwdefaults__ = keywords
     function.__annotations__ = dict(zip(hints[::2], hints[1::2], strict=True)) if type(hints) is tuple else hints or {}
+    if lazy_hints is not None:
+        function.__annotate__ = lazy_hints  # type: ignore[attr-defined]
     return function
 
 
