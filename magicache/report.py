@@ -1,5 +1,7 @@
 """What this process tells its user: the log, and the counters behind `magicache.stats()`."""
 
+import contextlib
+import json
 import logging
 import os
 import sys
@@ -29,6 +31,7 @@ _ZERO: dict[str, int | float] = {
 _lock = threading.Lock()
 _counters = dict(_ZERO)
 _warned: set[str] = set()
+_events_file = ""
 
 
 def warn_once(message: str, *, topic: str | None = None) -> None:
@@ -58,6 +61,16 @@ def count(event: "Event") -> None:
     with _lock:
         for name, amount in increments(event).items():
             _counters[name] += amount
+    if _events_file:
+        flags = os.O_WRONLY | os.O_APPEND  # not O_CREAT: the reader may have ended before this process
+        with contextlib.suppress(OSError), open(os.open(_events_file, flags), "wb", buffering=0) as file:
+            file.write(json.dumps(vars(event)).encode() + b"\n")
+
+
+def copy_events_to(path: str) -> None:
+    """Append each later event to an existing file, at once, so that a process that is killed counts too."""
+    global _events_file
+    _events_file = path
 
 
 def stats() -> dict[str, int | float]:

@@ -1,34 +1,46 @@
 """The `magicache` command: one module for each verb. Imports no torch."""
 
+import importlib
+import io
+import sys
 from typing import Any
 
 import click
 
-from magicache.cli.ls import ls
-from magicache.errors import ConfigError, MagicacheError
+from magicache.cli import failures
+from magicache.errors import ConfigError, Damaged, MagicacheError
+
+_VERBS = ("ls", "run", "compare")
 
 
 class _Verbs(click.Group):
-    """Turns our errors into one line: exit code 2 for a wrong setting, 1 for a store that cannot be used."""
+    """Imports only the verb that is asked for, and turns our errors into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            return None
+        name = "import_" if cmd_name == "import" else cmd_name
+        return getattr(importlib.import_module(f"magicache.cli.{name}"), name)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # not every locale can print an arrow
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
+        except ConfigError as error:
+            raise failures.Failure(str(error), failures.USAGE) from None
+        except Damaged as error:
+            raise failures.Failure(f"{error}; `magicache verify` checks the whole store", failures.DAMAGED) from None
         except (MagicacheError, OSError) as error:
-            failure = _BadSetting if isinstance(error, ConfigError) else click.ClickException
-            raise failure(str(error)) from None
-
-
-class _BadSetting(click.ClickException):
-    exit_code = 2
+            raise failures.Failure(str(error)) from None
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="magicache")
 def main() -> None:
-    """Look into magicache's store of compiled PyTorch code (MAGICACHE_DIR)."""
-
-
-main.add_command(ls)
+    """See what compiled PyTorch code is cached in MAGICACHE_DIR, and why something missed."""

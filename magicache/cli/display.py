@@ -1,9 +1,23 @@
-"""Sizes, times and tables as people read them."""
+"""Sizes, times and tables as people read them, and JSON for programs."""
 
+import json
+import shutil
 import sys
-from collections.abc import Collection, Sequence
+import textwrap
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import click
+
+T = TypeVar("T")
+_NARROWEST_FOLD = 12
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON: sizes in bytes, times in seconds.")
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
 
 
 def size(count: float) -> str:
@@ -20,36 +34,87 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def age(seconds: float) -> str:
+def age(when: float) -> str:
+    seconds = time.time() - when
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= length:
             return f"{seconds // length:.0f} {unit} ago"
     return "just now"
 
 
+def count(number: float, noun: str, plural: str = "") -> str:
+    return f"{number:,.0f} {noun if number == 1 else plural or noun + 's'}"
+
+
 def plain(text: str) -> str:
     """Stored text, with control characters spelt out so that it cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[str] = ()) -> None:
-    """Fit the terminal by folding the first column; into a pipe, write one whole line a row."""
+def line(text: str = "", *, indent: int = 0, hang: int = 0, bold: bool = False) -> None:
+    """Wrapped for a terminal, with later lines `hang` further in; whole for a pipe."""
+    text = " " * indent + plain(text)
+    if sys.stdout.isatty():
+        width = shutil.get_terminal_size().columns
+        text = textwrap.fill(text, width, subsequent_indent=" " * (indent + hang), break_on_hyphens=False)
+        if bold:
+            from rich.console import Console
+
+            return Console().print(text, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    click.echo(text)
+
+
+def heading(text: str) -> None:
+    line()
+    line(text, bold=True)
+
+
+def fields(pairs: Iterable[tuple[str, object]], *, indent: int = 2) -> None:
+    """Names and values in two columns. Empty values are left out."""
+    shown = [(plain(name), str(value)) for name, value in pairs if value != ""]
+    width = max((len(name) for name, _ in shown if len(name) <= 40), default=0) + 2
+    for name, value in shown:
+        line(f"{name:{width - 2}}  {value}", indent=indent, hang=width)
+
+
+def table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[str] = (), fold: Collection[str] = ()
+) -> None:
+    """Fit the terminal by folding the columns in `fold`; into a pipe, write one whole line a row."""
     rows = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
         for row in (headings, *rows):
             cells = zip(row, widths, headings, strict=True)
-            line = "  ".join(cell.rjust(width) if name in right else cell.ljust(width) for cell, width, name in cells)
-            click.echo(line.rstrip())
+            text = "  ".join(cell.rjust(width) if name in right else cell.ljust(width) for cell, width, name in cells)
+            click.echo(text.rstrip())
         return
 
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    console = Console()
+    least = sum(2 + (min(w, _NARROWEST_FOLD) if name in fold else w) for name, w in zip(headings, widths, strict=True))
     drawn = Table(box=None, pad_edge=False)
-    for position, name in enumerate(headings):
-        drawn.add_column(name, justify="right" if name in right else "left", overflow="fold", no_wrap=position > 0)
+    for name in headings:
+        whole = name not in fold and least - 2 <= console.width  # else fold them all, rather than cut any
+        drawn.add_column(Text(name), justify="right" if name in right else "left", overflow="fold", no_wrap=whole)
     for row in rows:
         drawn.add_row(*map(Text, row))
-    Console().print(drawn)
+    console.print(drawn)
+
+
+def progress(items: Collection[T], what: str) -> Iterator[T]:
+    """The items. A terminal gets a bar on stderr once they have taken half a second."""
+    rest, began = iter(items), time.monotonic()
+    for done, item in enumerate(rest, 1):
+        yield item
+        if time.monotonic() - began > 0.5 and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import track
+
+            console = Console(stderr=True)
+            yield from track(rest, what, total=len(items), completed=done, console=console, transient=True)

@@ -1,7 +1,6 @@
 """`magicache ls`: what is cached."""
 
 import json
-import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 
@@ -42,6 +41,7 @@ def ls(as_json: bool) -> None:
             ("TAG", "VARIANTS", "MODE", "SIZE", "COMPILE TIME", "LAST USED"),
             [_cells(row) for row in rows],
             right=("VARIANTS", "SIZE", "COMPILE TIME"),
+            fold=("TAG",),
         )
     elif not inventory.unreadable:
         click.echo(f"Nothing is cached in {settings.dir} yet. Set MAGICACHE_DIR to look elsewhere.")
@@ -70,5 +70,5 @@ def _cells(row: _Row) -> tuple[str, ...]:
         row.mode,
         display.size(row.size),
         display.duration(row.compile_seconds),
-        display.age(time.time() - row.last_used),
+        display.age(row.last_used),
     )

@@ -1,0 +1,71 @@
+"""Show a comparison, to people or as JSON."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from magicache.cli import display
+from magicache.cli.compare.steps import Point
+from magicache.cli.compare.verdict import Difference, Run, metrics_of
+
+_MOST_ROWS = 24
+
+
+def print_tables(runs: Sequence[Run], found: Sequence[Difference]) -> None:
+    """A table for each metric. A long run shows its ends, and the steps around the first difference."""
+    points = sorted({point for run in runs for point in run.steps})
+    has_ranks = len({point.rank for point in points}) > 1
+    shown = _worth_showing(points, found[0].point if found else None)
+    notes = {(d.point, d.metric): f"{d.run} ≠ {d.against}" for d in reversed(found)}
+    for metric in metrics_of(runs):
+        headings = ["STEP", *["RANK"] * has_ranks, *(run.name.upper() for run in runs)]
+        rows = []
+        for point in shown:
+            if point is None:
+                rows.append(["..."] + [""] * len(headings))
+                continue
+            values = [repr(run.steps[point][metric]) if metric in run.steps.get(point, ()) else "-" for run in runs]
+            rows.append([str(point.step), *[str(point.rank)] * has_ranks, *values, notes.get((point, metric), "")])
+        display.heading(metric)
+        display.table([*headings, ""], rows, right=headings)
+
+
+def _worth_showing(points: list[Point], first: Point | None) -> list[Point | None]:
+    if len(points) <= _MOST_ROWS:
+        return [*points]
+    centre = points.index(first) if first else 0
+    shown: list[Point | None] = []
+    for index, point in enumerate(points):
+        if index < 8 or index >= len(points) - 4 or abs(index - centre) <= 4:
+            shown.append(point)
+        elif shown[-1] is not None:
+            shown.append(None)
+    return shown
+
+
+def as_data(runs: Sequence[Run], found: Sequence[Difference]) -> dict[str, Any]:
+    return {
+        "runs": {
+            run.name: {
+                "exit_code": run.outcome.code,
+                "seconds": run.outcome.seconds,
+                "stats": dict(run.outcome.counters()),
+                "steps": [_place(point) | _numbers(values) for point, values in run.steps.items()],
+            }
+            for run in runs
+        },
+        "first_difference": _difference(found[0]) if found else None,
+    }
+
+
+def _difference(first: Difference) -> dict[str, Any]:
+    values = _numbers({first.run: first.value, first.against: first.expected})
+    return _place(first.point) | {"metric": first.metric, "values": values}
+
+
+def _place(point: Point) -> dict[str, Any]:
+    return {"step": point.step, "rank": point.rank if point.rank >= 0 else None}
+
+
+def _numbers(values: dict[str, float]) -> dict[str, Any]:
+    return {name: value if math.isfinite(value) else repr(value) for name, value in values.items()}  # JSON has no NaN
