@@ -36,7 +36,6 @@ _PLUMBING = (
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-
 class Dispatcher:
     """The frame callback of every target with the same options.
 
@@ -62,6 +61,8 @@ class Dispatcher:
             if frame_hook.unannounced:
                 frame_hook.drop_unannounced()
             callback = getattr(dynamo, "_callback_from_stance", lambda same: same)(self)
+            if "torch._inductor.cudagraph_trees" in sys.modules:  # it tells one iteration from the next by this count
+                torch._dynamo.mutation_guard.GenerationTracker.generation += 1
         outer = getattr(self._calls, "current", None)
         self._calls.current = call
         prior = frame_hook.set_callback(callback)
@@ -142,8 +143,7 @@ def _is_being_traced() -> bool:
 
 
 def _reason_to_bypass(factors: dict[str, str]) -> str:
-    names = ("enable_compiler_collectives", "_sync_decision_cross_ranks", "$TORCH_COMPILER_COLLECTIVES")
-    if "rank" in factors and (name := compiler_config.first_enabled(names)):
+    if "rank" in factors and (name := compiler_config.collective_switch(factors)):
         return f"{name} makes the ranks compile together, so a hit or a lock on one would strand the others"
     return ""
 

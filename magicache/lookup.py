@@ -83,7 +83,10 @@ class Lookup:
         related = [v for v in self.store.catalog(self.tag) if v.frame == now["frame"] and v.factors != now]
         if not related:
             return Reason("new", "nothing is stored for it yet")
-        nearest = min(related, key=lambda v: (len(v.factors.items() ^ now.items()), -v.created))
+        nearest = min(
+            related,
+            key=lambda v: (v.factors.get("rank") != now.get("rank"), len(v.factors.items() ^ now.items()), -v.created),
+        )
         return explain_factors(nearest.factors, now, place_of(frame.f_code))
 
 

@@ -1,6 +1,6 @@
 """Write a lowered graph as the blobs that replay.graphs loads."""
 
-import json
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from magicache import report
 from magicache.capture.graph_identity import held_tensors
 from magicache.capture.lowering import Lowered
 from magicache.capture.plan import plan_of, rewrites_inputs
+from magicache.capture.summary import summary_blob
+from magicache.capture.tuning import kernel_folders
 from magicache.capture.wrapper import program_of
 from magicache.errors import Unportable
 from magicache.replay import pickling
@@ -25,30 +27,47 @@ class Artifact:
     mutated: list[int]  # inputs that it writes to
 
 
-def artifact_of(lowered: Lowered, backend: Any, name: str, module: fx.GraphModule, inputs: int) -> Artifact:
+def artifact_of(lowered: Lowered, backend: Any, inputs: int) -> Artifact:
+    stored = _stored(lowered, backend)
+    stored["kernels"] = {source: entry_point for source, (entry_point, _) in lowered.kernels.items()}
+    stored["tuned"] = any(map(kernel_folders, lowered.entries()))
+    contents = {kernel_role(source): binary for source, (_, binary) in lowered.kernels.items()}
+    contents |= {"graph": pickling.dumps(stored), "summary": summary_blob(lowered.forward, lowered.backward)}
+    return Artifact(contents, stored["path"], _mutated(lowered, inputs))
+
+
+def _stored(lowered: Lowered, backend: Any) -> dict[str, Any]:
     entry = lowered.entry
-    if name == "eager":
-        if held_tensors(module):
-            raise Unportable("the eager backend keeps live tensors in its graph")
-        stored, mutated = {"path": "fx", "module": _without_kernels(module)}, []
-    elif entry is None:
-        raise Unportable("AOTAutograd made no cache entry for its graph")
-    elif entry.runtime_metadata.tokens:
-        raise Unportable("its graph has operators with ordered side effects")
-    else:
-        stored = _direct(entry) or _through_torch(entry, backend)
-        infos = entry.runtime_metadata.input_info
-        mutated = (
-            list(range(inputs)) if rewrites_inputs(entry) else [i for i, info in enumerate(infos) if info.mutates_data]
-        )
+    if (lowered.pieces or backend.compiler_name == "eager") and held_tensors(lowered.module):
+        raise Unportable("it keeps live tensors as attributes")
+    if lowered.pieces:
+        pieces = {name: (_stored(piece, backend), single) for name, (piece, single) in lowered.pieces.items()}
+        children = dict(lowered.module.named_children()) | dict.fromkeys(pieces, torch.nn.Identity())
+        return {
+            "path": "buckets",
+            "module": fx.GraphModule(children, copy.deepcopy(lowered.module.graph)),
+            "pieces": pieces,
+        }
+    if backend.compiler_name == "eager":
+        return {"path": "fx", "module": _without_kernels(lowered.module)}
+    if entry is None:
+        raise Unportable("AOTAutograd made no cache entry for it")
+    if entry.runtime_metadata.tokens:
+        raise Unportable("it has operators with ordered side effects")
+    stored = _direct(entry) or _through_torch(entry, backend, lowered.tag)
     programs = [stored[part] for part in ("forward", "backward") if isinstance(stored.get(part), dict)]
     if any(source not in lowered.kernels for program in programs for source in program["kernels"].values()):
         raise Unportable("a kernel binary could not be read from torch's cache folder")
-    stored["kernels"] = {source: entry_point for source, (entry_point, _) in lowered.kernels.items()}
-    contents = {kernel_role(source): binary for source, (_, binary) in lowered.kernels.items()}
-    contents["graph"] = pickling.dumps(stored)
-    contents["summary"] = json.dumps(dict(zip(("forward", "backward"), lowered.summaries, strict=False))).encode()
-    return Artifact(contents, stored["path"], mutated)
+    return stored
+
+
+def _mutated(lowered: Lowered, inputs: int) -> list[int]:
+    """All inputs, where the metadata counts them in another way than the graph does."""
+    if lowered.entry is None:
+        return list(range(inputs)) if any(_mutated(piece, 1) for piece, _ in lowered.pieces.values()) else []
+    if rewrites_inputs(lowered.entry):
+        return list(range(inputs))
+    return [index for index, info in enumerate(lowered.entry.runtime_metadata.input_info) if info.mutates_data]
 
 
 def _direct(entry: Any) -> dict[str, Any] | None:
@@ -65,12 +84,12 @@ def _program(output: Any) -> Any:
     return _without_kernels(output.module) if isinstance(output, FxOutput) else program_of(output)
 
 
-def _through_torch(entry: Any, backend: Any) -> dict[str, Any]:
+def _through_torch(entry: Any, backend: Any, tag: str) -> dict[str, Any]:
     if isinstance(entry.compiled_fw.result, FxOutput):
         _without_kernels(entry.compiled_fw.result.module)
     entry.pre_save()
     cudagraphs = getattr(backend, "config", {}).get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
-    return {"path": "torch", "entry": entry, "cudagraphs": cudagraphs}
+    return {"path": "torch", "entry": entry, "cudagraphs": cudagraphs, "tag": tag}
 
 
 def _without_kernels(module: fx.GraphModule) -> fx.GraphModule:

@@ -31,7 +31,11 @@ def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph:
     if any(type(constant) is int and constant in guards.addresses for constant in code.co_consts):
         raise Unportable("it keeps the id() of an object")
     # Bytecode finds a key by its position, and no premise says where a registry's keys are.
-    orders = {name: list(dict.keys(registries.table(name))) for name in guards.registries if "dict_keys_getitem" in code.co_names}
+    orders = {
+        name: list(dict.keys(registries.table(name)))
+        for name in guards.registries
+        if "dict_keys_getitem" in code.co_names
+    }
     orders = {name: keys for name, keys in orders.items() if name.rpartition(".")[2] in code.co_names}
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
@@ -53,7 +57,7 @@ def _installed(name: str, value: Any, frame: Any, graph: Any, held: list[int]) -
         subclasses_inlined = getattr(inner, "__name__", "") == "_tf_disabled_wrapper"
         if inner is innermost_fn(graph) or subclasses_inlined:
             return "graph", held, subclasses_inlined
-        raise Unportable("Dynamo wraps its graph, as it does for DDP's buckets and for specializations")
+        raise Unportable("Dynamo wraps its graph, as it does for `specialize_on`")
     if name.startswith("__resume_at"):
         return "resume", *_resume(value, frame)
     if value is frame.f_globals or (isinstance(value, type) and reference(value)):

@@ -81,6 +81,8 @@ class FrameCompiler:
             for enter in self.dynamo.enter_exit_hooks:
                 stack.callback(enter())
             stack.enter_context(torch._dynamo.config.patch(_FULL_GUARDS))
+            if job.bucket_bytes:  # the backend cuts the graph itself
+                stack.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
             if job.key is not None:
                 stack.enter_context(
                     pass_state.changes_discounted(lambda: compiler_config.overrides(self.options.options))

@@ -25,6 +25,7 @@ from magicache.replay.pickling import attribute_at
 
 _NODE_META = ("custom", "recompute", "ac_graph_id", "tensor_dict", "partitioner_tag", "nested_region_config")
 _GRAPH_META = ("_checkpoint_context_fn", "cudagraph_annotation", "nested_region_config")
+_SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -76,7 +77,8 @@ class _Reader:
         parts: list[object] = [self.value(module.meta.get(name), numbers) for name in _GRAPH_META]
         for node in numbers:
             meta = [(name, self.value(node.meta[name], numbers)) for name in _NODE_META if node.meta.get(name)]
-            parts.append((node.op, self.target(module, node), self.value((node.args, node.kwargs), numbers), meta))
+            keywords = {name: value for name, value in node.kwargs.items() if name not in _SIDE_TABLE_INDICES}
+            parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
                 self.devices.add(str(example.device))
         hooks = [

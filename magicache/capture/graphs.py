@@ -1,5 +1,6 @@
 """The backend that Dynamo calls: a graph comes from the store, or is compiled and put there."""
 
+import functools
 import time
 import uuid
 from collections.abc import Callable
@@ -11,9 +12,11 @@ from torch import fx
 
 from magicache import report
 from magicache.capture.artifact import artifact_of
+from magicache.capture.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph_identity import Reliance, held_tensors, identify
 from magicache.capture.lowering import Lowered, lower, torch_backend
 from magicache.capture.shape_guards import ShapeGuards
+from magicache.capture.tuning import kernel_folders, saving_tuning
 from magicache.config import Settings
 from magicache.errors import CacheMissError, Unportable, is_fatal
 from magicache.keys.factors import Key
@@ -46,6 +49,7 @@ class Job:
     tag: str
     frame: str
     reason: Callable[[], Reason]
+    bucket_bytes: int | None = field(default_factory=bucket_bytes)
     graphs: list[Graph] = field(default_factory=list)
     error: BaseException | None = None  # that must reach the user even if Dynamo is told to suppress errors
 
@@ -83,7 +87,9 @@ class CachingBackend:
         started = time.perf_counter()
         name = self.__name__ if key and not graph.refusal else ""
         tag = key.digest if key else uuid.uuid4().hex
-        lowered = lower(self.backend, name, module, inputs, tag, lambda: self._starting(graph))
+        lower_one = functools.partial(lower, self.backend, name, tag=tag, starting=lambda: self._starting(graph))
+        buckets = self.job.bucket_bytes
+        lowered = lower_in_buckets(buckets, lower_one, module, inputs) if buckets else lower_one(module, inputs)
         seconds = time.perf_counter() - started
         self.store.note(
             Event("graph_miss", self.job.tag, graph.refusal, key=key.digest if key else "", seconds=seconds)
@@ -91,10 +97,12 @@ class CachingBackend:
         if key and not graph.refusal:
             with faults_caught(self.store, None, self.job.tag) as faults:
                 try:
-                    self._save(graph, key, lowered, module, guards, [*held, *inputs], seconds)
+                    self._save(graph, key, lowered, guards, [*held, *inputs], seconds)
                 except Unportable as error:
                     graph.refusal = f"its graph cannot be stored: {error}"
             graph.refusal = faults[0].text if faults else graph.refusal
+        if graph.variant and (folders := [name for entry in lowered.entries() for name in kernel_folders(entry)]):
+            return saving_tuning(lowered.run, self.store, graph.variant, folders)
         return lowered.run
 
     def _key(self, graph: Graph, module: fx.GraphModule) -> Key | None:
@@ -117,13 +125,13 @@ class CachingBackend:
             return f"only graphs of the backends {', '.join(STORED_BACKENDS)} can be stored"
         if self.__name__ == "inductor" and self.backend.config.get("freezing", torch._inductor.config.freezing):
             return "Inductor's freezing puts the weights into the code"
-        if torch._guards.TracingContext.get().fakify_first_call:
-            return "DDP splits its graph into buckets; set torch._dynamo.config.optimize_ddp = False to store it"
         return ""
 
     def _starting(self, graph: Graph) -> None:
         if self.settings.on_miss == "error":
-            why = graph.refusal or self.job.reason().text
+            reason = Reason("bypass", graph.refusal) if graph.refusal else self.job.reason()
+            why, key = reason.text, self.job.key.digest if self.job.key else ""
+            self.store.note(Event("miss", self.job.tag, why, reason.cause, key))
             self.job.error = CacheMissError(
                 f"{self.job.tag}: {self.job.frame} would have to be compiled, and MAGICACHE_ON_MISS is error: {why}"
             )
@@ -149,12 +157,11 @@ class CachingBackend:
         graph: Graph,
         key: Key,
         lowered: Lowered,
-        module: fx.GraphModule,
         guards: ShapeGuards,
         inputs: list[Any],
         seconds: float,
     ) -> None:
-        artifact = artifact_of(lowered, self.backend, self.__name__, module, len(inputs))
+        artifact = artifact_of(lowered, self.backend, len(inputs))
         digests = {role: blob_digest(content) for role, content in artifact.contents.items()}
         conditions = {
             "guards": guards.expression(),

@@ -22,10 +22,17 @@ from magicache.replay import through_torch
 
 @dataclass
 class Lowered:
+    module: fx.GraphModule
+    tag: str = ""  # torch's cache_key_tag, which the names of its tuning results depend on
     run: Any = None
     entry: Any = None  # AOTAutograd's bundled cache entry
     kernels: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # source digest -> entry point, binary
-    summaries: list[dict[str, Any]] = field(default_factory=list)  # forward, then backward
+    forward: list[dict[str, Any]] = field(default_factory=list)  # nodes, as `summary` has them
+    backward: list[dict[str, Any]] = field(default_factory=list)
+    pieces: dict[str, tuple["Lowered", bool]] = field(default_factory=dict)  # and whether each has one output
+
+    def entries(self) -> list[Any]:
+        return [self.entry] if self.entry else [entry for piece, _ in self.pieces.values() for entry in piece.entries()]
 
 
 def torch_backend(options: Options) -> Any:
@@ -45,13 +52,13 @@ def lower(
 
     `starting` is called before any code is generated; until then the backend may ask Dynamo to start over.
     """
-    lowered = Lowered()
+    lowered = Lowered(module, f"{torch.compiler.config.cache_key_tag}magicache-{tag}")
 
     def on_graph(graph: fx.GraphModule) -> None:
         starting()
-        lowered.summaries.append(summarize(graph))
+        (lowered.backward if lowered.forward else lowered.forward).extend(summarize(graph))
 
-    with _own_keys(tag):
+    with _own_keys(lowered.tag):
         if name == "inductor":
             with _bundling(), _watching_inductor(on_graph), _keeping_kernels(lowered.kernels):
                 lowered.run = backend(module, inputs)
@@ -76,7 +83,7 @@ def _own_keys(tag: str) -> Iterator[None]:
     so it must not overwrite the tensors that were saved for it.
     """
     with (
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}magicache-{tag}"),
+        torch.compiler.config.patch(cache_key_tag=tag),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: []),
     ):

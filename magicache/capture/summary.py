@@ -1,5 +1,6 @@
 """A readable record of a lowered graph, for people: nothing loads it."""
 
+import json
 from typing import Any
 
 import torch
@@ -8,18 +9,29 @@ from torch import fx
 from magicache.keys import distributed
 
 
-def summarize(module: fx.GraphModule) -> dict[str, Any]:
-    """One row for each node, with its labels from torch.fx.traceback.annotate, and the collectives among them."""
-    nodes, collectives = [], []
+def summarize(module: fx.GraphModule) -> list[dict[str, Any]]:
+    """One row for each node, with its labels from torch.fx.traceback.annotate."""
+    rows: list[dict[str, Any]] = []
     for node in module.graph.nodes:
         labels = {str(name): str(value) for name, value in (node.meta.get("custom") or {}).items()}
-        nodes.append({"code": _line(node), **({"annotations": labels} if labels else {})})
+        rows.append({"code": _line(node), **({"annotations": labels} if labels else {})})
         namespace = getattr(node.target, "namespace", "")
-        if ("c10d" in namespace or namespace == "_dtensor") and "wait" not in str(node.target):
-            collectives.append(
-                {"node": node.name, "op": str(node.target), **_group(module, node), "annotations": labels}
-            )
-    return {"nodes": nodes, "collectives": collectives}
+        if ("c10d" in namespace or namespace == "_dtensor") and "group_name" in str(node.target._schema):
+            collective = {"node": node.name, "op": str(node.target), **_group(module, node), "annotations": labels}
+            rows[-1]["collective"] = collective
+    return rows
+
+
+def summary_blob(forward: list[dict[str, Any]], backward: list[dict[str, Any]]) -> bytes:
+    graphs = {
+        name: {
+            "nodes": [{field: value for field, value in row.items() if field != "collective"} for row in rows],
+            "collectives": [row["collective"] for row in rows if "collective" in row],
+        }
+        for name, rows in (("forward", forward), ("backward", backward))
+        if rows
+    }
+    return json.dumps(graphs).encode()
 
 
 def _line(node: fx.Node) -> str:

@@ -13,7 +13,7 @@ from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
 from magicache.keys import operators
-from magicache.keys.names import codes_in, functions_in, home, is_library, reference, resolve
+from magicache.keys.names import codes_in, functions_in, home, is_library, is_stdlib_file, reference, resolve
 from magicache.lookup import place_of
 
 _DYNAMO = torch._dynamo.__path__[0]
@@ -132,6 +132,8 @@ def _pin_by_name(table: TableBuilder, code: types.CodeType) -> list[types.CodeTy
             if any(inner is code for inner in found):
                 table.require(table.source(f"resolve({name!r}, {path!r})"), "code")
                 return found
+    if is_stdlib_file(code.co_filename):  # Dynamo's own choice, such as the Python twin of a C function
+        return []
     raise Unportable("this function was traced, and no name leads to it")
 
 

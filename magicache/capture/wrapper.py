@@ -1,10 +1,14 @@
 """Cut Inductor's Python wrapper down to what a call runs, which needs none of Inductor."""
 
 import ast
+import dis
+import types
 from collections.abc import Iterator
 from typing import Any
 
 from magicache.errors import Unportable
+from magicache.keys.names import codes_in, home, load_module
+from magicache.replay.pickling import FunctionByValue
 from magicache.replay.through_torch import source_digest
 
 _INJECTED = {"extern_kernels"}
@@ -28,18 +32,44 @@ def program_of(graph: Any) -> dict[str, Any]:
         elif not _is_scaffolding(statement):
             raise Unportable(f"its wrapper runs {ast.unparse(statement)[:60]}")
     module = ast.Module(_needed_by("call", statements), type_ignores=[])
+    helpers = {}
+    for statement in [s for s in module.body if isinstance(s, ast.ImportFrom) and _is_compiler(s.module or "")]:
+        helper = _by_value(getattr(load_module(statement.module or ""), statement.names[0].name, None))
+        if isinstance(helper, FunctionByValue):
+            helpers[next(_defined(statement))] = helper
+            module.body.remove(statement)
     paths = {_dotted(node) for node in ast.walk(module) if isinstance(node, ast.Attribute)}
     if any(path[0] in ("async_compile", "CppWrapperCodeCache") for path in paths):
         raise Unportable("its wrapper builds code in another way")
     return {
         "code": compile(module, "<magicache graph>", "exec"),
         "kernels": kernels,
-        "extern_kernels": {path[1]: getattr(extern_kernels, path[1]) for path in sorted(paths) if path[0] in _INJECTED},
+        "helpers": helpers,
+        "extern_kernels": {
+            path[1]: _by_value(getattr(extern_kernels, path[1])) for path in sorted(paths) if path[0] in _INJECTED
+        },
         "operators": sorted(filter(None, map(_operator, paths))),
         "constants": dict(graph.constants or {}),
         "aligned": list(graph.inputs_to_check),
         "mutated": list(graph.mutated_input_idxs),
     }
+
+
+def _is_compiler(module: str) -> bool:
+    return module.startswith(("torch._inductor", "torch._dynamo", "sympy"))
+
+
+def _by_value(value: Any) -> Any:
+    """A small function of Inductor's that needs nothing else of it is stored whole, not by its name."""
+    if not isinstance(value, types.FunctionType) or not _is_compiler(home(value)) or value.__closure__:
+        return value
+    steps = [step for code in codes_in(value.__code__) for step in dis.get_instructions(code)]
+    used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & value.__globals__.keys()
+    scope = {name: value.__globals__[name] for name in sorted(used)}
+    is_native = all(isinstance(v, types.ModuleType | types.BuiltinFunctionType) for v in scope.values())
+    if not is_native or any(_is_compiler(home(v)) for v in scope.values()) or any("IMPORT" in s.opname for s in steps):
+        return value
+    return FunctionByValue(value, scope)
 
 
 def _split_imports(statements: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -111,7 +111,7 @@ class _Walk:
     def is_users(self, value: object) -> bool:
         if isinstance(value, operators.OPERATORS):
             return operators.is_custom(value)
-        return not is_library(home(value))
+        return not is_library(home(value)) or _is_triton_kernel(value)
 
     def visit_new(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
@@ -144,7 +144,7 @@ class _Walk:
         elif isinstance(value, pathlib.PurePath):
             self.check_pure("pathlib", "Path")
             self.parts.append(str(value))
-        elif home(value).startswith("triton") and hasattr(value, "fn"):
+        elif _is_triton_kernel(value):
             self.visit_triton_kernel(value)
         else:
             self.visit_instance(value)
@@ -271,6 +271,10 @@ class _Walk:
     def check_pure(self, module: str, name: str) -> None:
         if self.pure and is_stdlib(module) and not _is_pure(module):
             raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+
+
+def _is_triton_kernel(value: object) -> bool:
+    return home(value).startswith("triton.") and hasattr(value, "fn")
 
 
 def _contents(cell: types.CellType) -> list[object]:

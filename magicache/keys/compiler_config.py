@@ -4,6 +4,7 @@ Defaults follow from the torch build and the environment, so those stand for the
 what the program changed, and a program that changed something has imported the module it is in.
 """
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,10 @@ _IRRELEVANT = (
     *("_dir", "_path", "_home", "compile_threads", "worker_", "verbose", "job_id", "cxx", "force_disable_caches"),
     *("fx_graph_cache", "autograd_cache", "remote_cache", "local_cache", "redis", "precompile_headers"),
     *("trace.", "log_", "repro_", "torch_compile_debug", "cprofile", "gc_", "progress"),
+)
+_COLLECTIVE = (
+    *("compiler_collectives", "decision_cross_ranks", "across_all_distributed_ranks"),
+    *("enable_overlap_scheduling", "distributed_max_autotune"),
 )
 _REGISTRIES = {
     "torch._inductor.lowering": "lowerings",
@@ -74,7 +79,14 @@ def fingerprint(name: str, value: object) -> str:
         raise Unportable(f"{name} cannot be fingerprinted: {error}") from None
 
 
-def _changed_settings() -> Iterator[tuple[str, object]]:
+def _changed_settings() -> list[tuple[str, object]]:
+    # Where settings are not local to a thread, those of another thread's compile must not be taken for ours.
+    dynamo = None if hasattr(_config_module, "ContextVar") else sys.modules.get("torch._dynamo.convert_frame")
+    with getattr(dynamo, "compile_lock", contextlib.nullcontext()):
+        return list(_differences_from_defaults())
+
+
+def _differences_from_defaults() -> Iterator[tuple[str, object]]:
     unset = _config_module._UNSET_SENTINEL
     for module_name in MODULES:
         for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
@@ -96,8 +108,7 @@ def _registered_code() -> Iterator[tuple[str, object]]:
                 yield f"{module_name}.{table}[{target}]", code
 
 
-def first_enabled(names: tuple[str, ...]) -> str:
-    """The first of these switches that is on: `$VARIABLE`, or the last part of a setting's name."""
-    changed = {name.rpartition(".")[2]: value for name, value in _changed_settings()}
-    on = (n for n in names if (os.environ.get(n[1:]) == "1" if n.startswith("$") else changed.get(n)))
-    return next(on, "").lstrip("$")
+def collective_switch(factors: dict[str, str]) -> str:
+    """The name of a setting among `factors` that makes torch run collectives while it compiles."""
+    on = (name for name, text in factors.items() if text in ("True", f"#{digest('1')}"))
+    return next((name for name in on if any(word in name.lower() for word in _COLLECTIVE)), "")

@@ -23,14 +23,34 @@ def load_graph(store: Store, variant: Variant) -> Callable[..., Any]:
     with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
         stored = pickling.loads(store.read(variant, "graph"))
     kernels = {source: _kernel(store, variant, source, entry) for source, entry in stored["kernels"].items()}
-    if stored["path"] == "fx":
+    if stored["tuned"]:
+        from magicache.replay.tuning import restore_tuning
+
+        restore_tuning(store, variant.blobs["graph"])
+    return _callable(stored, kernels)
+
+
+def _callable(stored: dict[str, Any], kernels: Kernels) -> Callable[..., Any]:
+    if stored["path"] == "buckets":
+        for name, (piece, has_one_output) in stored["pieces"].items():
+            run = _callable(piece, kernels)
+            vars(stored["module"])[name] = _only_output(run) if has_one_output else run
+    if stored["path"] in ("fx", "buckets"):
         return stored["module"].forward
     if stored["path"] == "direct":
         backward = stored["backward"] and _program(stored["backward"], kernels)
         return direct.runtime(direct.Plan(**stored["plan"]), _program(stored["forward"], kernels), backward)
     from magicache.replay import through_torch
 
-    return through_torch.load(stored["entry"], stored["cudagraphs"], kernels)
+    return through_torch.load(stored["entry"], stored["cudagraphs"], stored["tag"], kernels)
+
+
+def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
+    def first(*inputs: Any) -> Any:
+        outputs = run(*inputs)
+        return outputs[0] if isinstance(outputs, tuple | list) else outputs
+
+    return first
 
 
 def _kernel(store: Store, variant: Variant, source: str, entry: str) -> Callable[..., Any]:
@@ -44,7 +64,7 @@ def _program(stored: Any, kernels: Kernels) -> direct.Program:
         return stored.forward
     for name in stored["operators"]:
         pickling.operator(name)
-    scope = {name: kernels[source] for name, source in stored["kernels"].items()}
+    scope = {name: kernels[source] for name, source in stored["kernels"].items()} | stored["helpers"]
     scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored["extern_kernels"])}
     exec(stored["code"], scope)
     scope.update(stored["constants"])

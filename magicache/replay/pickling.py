@@ -100,6 +100,22 @@ class _Unpickler(pickle.Unpickler):
         return vars(load_module(name)) if name else self.own_globals
 
 
+class FunctionByValue:
+    """Pickles as a copy of `function` with `scope` for its globals, so that its module need not be imported."""
+
+    def __init__(self, function: types.FunctionType, scope: dict[str, Any]) -> None:
+        self.parts = (function.__code__, scope, function.__defaults__, function.__kwdefaults__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_function, self.parts
+
+
+def _rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any) -> Any:
+    function = types.FunctionType(code, scope, None, defaults)
+    function.__kwdefaults__ = keywords
+    return function
+
+
 class _NodeName(str):
     pass
 

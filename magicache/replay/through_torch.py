@@ -57,9 +57,13 @@ def intercept_builds(handle: Callable[[str, Build], Callable[[], Kernel]]) -> It
         yield
 
 
-def load(entry: Any, cudagraphs: bool, kernels: dict[str, Kernel]) -> Callable[..., Any]:
+def load(entry: Any, cudagraphs: bool, tag: str, kernels: dict[str, Kernel]) -> Callable[..., Any]:
     def stored(source: str, build: Build) -> Callable[[], Kernel]:
         return (lambda: kernels[source]) if source in kernels else build()
 
-    with intercept_builds(stored), torch._inductor.config.patch({"triton.cudagraphs": cudagraphs}):
+    with (
+        intercept_builds(stored),
+        torch._inductor.config.patch({"triton.cudagraphs": cudagraphs}),
+        torch.compiler.config.patch(cache_key_tag=tag),
+    ):
         return deserialize_bundled_cache_entry(entry)

@@ -12,6 +12,12 @@ ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 900
 
 
+def torchrun(ranks):
+    """Python's arguments to start that many ranks, which meet on loopback."""
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *meeting]
+
+
 @dataclass
 class Run:
     stdout: str
@@ -75,6 +81,9 @@ class Project:
 
     def run(self, *arguments, check=True, **settings):
         return self.finish(self.start(*arguments, **settings), check)
+
+    def torchrun(self, ranks, *arguments, **settings):
+        return self.run(*torchrun(ranks), *arguments, **settings)
 
     def cases(self, module, *names, **settings):
         """Run the cases of tests/cases/MODULE.py in one process, and give their reports by name."""

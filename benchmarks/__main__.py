@@ -1,0 +1,49 @@
+"""Run the benchmarks. The exit status is 1 if a bar is missed, or a run is too noisy to judge."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import harness, report, stability, start, steady, throughput
+
+SUITES = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "--all", action="store_true", help="also start Llama training, a diffusion model and 120 layers"
+    )
+    parser.add_argument(
+        "--gpu", action="store_true", help="fail if there is no GPU, where the default is to use the CPU"
+    )
+    parser.add_argument("--out", type=Path, default=harness.ROOT / "benchmarks/results", help="for JSON and plots")
+    flags = parser.parse_args()
+    machine = harness.machine()
+    if unknown := set(flags.suites) - SUITES.keys():
+        parser.error(f"no suite is called {unknown.pop()}")
+    if flags.gpu and not machine["gpu"]:
+        parser.error("torch sees no CUDA device")
+    print(", ".join(f"{name} {value}" for name, value in machine.items() if value), flush=True)
+    flags.out.mkdir(parents=True, exist_ok=True)
+    verdicts = []
+    for name in flags.suites or SUITES:
+        with tempfile.TemporaryDirectory() as scratch:
+            result = SUITES[name].main(Path(scratch), flags.all)
+        bars = [dataclasses.asdict(bar) | {"verdict": bar.verdict} for bar in result.bars]
+        (flags.out / f"{name}.json").write_text(
+            json.dumps({"machine": machine, "rows": result.rows, "bars": bars}, indent=1)
+        )
+        report.show(name, result)
+        report.plot(name, result, flags.out / f"{name}.png")
+        verdicts += [bar.verdict for bar in result.bars]
+        sys.stdout.flush()
+    return int(any(verdict != "met" for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+"""Seconds from a built model to its first result, in new processes: cold, warm and on a new machine."""
+
+import importlib.util
+import shutil
+import statistics
+import time
+
+from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
+
+TORCH_TOOLS = ["torch_compile", "cache_artifacts", "aot_compile", "precompile"]
+ROUNDS = 5
+NEW_MACHINE_ROUNDS = 3
+# Model, layers, task, and the speed-up over torch's best that is asked of it.
+USUAL = [("plain", 12, "inference", 50), ("llama", 12, "inference", 50), ("plain", 12, "training", 30)]
+MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None), ("plain", 120, "inference", None)]
+
+
+def measure(tool, case, folder, **settings):
+    started = time.time()
+    facts = child("first_result", tool, *case, folder=folder / tool, **settings)
+    return facts | {"process_seconds": facts["finished_at"] - started}
+
+
+def first_runs(case, folder):
+    """Cold samples by tool, and the tools that fail on this case. Later tools reuse torch.compile's kernels."""
+    cold = {tool: [measure(tool, case, folder)] for tool in ("torch_compile", "magicache")}
+    failed = {}
+    for tool in TORCH_TOOLS[1:]:
+        try:
+            if tool == "precompile" and not importlib.util.find_spec("torch.compiler.precompile"):
+                raise Failed("this torch release does not have it")
+            shutil.copytree(folder / "torch_compile", folder / tool, symlinks=True)
+            for _ in ("saves", "loads"):
+                measure(tool, case, folder)
+        except Failed as error:
+            failed[tool] = str(error)[:120]
+    return cold, failed
+
+
+def on_new_machine(tool, case, folder):
+    """torch's cache is empty. magicache has no C++ compiler either, which torch's tools could not do without."""
+    shutil.rmtree(empty := folder / "empty", ignore_errors=True)
+    return measure(
+        tool, case, folder, TORCHINDUCTOR_CACHE_DIR=empty, **({"PATH": "/nonexistent"} if tool == "magicache" else {})
+    )
+
+
+def run_case(case, folder):
+    cold, failed = first_runs(case, folder)
+    tools = ["eager", *(tool for tool in TORCH_TOOLS if tool not in failed), "magicache"]
+    samples = {(tool, "cold"): runs for tool, runs in cold.items()}
+    for turn in range(ROUNDS):
+        for tool in tools:
+            samples.setdefault((tool, "warm"), []).append(measure(tool, case, folder))
+            # Each of these costs torch a build of its kernels, so it gets one. torch.compile's is its cold run.
+            if tool not in ("eager", "torch_compile") and turn < (NEW_MACHINE_ROUNDS if tool == "magicache" else 1):
+                samples.setdefault((tool, "new machine"), []).append(on_new_machine(tool, case, folder))
+    title = f"{case[0]}, {case[1]} layers, {case[2]}"
+    rows = [
+        {
+            "case": title,
+            "tool": tool,
+            "run": run,
+            **{name: statistics.median(s[name] for s in runs) for name in ("seconds", "process_seconds", "peak_mb")},
+            "difference": max(s["difference"] for s in runs),
+            "traced": any(s["traced"] for s in runs),
+            "imported": any(s["imported"] for s in runs),
+        }
+        for (tool, run), runs in sorted(samples.items(), key=lambda item: tools.index(item[0][0]))
+    ]
+    return rows + [{"case": title, "tool": tool, "run": f"fails: {why}"} for tool, why in failed.items()]
+
+
+def judge(rows, case, speed_up):
+    title, by = rows[0]["case"], {(row["tool"], row["run"]): row for row in rows if "seconds" in row}
+    ours = [by["magicache", run] for run in ("warm", "new machine")]
+    best = min(row["seconds"] for (tool, run), row in by.items() if tool in TORCH_TOOLS and run == "warm")
+    bars = [Bar(f"{title}: difference from eager", max(row["difference"] for row in by.values()), TOLERANCE)]
+    bars.append(Bar(f"{title}: hits that traced", sum(row["traced"] for row in ours), 0))
+    for row in ours if speed_up else ():
+        bars.append(
+            Bar(f"{title}: {row['run']}, times faster than torch's best", best / row["seconds"], speed_up, True)
+        )
+    if case[0] == "plain":
+        bars.append(Bar(f"{title}: hits that imported the compiler", sum(row["imported"] for row in ours), 0))
+    if case == ("plain", 12, "inference"):
+        bars.append(Bar(f"{title}: peak MB above eager", ours[0]["peak_mb"] - by["eager", "warm"]["peak_mb"], 30))
+    return bars
+
+
+def main(folder, everything):
+    measure("magicache", ("two_ops", 1, "inference"), folder / "first")  # torch precompiles its C++ headers once
+    result, warm, cold = Result(), {}, {"magicache": 0.0, "torch_compile": 0.0}
+    for *case, speed_up in USUAL + MORE * everything:
+        rows = run_case(case := tuple(case), folder / "-".join(map(str, case)))
+        result.rows += rows
+        result.bars += judge(rows, case, speed_up)
+        warm[case] = next(row["seconds"] for row in rows if (row["tool"], row["run"]) == ("magicache", "warm"))
+        for row in (row for row in rows if row["run"] == "cold"):
+            cold[row["tool"]] += row["seconds"]
+    result.bars.append(Bar("cold, all cases: times torch.compile's", cold["magicache"] / cold["torch_compile"], 1.1))
+    if everything:
+        growth = warm["plain", 120, "inference"] / warm["plain", 12, "inference"]
+        result.bars.append(Bar("warm at 120 layers: times that at 12", growth, 10))
+    return result

@@ -1,0 +1,92 @@
+"""Ranks that differ in what they find in the store still meet in every collective, with the right numbers."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+JOB = Path(__file__).with_name("job.py")
+slow = pytest.mark.distributed
+
+
+def job(project, *sizes, ranks=2, **settings):
+    """What each rank did: `hit` (traced nothing), `traced` (reused its graphs) or `compiled`."""
+    reports = sorted(project.torchrun(ranks, JOB, *sizes, **settings).reports, key=lambda report: report["rank"])
+    return ["compiled" if r["stats"]["graph_misses"] else "traced" if r["traced"] else "hit" for r in reports]
+
+
+@pytest.fixture(scope="module")
+def first_job(new_project):
+    project = new_project()
+    assert job(project, 2, 3, 4) == ["compiled", "compiled"]
+    return project.cache
+
+
+@pytest.fixture
+def warm(project, first_job):
+    shutil.copytree(first_job, project.cache)
+    return project
+
+
+def test_one_rank_cold_and_one_warm_with_varying_shapes(warm):
+    assert job(warm, 2, 5, 3, JOB_COLD=0, new_machine=True) == ["compiled", "hit"]
+
+
+@slow
+def test_one_rank_on_jit(warm):
+    assert job(warm, 2, 3, JOB_JIT=1) == ["hit", "traced"]
+
+
+@slow
+def test_a_model_that_only_rank_0_calls(warm):
+    assert job(warm, JOB_ALONE=0) == ["compiled", "hit"]
+    assert job(warm, JOB_ALONE=0) == ["hit", "hit"]
+
+
+@slow
+def test_one_ranks_entries_are_damaged(warm):
+    damaged = [path for path in warm.cache.glob("v1/variants/*/*") if b'"1 of 2"' in path.read_bytes()]
+    assert damaged
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:-9])
+    assert job(warm) == ["hit", "traced"]
+    assert job(warm) == ["hit", "hit"]
+
+
+@slow
+def test_a_rank_is_killed_while_it_compiles(project):
+    assert project.torchrun(2, JOB, JOB_KILL=1, check=False).returncode != 0
+    assert job(project)[1] == "compiled"
+    assert job(project) == ["hit", "hit"]
+
+
+@slow
+def test_a_restart_at_another_world_size(warm):
+    assert job(warm, ranks=4) == ["compiled"] * 4
+    assert job(warm, ranks=4, new_machine=True) == ["hit"] * 4
+    assert job(warm) == ["hit", "hit"]
+
+
+@slow
+@pytest.mark.parametrize("aot", [1, 0])
+def test_groups_made_in_another_order_never_reach_the_wrong_group(warm, aot):
+    assert job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot) == ["compiled", "compiled"]
+
+
+@slow
+@pytest.mark.parametrize("aot", [1, 0])
+def test_ranks_that_share_torchs_cache_folder_get_their_own_code(project, aot):
+    settings = {"JOB_BACKEND": "inductor", "MAGI_COMPILE_AOT": aot}
+    assert job(project, **settings) == ["compiled"] * 2
+    assert job(project, MAGICACHE_MODE="refresh", **settings) == ["compiled"] * 2
+    assert job(project, new_machine=True, **settings) == ["hit" if aot else "traced"] * 2
+
+
+@slow
+def test_compile_time_collectives_bypass_the_store_and_say_so(warm):
+    for cold in ({}, {"JOB_COLD": 0}):
+        run = warm.torchrun(2, JOB, JOB_TOGETHER=1, **cold)
+        assert [(r["stats"]["hits"], r["stats"]["graph_hits"], r["stats"]["fallbacks"]) for r in run.reports] == [
+            (0, 0, 1)
+        ] * 2
+        assert run.stderr.count("_sync_decision_cross_ranks makes the ranks compile together") == 2

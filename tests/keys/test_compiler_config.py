@@ -1,0 +1,46 @@
+import pytest
+import torch._dynamo
+import torch._inductor.config
+
+from magicache.keys import compiler_config
+
+
+def factors(**options):
+    return compiler_config.variables() | compiler_config.overrides(options)
+
+
+def test_the_fingerprint_is_the_same_before_and_after_the_compiler_is_imported_and_used(project):
+    project.write(
+        "main.py",
+        """
+        import torch
+        from magicache.keys import compiler_config, machine
+        from tests.support.inside import compiler_modules, report
+
+        def factors():
+            return compiler_config.variables() | compiler_config.overrides({}) | machine.backend_flags()
+
+        before, early = factors(), compiler_modules()
+        torch.compile(lambda x: x @ x)(torch.ones(2, 2, requires_grad=True)).sum().backward()
+        report(before=before, after=factors(), early=early)
+        """,
+    )
+    report = project.run("main.py", TORCHINDUCTOR_COORDINATE_DESCENT_TUNING=1).report
+    assert report["early"] == []
+    assert report["before"] == report["after"]
+
+
+def test_a_setting_counts_while_it_differs_from_its_default():
+    before = factors()
+    with torch._inductor.config.patch({"cpp.simdlen": 256, "compile_threads": 7}):
+        assert factors().items() - before.items() == {("torch._inductor.config.cpp.simdlen", "256")}
+    assert factors() == before
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_compile_time_collectives_are_seen_in_settings_options_and_variables(monkeypatch, value):
+    with torch._dynamo.config.patch(enable_compiler_collectives=value):
+        assert bool(compiler_config.collective_switch(factors())) is value
+    assert bool(compiler_config.collective_switch(factors(distributed_max_autotune_gemm=value))) is value
+    monkeypatch.setenv("TORCH_COMPILER_COLLECTIVES", str(int(value)))
+    assert bool(compiler_config.collective_switch(factors())) is value
