@@ -11,6 +11,9 @@ from magicache.report import log, warn_once
 
 Mode = Literal["readwrite", "readonly", "refresh", "off", "eager"]
 
+# The oldest and the newest release of torch under which whole frames are stored.
+TESTED_TORCH = ((2, 11), (2, 16))
+
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 _MIN_KEY_BYTES = 16
@@ -62,6 +65,22 @@ class Settings:
         if settings.remote and settings.mode not in ("off", "eager"):
             _check_remote(settings)
         return settings
+
+
+def variables() -> dict[str, str]:
+    """The name of each variable, and the field of Settings that it sets."""
+    return {name: field_name for name, (field_name, _) in _SETTINGS.items()}
+
+
+def review(environ: Mapping[str, str]) -> dict[str, Any]:
+    """Each variable that is set, with its value or with the ConfigError that it causes."""
+    found = {}
+    for name, text in _given(environ).items():
+        try:
+            found[name] = _read(name, text)
+        except ConfigError as error:
+            found[name] = error
+    return found
 
 
 def _given(environ: Mapping[str, str]) -> dict[str, str]:
@@ -151,7 +170,7 @@ def parse_size(text: str) -> int:
 def parse_duration(text: str) -> float:
     """Seconds in `30`, `1.5s`, `500 ms`, `10min`, `2h` or `7 days`."""
     units = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-    units |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+    units |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400, "w": 604800, "week": 604800}
     match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*([a-z]*)", text.lower())
     if match:
         unit = units.get(match[2]) or units.get(match[2].removesuffix("s"))

@@ -10,7 +10,12 @@ import click
 from magicache.cli import failures
 from magicache.errors import ConfigError, Damaged, MagicacheError
 
-_VERBS = ("ls", "run", "compare")
+_VERBS = (
+    *("ls", "show", "explain", "diff", "stats"),
+    *("verify", "prune", "rm", "clear"),
+    *("export", "import", "push", "pull"),
+    *("run", "compare", "doctor"),
+)
 
 
 class _Verbs(click.Group):

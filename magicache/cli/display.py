@@ -118,3 +118,15 @@ def progress(items: Collection[T], what: str) -> Iterator[T]:
 
             console = Console(stderr=True)
             yield from track(rest, what, total=len(items), completed=done, console=console, transient=True)
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names) if len(names) <= most else f"{', '.join(names[:most])} and {len(names) - most:,} more"
+
+
+def listing(lines: Sequence[str], most: int | None, rest: str = "") -> None:
+    """The first lines, and what shows the `rest`."""
+    for text in lines[:most]:
+        line(text, indent=2, hang=2)
+    if most is not None and len(lines) > most:
+        line(f"and {len(lines) - most:,} more{rest}", indent=2, hang=2)

@@ -1,61 +1,101 @@
 """`magicache ls`: what is cached."""
 
-import json
+import re
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import click
 
-from magicache.cli import display
-from magicache.config import Settings
-from magicache.store.inventory import Entry, Inventory, take_inventory
-from magicache.store.local import Local
+from magicache.cli import contents, display, selection
+from magicache.collector import collector_paused
+from magicache.premises.wording import split_layout
+from magicache.store.inventory import Entry, Inventory
 
 
 @dataclass(frozen=True)
 class _Row:
+    """An entry point, or with --variants one record."""
+
     tag: str
     variants: int
     mode: str
+    placements: list[str]
     size: int
     compile_seconds: float
     last_used: float
 
 
+_ORDERS: dict[str, Callable[[_Row], float | str]] = {
+    "used": lambda row: -row.last_used,
+    "size": lambda row: -row.size,
+    "time": lambda row: -row.compile_seconds,
+    "variants": lambda row: -row.variants,
+    "tag": lambda row: row.tag.lower(),
+}
+
+
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print an array, with sizes in bytes and times in seconds.")
-def ls(as_json: bool) -> None:
-    """List what is cached, most recently used first."""
-    settings = Settings.from_environment()
-    inventory = take_inventory(Local(settings))
-    by_tag = defaultdict(list)
-    for entry in inventory.entries:
-        by_tag[entry.variant.tag].append(entry)
-    rows = [_summarize(tag, entries, inventory) for tag, entries in by_tag.items()]
-    rows.sort(key=lambda row: (-row.last_used, row.tag))
+@selection.names_argument
+@click.option("--variants", "-v", is_flag=True, help="A row for each variant, with its ID and why it was compiled.")
+@click.option("--mode", type=click.Choice(["aot", "jit"], case_sensitive=False), help="Only variants of this mode.")
+@selection.torch_option
+@selection.older_than_option
+@click.option("--sort", type=click.Choice(list(_ORDERS)), default="used", help="By last use, unless given.")
+@click.option("--remote", is_flag=True, help="List MAGICACHE_REMOTE in place of the local store.")
+@display.json_option
+def ls(
+    names: tuple[str, ...],
+    variants: bool,
+    mode: str | None,
+    torch: str | None,
+    older_than: float | None,
+    sort: str,
+    remote: bool,
+    as_json: bool,
+) -> None:
+    """List what is cached, a row for each entry point.
 
+    A TAG may be a pattern, such as 'Llama*'.
+    """
+    with collector_paused():
+        view = selection.open_view(remote=remote)
+        chosen = selection.narrowed(view.named(names), torch=torch, older_than=older_than)
+        chosen = [entry for entry in chosen if mode in (None, entry.variant.kind)]
+        groups = defaultdict(list)
+        for entry in chosen:
+            if entry.is_frame or not variants:
+                groups[entry.variant.public_id if variants else entry.variant.tag].append(entry)
+        rows = [(_summarize(entries, view.inventory), entries[0]) for entries in groups.values()]
+        rows.sort(key=lambda pair: (_ORDERS[sort](pair[0]), pair[0].tag))
+
+    when = "CREATED" if remote else "LAST USED"
     if as_json:
-        click.echo(json.dumps([asdict(row) for row in rows], indent=2))
-    elif rows:
+        display.print_json([_variant_data(row, entry) if variants else vars(row) for row, entry in rows])
+    elif not rows:
+        display.line("Nothing that is cached fits." if view.entries else view.empty_line())
+    elif variants:
+        headings = ("ID", "TAG", "MODE", "SIZE", when, "COMPILED BECAUSE")
+        display.table(headings, [_variant_cells(*pair) for pair in rows], right=["SIZE"], fold=["TAG", headings[-1]])
+    else:
+        has_placements = any(row.placements for row, _ in rows)
         display.table(
-            ("TAG", "VARIANTS", "MODE", "SIZE", "COMPILE TIME", "LAST USED"),
-            [_cells(row) for row in rows],
-            right=("VARIANTS", "SIZE", "COMPILE TIME"),
-            fold=("TAG",),
+            ("TAG", "VARIANTS", "MODE", *["PLACEMENTS"] * has_placements, "SIZE", "COMPILE", when),
+            [_cells(row, has_placements) for row, _ in rows],
+            right=("VARIANTS", "SIZE", "COMPILE"),
+            fold=("TAG", "PLACEMENTS"),
         )
-    elif not inventory.unreadable:
-        click.echo(f"Nothing is cached in {settings.dir} yet. Set MAGICACHE_DIR to look elsewhere.")
-    if inventory.unreadable:
-        click.echo(f"Left out {len(inventory.unreadable)} unusable record(s): {inventory.unreadable[0]}", err=True)
 
 
-def _summarize(tag: str, entries: list[Entry], inventory: Inventory) -> _Row:
-    frames = [entry.variant for entry in entries if entry.variant.kind in ("aot", "jit")]
+def _summarize(entries: list[Entry], inventory: Inventory) -> _Row:
+    frames = [entry.variant for entry in entries if entry.is_frame]
     graphs = [entry.variant for entry in entries if entry.variant.kind == "graph"]
+    layouts = {text for frame in frames for name, text in frame.factors.items() if name.endswith(": placements")}
     return _Row(
-        tag=tag,
+        tag=entries[0].variant.tag,
         variants=len(frames),
-        mode="+".join(sorted({frame.kind.upper() for frame in frames})) or ("JIT" if graphs else "-"),
+        mode="+".join(sorted(set(map(contents.mode_of, frames)))) or ("JIT" if graphs else "-"),
+        placements=sorted({split_layout(layout)[0] for layout in layouts}),
         size=inventory.size(entries),
         # A frame's time includes that of its graphs.
         compile_seconds=sum(variant.compile_seconds for variant in frames or graphs),
@@ -63,12 +103,36 @@ def _summarize(tag: str, entries: list[Entry], inventory: Inventory) -> _Row:
     )
 
 
-def _cells(row: _Row) -> tuple[str, ...]:
+def _cells(row: _Row, has_placements: bool) -> tuple[str, ...]:
     return (
         row.tag,
         str(row.variants),
         row.mode,
+        *[" ".join(map(_abbreviated, row.placements)) or "-"] * has_placements,
         display.size(row.size),
         display.duration(row.compile_seconds),
         display.age(row.last_used),
     )
+
+
+def _abbreviated(placements: str) -> str:
+    """`Replicate(), Shard(0)` is `R,S(0)`."""
+    return re.sub(r"(?<=[RSP])(eplicate\(\)|hard|artial)|(?<=,) ", "", placements)
+
+
+def _variant_cells(row: _Row, entry: Entry) -> tuple[str, ...]:
+    used = display.age(row.last_used)
+    return selection.short_id(entry.variant), row.tag, row.mode, display.size(row.size), used, entry.variant.reason
+
+
+def _variant_data(row: _Row, entry: Entry) -> dict[str, object]:
+    variant = entry.variant
+    return {
+        "id": variant.public_id,
+        **{name: value for name, value in vars(row).items() if name != "variants"},
+        "created": variant.created,
+        "frame": variant.frame,
+        "torch": selection.torch_of(variant),
+        "reason": variant.reason,
+        "fallback": variant.fallback,
+    }

@@ -19,6 +19,7 @@ from magicache.config import Settings
 from magicache.errors import Damaged, MagicacheError
 from magicache.store import eviction, format
 from magicache.store.folder import Folder
+from magicache.store.inventory import Watch, unwatched
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
@@ -27,7 +28,7 @@ _ENTRY = re.compile(rb"(variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-
 _READ_BYTES = 1 << 24
 
 
-def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO) -> None:
+def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO, watch: Watch = unwatched) -> None:
     """Write `variants` of the local store to `file`. Raises Damaged if one is no longer whole."""
     local = Local(settings)
     local.check_trust()
@@ -49,9 +50,13 @@ def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO
     blobs: set[str] = set()
     for name in sorted({format.record_name(variant.key, variant.id) for variant in variants}):
         blobs.update(format.decode_record(name, copy(name), settings.signing_keys).blobs.values())
-    for sha256 in sorted(blobs):
+    for sha256 in watch(sorted(blobs), "Exporting"):
         format.decode_blob(sha256, copy(format.blob_name(sha256)), settings.signing_keys)
     file.write(b"end %s\n" % checksum.hexdigest().encode())
+
+
+def is_bundle(file: BinaryIO) -> bool:
+    return file.read(len(_MAGIC)) == _MAGIC
 
 
 def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
@@ -94,7 +99,7 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
 
 
 def _objects(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
-    if file.read(len(_MAGIC)) != _MAGIC:
+    if not is_bundle(file):
         raise Damaged("this is not a magicache bundle of version 1")
     checksum = xxhash.xxh3_128(_MAGIC)
     while entry := _ENTRY.fullmatch(line := file.readline(128)):

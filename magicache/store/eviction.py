@@ -18,7 +18,7 @@ _FILL_AFTER_SWEEP = 0.9
 _SWEEP_EVERY = 86400.0
 _MAX_USAGE_BYTES = 1 << 16
 # How long a file that no record needs may still belong to a writer at work.
-_GRACE = 3600.0
+GRACE = 3600.0
 _GRACE_WHEN_FULL = 10.0
 
 
@@ -63,13 +63,13 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
 
     full = live + sum(status.st_size for status in loose.values()) > max_size
     for name, status in list(loose.items()):
-        if now - status.st_mtime > (_GRACE_WHEN_FULL if full else _GRACE) and _remove(folder, name, status):
+        if now - status.st_mtime > (_GRACE_WHEN_FULL if full else GRACE) and remove_unchanged(folder, name, status):
             del loose[name]
 
     for record in records[:-1] if full else ():  # the newest was just written, and fits
         if live <= max_size * _FILL_AFTER_SWEEP:
             break
-        if not _remove(folder, record.name, record.status):
+        if not remove_unchanged(folder, record.name, record.status):
             continue
         live -= record.status.st_size
         users.subtract(record.blobs)
@@ -79,10 +79,10 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
             live -= blobs[name].st_size
             touched = blobs[name].st_mtime
             claimed = touched > record.status.st_mtime and now - touched <= _GRACE_WHEN_FULL
-            if claimed or not _remove(folder, name, blobs[name]):
+            if claimed or not remove_unchanged(folder, name, blobs[name]):
                 loose[name] = blobs[name]
 
-    _tidy(folder)
+    tidy(folder)
     kept = live + sum(status.st_size for status in loose.values())
     folder.put("usage", b"swept %d\n%d\n" % (now, kept), sync=False)
     return kept
@@ -97,13 +97,13 @@ def _records(folder: Folder) -> list[_Record]:
                 variant = format.decode_record(name, stored, keys=())  # whoever signed it, it takes room
                 records.append(_Record(name, status, frozenset(map(format.blob_name, variant.blobs.values()))))
         except Damaged:
-            _remove(folder, name, status)
+            remove_unchanged(folder, name, status)
         except OSError:
             records.append(_Record(name, status, frozenset()))
     return records
 
 
-def _remove(folder: Folder, name: str, seen: os.stat_result) -> bool:
+def remove_unchanged(folder: Folder, name: str, seen: os.stat_result) -> bool:
     """Remove the file, unless it was used or written again since it was `seen`."""
     try:
         if os.lstat(folder.path(name)).st_mtime_ns != seen.st_mtime_ns:
@@ -116,7 +116,8 @@ def _remove(folder: Folder, name: str, seen: os.stat_result) -> bool:
     return True
 
 
-def _tidy(folder: Folder) -> None:
+def tidy(folder: Folder) -> None:
+    """Remove pointers to variants that are gone, and folders that are empty."""
     for tag in folder.list("tags", 32):
         for entry in folder.list(f"tags/{tag}", 64):
             if not os.path.exists(folder.path(format.record_name(entry[:32], entry[32:]))):

@@ -22,6 +22,7 @@ from magicache.errors import Damaged
 from magicache.store.records import Kind, Variant
 
 VERSION_FOLDER = "v1"
+MAGIC = b"magicache/1 "
 MAX_RECORD_BYTES = 64 << 20
 MAX_BLOB_BYTES = 2 << 30
 MAX_HEADER_BYTES = 128
@@ -67,6 +68,10 @@ def blob_name(sha256: str) -> str:
     if not is_hex(sha256, 64):
         raise ValueError(f"a blob's digest is 64 hex digits, not {sha256!r}")
     return f"blobs/{sha256[:2]}/{sha256}"
+
+
+def is_object_name(name: str) -> bool:
+    return bool(re.fullmatch(r"variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/([0-9a-f]{2})/\1[0-9a-f]{62}", name))
 
 
 def size_limit(name: str) -> int:

@@ -23,6 +23,7 @@ _EVENTS_KEPT = 1000  # of hits, and of all other kinds: many hits must not push 
 _MESSAGE_CHARACTERS = 4000
 _BUSY_SECONDS = 1.0
 _RAW = diskcache.core.MODE_RAW
+_CORRUPT = (sqlite3.Error, Damaged, ValueError, TypeError, AttributeError, LookupError)
 
 
 class _TextDisk(diskcache.Disk):  # type: ignore[misc]
@@ -63,7 +64,7 @@ class Index:
             self._add(events)
         except (OSError, diskcache.Timeout):
             raise
-        except (sqlite3.Error, Damaged, ValueError, TypeError, AttributeError, LookupError) as error:
+        except _CORRUPT as error:
             if getattr(error, "sqlite_errorname", "").startswith(_NOT_CORRUPT):
                 raise
             report.log.info("the index in %s is corrupt (%s); starting it anew", self.path, error)
@@ -87,18 +88,35 @@ class Index:
 
     def counters(self) -> dict[str, int | float]:
         """The sums of `report.increments`, and misses and fallbacks by cause, as in `miss:shape`."""
-        if not os.path.isdir(self.path):
+        if not self._exists():
             return {}
-        with self._open() as cache:
+        with self._reading() as cache:
             return dict(cache.get("counters", {}))
 
     def events(self) -> list[tuple[float, Event]]:
         """Recent events with their times, oldest first."""
-        if not os.path.isdir(self.path):
+        if not self._exists():
             return []
-        with self._open() as cache:
+        with self._reading() as cache:
             rows = [cache[name] for name in cache if name.startswith("event/")]
-        return [(when, Event(**fields)) for when, _, fields in sorted(rows, key=lambda row: row[:2])]
+            return [(when, Event(**fields)) for when, _, fields in sorted(rows, key=lambda row: row[:2])]
+
+    def zero(self) -> None:
+        """Start the counters anew, and keep the events."""
+        if self._exists():
+            with self._reading() as cache:
+                cache.set("counters", {})
+
+    def _exists(self) -> bool:
+        return os.path.exists(os.path.join(self.path, diskcache.core.DBNAME))
+
+    @contextmanager
+    def _reading(self) -> Iterator[Any]:
+        try:
+            with self._open() as cache:
+                yield cache
+        except (OSError, diskcache.Timeout, *_CORRUPT) as error:
+            raise Damaged(f"the index in {self.path} cannot be read: {error}") from None
 
     def clear(self) -> None:
         for suffix in ("", "-wal", "-shm"):

@@ -1,10 +1,25 @@
-"""Everything in a local store, for the command line. Writes nothing."""
+"""Everything in a store, for the command line. Writes nothing."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
+from magicache.collector import collector_paused
 from magicache.errors import Damaged
 from magicache.store.local import Local
 from magicache.store.records import Variant
+
+T = TypeVar("T")
+
+
+class Watch(Protocol):
+    """Hands on the items of long work, and may show how far it has come."""
+
+    def __call__(self, items: Collection[T], what: str) -> Iterable[T]: ...
+
+
+def unwatched(items: Collection[T], what: str) -> Iterable[T]:
+    return items
 
 
 @dataclass(frozen=True)
@@ -13,28 +28,52 @@ class Entry:
     record_bytes: int
     last_used: float
 
+    @property
+    def is_frame(self) -> bool:
+        return self.variant.kind in ("aot", "jit")
+
 
 @dataclass(frozen=True)
 class Inventory:
     entries: list[Entry]
-    blob_bytes: dict[str, int]  # SHA-256 -> size on disk
+    blob_bytes: dict[str, int]  # SHA-256 -> size as stored
     unreadable: list[str]  # why each record that is left out was
 
-    def size(self, entries: list[Entry]) -> int:
+    def size(self, entries: Collection[Entry]) -> int:
         """The bytes that `entries` need, with each blob counted once."""
         blobs = {sha256 for entry in entries for sha256 in entry.variant.blobs.values()}
         return sum(entry.record_bytes for entry in entries) + sum(self.blob_bytes.get(blob, 0) for blob in blobs)
 
+    def with_graphs(self, chosen: Collection[Entry]) -> list[Entry]:
+        """`chosen`, and the graph records of its frames: a process that traces finds a graph by those."""
+        graphs, known = _graphs_of(chosen), set(map(id, chosen))
+        return [entry for entry in self.entries if id(entry) in known or _graph_in(entry, graphs)]
 
-def take_inventory(local: Local) -> Inventory:
+    def removable(self, chosen: Collection[Entry]) -> list[Entry]:
+        """What goes with `chosen`: the graph records of its frames too, but none that another frame needs."""
+        known = set(map(id, chosen))
+        needed = _graphs_of([entry for entry in self.entries if id(entry) not in known])
+        return [entry for entry in self.with_graphs(chosen) if not _graph_in(entry, needed)]
+
+
+def _graphs_of(entries: Iterable[Entry]) -> set[str]:
+    return {entry.variant.blobs["graph"] for entry in entries if entry.is_frame and "graph" in entry.variant.blobs}
+
+
+def _graph_in(entry: Entry, graphs: set[str]) -> bool:
+    return entry.variant.kind == "graph" and entry.variant.blobs.get("graph") in graphs
+
+
+def take_inventory(local: Local, watch: Watch = unwatched) -> Inventory:
     local.check_trust()
     entries, unreadable = [], []
-    for name, status in local.folder.records():
-        _, key, variant_id = name.split("/")
-        try:
-            if variant := local.record(key, variant_id):
-                entries.append(Entry(variant, status.st_size, status.st_mtime))
-        except (Damaged, OSError) as error:
-            unreadable.append(str(error))
-    blob_bytes = {name.rpartition("/")[2]: status.st_size for name, status in local.folder.blobs()}
+    with collector_paused():
+        for name, status in watch(list(local.folder.records()), "Reading"):
+            _, key, variant_id = name.split("/")
+            try:
+                if variant := local.record(key, variant_id):
+                    entries.append(Entry(variant, status.st_size, status.st_mtime))
+            except (Damaged, OSError) as error:
+                unreadable.append(str(error))
+        blob_bytes = {name.rpartition("/")[2]: status.st_size for name, status in local.folder.blobs()}
     return Inventory(entries, blob_bytes, unreadable)

@@ -1,9 +1,11 @@
 """Counts events, holds them until the index is worth opening, and turns faults into events."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from magicache import report
 from magicache.errors import is_fatal
@@ -19,13 +21,14 @@ class Journal:
         self._writable = writable
         self._buffer: list[tuple[float, Event]] = []
         self._lock = threading.Lock()
+        self._process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
         report.count(event)
         if not self._writable:
             return
         with self._lock:
-            self._buffer.append((time.time(), event))
+            self._buffer.append((time.time(), replace(event, process=self._process)))
             due = event.kind in ("miss", "fallback") or len(self._buffer) >= _MOST_BUFFERED
         if due:
             self.flush()

@@ -72,6 +72,9 @@ class Local:
             raise Damaged(f"{name} cannot be read: {error.strerror}") from None
         if stored is None:
             raise Damaged(f"{name} is missing")
+        return self.decode_blob(sha256, stored)
+
+    def decode_blob(self, sha256: str, stored: bytes) -> bytes:
         return format.decode_blob(sha256, stored, self._keys)
 
     def has_blob(self, sha256: str) -> bool:

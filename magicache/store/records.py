@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import xxhash
+
 Kind = Literal["aot", "jit", "skip", "graph"]
 EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout"]
 
@@ -28,6 +30,11 @@ class Variant:
     compile_seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)  # JSON that the store does not interpret
 
+    @property
+    def public_id(self) -> str:
+        """What people call it, by any unique prefix. `id` is unique only under its key."""
+        return xxhash.xxh3_128_hexdigest(f"{self.key}{self.id}".encode())
+
 
 @dataclass(frozen=True)
 class Event:
@@ -41,3 +48,4 @@ class Event:
     variant: str = ""
     tier: str = ""  # of a hit: `local` or `remote`
     seconds: float = 0.0  # compile time spent, or saved by a hit
+    process: str = field(default="", compare=False)  # set by the journal: the same for all events of one process

@@ -56,7 +56,7 @@ def global_changed(compile):
     return compile(lambda x: x * GAIN)(x())
 
 
-@case(why="environ")
+@case(why="environment variable ACTIVATION: value changed")
 def environment_read_while_tracing(compile):
     with mock.patch.dict(os.environ, ACTIVATION="secret-relu" if CHANGED else "secret-tanh"):
         return compile(lambda x: x.relu() if os.environ.get("ACTIVATION") == "secret-relu" else x.tanh())(x())
@@ -82,7 +82,7 @@ def default_argument_changed(compile):
     return compile(nn.Sequential(Model()))(x())
 
 
-@case(why="cell_contents: 1 → 2")
+@case(why="inner.<closure variable 0>: 1 → 2")
 def closure_changed(compile):
     def make(gain):
         return lambda x: x * gain
@@ -102,7 +102,7 @@ def override_added_between(compile):
     return compile(nn.Sequential(Middle(4, 4)))(x())
 
 
-@case(why="forward")
+@case(why="self[1].forward is now set on the instance")
 def forward_replaced_on_an_instance(compile):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     if CHANGED:
@@ -146,7 +146,7 @@ def builtin_hidden_by_a_global(compile):
         return compile(lambda x: helper.largest(x))(x())
 
 
-@case(why="0: forward hooks 0 → 1")
+@case(why="self[0]: forward hooks 0 → 1")
 def hook_added(compile):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     if CHANGED:
@@ -192,7 +192,7 @@ def branch_on_a_dynamic_size(compile):
     return pick(torch.randn(6 * RUN))
 
 
-@case(why="autocast: ['bfloat16", slack=5e-2)
+@case(why="autocast: bfloat16 on cpu → float16 on cpu", slack=5e-2)
 def autocast_dtype(compile):
     with torch.autocast("cpu", torch.float16 if CHANGED else torch.bfloat16):
         return compile(nn.Linear(4, 4))(x())

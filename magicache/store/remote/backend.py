@@ -25,6 +25,9 @@ class Backend(Protocol):
     def ids(self, key: str) -> list[str]:
         """The ids of the records under `key`."""
 
+    def sizes(self) -> dict[str, int]:
+        """The size of each record and blob, by name. Slow: only the command line asks."""
+
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         """Change a lease only if it is `old`; None is no lease. The engine may drop it after `seconds`."""
 

@@ -97,6 +97,10 @@ class ObjectBackend:
     def ids(self, key: str) -> list[str]:
         return [item["path"].rpartition("/")[2] for item in self._store.list(_path(format.key_folder(key))).collect()]
 
+    def sizes(self) -> dict[str, int]:
+        items = (item for folder in ("variants", "blobs") for item in self._store.list(_path(folder)).collect())
+        return {"/".join(item["path"].split("/")[-3:]): item["size"] for item in items}
+
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         try:
             mode: Any = "create"

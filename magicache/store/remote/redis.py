@@ -27,6 +27,10 @@ if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
 """
+_SIZE = """
+local last = redis.call('LINDEX', KEYS[1], -1)
+return last and (redis.call('LLEN', KEYS[1]) - 1) * ARGV[1] + #last or 0
+"""
 
 
 class RedisBackend:
@@ -83,6 +87,20 @@ class RedisBackend:
 
     def ids(self, key: str) -> list[str]:
         return [field.decode("latin-1") for field in self._client.hkeys(_PREFIX + format.key_folder(key))]
+
+    def sizes(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for folder in self._scan("variants/"):
+            records = self._client.hgetall(_PREFIX + folder)
+            sizes |= {f"{folder}/{field.decode('latin-1')}": len(stored) for field, stored in records.items()}
+        blobs, pipeline = self._scan("blobs/"), self._client.pipeline(transaction=False)
+        for name in blobs:
+            pipeline.eval(_SIZE, 1, _PREFIX + name, _PART_BYTES)
+        return sizes | {name: size for name, size in zip(blobs, pipeline.execute(), strict=True) if size}
+
+    def _scan(self, folder: str) -> list[str]:
+        names = self._client.scan_iter(match=f"{_PREFIX}{folder}*", count=1000)
+        return sorted({name.decode("latin-1").removeprefix(_PREFIX) for name in names})
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         return bool(self._client.eval(_SWAP, 1, _PREFIX + name, old or b"", new or b"", max(1, int(seconds * 1000))))

@@ -38,6 +38,9 @@ class FolderBackend:
     def ids(self, key: str) -> list[str]:
         return self._folder.list(format.key_folder(key), 32)
 
+    def sizes(self) -> dict[str, int]:
+        return {name: status.st_size for name, status in (*self._folder.records(), *self._folder.blobs())}
+
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         # A link is made atomically on NFS too, and fails if the name is taken. Linking the new content to a
         # name made from the old admits one of those who saw `old`; a rename then ends its turn.

@@ -15,7 +15,7 @@ from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.lease import Lease
 from magicache.store.remote.link import Link, Unavailable
 
-_COMPRESS_FROM = 1 << 10
+COMPRESS_FROM = 1 << 10
 _SIDE_BY_SIDE = 8
 _LOADS_AT_ONCE = 8
 _BLOBS_TO_JUDGE = 2  # so many are read of every candidate, to see whether its premises hold
@@ -140,10 +140,10 @@ class Remote:
                 failed = False
 
         for sha256, data in contents.items():
-            encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=_COMPRESS_FROM)
+            encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=COMPRESS_FROM)
             self._link.later(partial(put, format.blob_name(sha256), encode), len(data), otherwise=fail)
         self._link.later(partial(put, format.record_name(variant.key, variant.id), lambda: record), len(record))
-        self._link.later(lambda backend, progress: None if failed else _bound_key(variant.key, backend, progress))
+        self._link.later(lambda backend, progress: None if failed else bound_key(variant.key, backend, progress))
         return True
 
     def lease(self, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
@@ -189,7 +189,8 @@ def _is_record_of(variant: Variant, stored: bytes) -> bool:
     return _created(format.record_name(variant.key, variant.id), stored) == variant.created
 
 
-def _bound_key(key: str, backend: Backend, progress: Progress) -> None:
+def bound_key(key: str, backend: Backend, progress: Progress) -> None:
+    """Delete the oldest variants of a key that has too many."""
     names = [format.record_name(key, entry) for entry in backend.ids(key) if format.is_hex(entry, 32)]
     if len(names) > format.MAX_VARIANTS_PER_KEY:
         names.sort(key=lambda name: _created(name, _get(name, backend, progress)))

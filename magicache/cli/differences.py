@@ -1,0 +1,62 @@
+"""Everything that separates two stored variants, in the sentences of the log."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from magicache.cli import contents
+from magicache.cli.contents import Premises
+from magicache.premises import sentences
+from magicache.store.local import Local
+from magicache.store.records import Variant
+
+
+@dataclass(frozen=True)
+class Differences:
+    factors: list[str]
+    premises: list[str]  # of which both have one, with another value
+    only_before: list[str]
+    only_now: list[str]
+
+    @property
+    def changes(self) -> list[str]:
+        return list(dict.fromkeys(self.factors + self.premises))
+
+
+def between(local: Local, before: Variant, now: Variant) -> Differences:
+    places = before.details.get("places", {}) | now.details.get("places", {})
+    factors = [
+        sentences.factor_change(name, before.factors, now.factors, places.get(now.frame, ""))
+        for name in sentences.changed_factors(before.factors, now.factors)
+    ]
+    old, new = contents.premises_of(local, before), contents.premises_of(local, now)
+    old_rows, new_rows = _by_subject(old), _by_subject(new)
+    changed = sentences.state_changes(old.state, new.state) if old.state and new.state else []
+    changed += [
+        sentences.premise_change(old, premise, new_rows[subject][3], places)
+        for subject, premise in old_rows.items()
+        if subject in new_rows and premise[3] != new_rows[subject][3]
+    ]
+    return Differences(
+        factors,
+        [sentence for sentence in dict.fromkeys(changed) if sentence not in factors],
+        list(_only_in(old, old_rows, new, new_rows)),
+        list(_only_in(new, new_rows, old, old_rows)),
+    )
+
+
+def _by_subject(table: Premises) -> dict[tuple[str, ...], list[Any]]:
+    """The arguments of some kinds say how to look, and not what at."""
+    rows: dict[tuple[str, ...], list[Any]] = {}
+    for premise in table.premises:
+        source, kind, argument, _ = premise
+        rows[table.expression(source), kind, "" if kind in ("tensor", "patches") else repr(argument)] = premise
+    return rows
+
+
+def _only_in(table: Premises, rows: dict[Any, list[Any]], other: Premises, others: dict[Any, Any]) -> Iterator[str]:
+    for subject, premise in rows.items():
+        if subject not in others:
+            yield ": ".join(contents.statement(table, premise))
+    for name, first in sorted(set(table.aliases()) - set(other.aliases())):
+        yield f"{name}: the same object as {first}"

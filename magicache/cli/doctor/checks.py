@@ -1,0 +1,154 @@
+"""What must work for the cache to. Each check gives a status, `ok`, `warn` or `fail`, and a sentence."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import unquote
+
+from magicache.cli import display
+from magicache.config import TESTED_TORCH, Settings
+from magicache.errors import MagicacheError
+from magicache.store import locks, mounts
+from magicache.store.folder import Folder
+from magicache.store.local import Local
+
+T = TypeVar("T")
+Result = tuple[str, str]
+_REMOTE_PATIENCE = 5  # times MAGICACHE_REMOTE_TIMEOUT
+
+
+def _torch(settings: Settings) -> Result:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "warn", "not installed for this Python, so only the command line works here"
+    oldest, newest = TESTED_TORCH
+    about = f"{version} on Python {platform.python_version()}"
+    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
+        return "ok", f"{about} is supported"
+    tested = " to ".join(f"{major}.{minor}" for major, minor in TESTED_TORCH)
+    return "warn", f"{about} is not among the tested releases, {tested}, so frames are traced at each start (JIT)"
+
+
+def _compiler(settings: Settings) -> Result:
+    name = os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
+    if found := shutil.which(name):
+        return "ok", found
+    return "warn", f"{name} was not found: hits need none, but Inductor does to compile for the CPU"
+
+
+def _file_system(settings: Settings) -> Result:
+    free = shutil.disk_usage(_existing(settings.dir)).free
+    about = f"{mounts.file_system(settings.dir) or 'of unknown type'}, {display.size(free)} free"
+    if mounts.is_network(settings.dir):
+        return "warn", f"{about}; every hit reads the network, so prefer a local folder with this one as the remote"
+    if mounts.file_system(settings.dir) in ("tmpfs", "ramfs"):
+        return "warn", f"{about}; it lies in memory, and is lost when the machine or container stops"
+    if free < min(settings.max_size, 10**9):
+        return "warn", f"{about}; what does not fit is not stored"
+    return "ok", about
+
+
+def _permissions(settings: Settings) -> Result:
+    local = Local(settings)
+    local.check_trust()
+    existing = _existing(local.folder.top)
+    if not os.path.isdir(existing):
+        return "fail", f"{existing} is not a folder; set MAGICACHE_DIR to one"
+    if not os.access(existing, os.R_OK | os.X_OK):
+        return "fail", f"you may not read {existing}"
+    trust = "entries are signed" if settings.signing_keys else "nobody else can write there"
+    trust = "all who can write there are trusted" if settings.trust and not settings.signing_keys else trust
+    if settings.mode == "readonly":
+        return "ok", f"readable; {trust}"
+    if not os.access(existing, os.W_OK):
+        return "warn", f"you may not write {existing}, so nothing new is stored; MAGICACHE_MODE=readonly does not try"
+    return "ok", f"writable; {trust}" if os.path.isdir(settings.dir) else "the folder will be made by the first compile"
+
+
+def _locking(settings: Settings) -> Result:
+    """Take a lock on the store's file system, and see that a second taker has to wait."""
+    existing = _existing(settings.dir)
+    if settings.mode == "readonly" or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
+        return "ok", "not needed, as nothing is written"
+    with tempfile.TemporaryDirectory(prefix=".magicache-doctor-", dir=existing) as scratch:
+        folder, key = Folder(scratch, shared=False), "0" * 32
+        try:
+            release = locks.acquire(folder, key, "doctor", 1)
+        except OSError as error:
+            return "warn", f"locks fail ({error}), so processes that start together each compile"
+        excludes = _within(5, lambda: _is_excluded(folder, key))
+        release()
+    if excludes:
+        return "ok", f"{'lease files' if mounts.is_network(existing) else 'flock'}: one process compiles, others wait"
+    return "warn", "a lock does not keep others out, so processes that start together each compile"
+
+
+def _is_excluded(folder: Folder, key: str) -> bool:
+    try:
+        locks.acquire(folder, key, "doctor", 0)()
+    except TimeoutError:
+        return True
+    return False
+
+
+def _remote(settings: Settings) -> Result:
+    if not settings.remote:
+        return "ok", "none is set"
+    from magicache.store.remote.direct import DirectRemote
+
+    remote = DirectRemote(settings)
+
+    def probe() -> Result:
+        if settings.remote.startswith("file://") and not os.path.isdir(unquote(settings.remote[len("file://") :])):
+            return "warn", f"{remote.name} does not exist yet; is its volume mounted?"
+        began = time.monotonic()
+        try:
+            remote.probe(writing=False)
+        except MagicacheError as error:
+            return "fail", str(error)
+        seconds = time.monotonic() - began
+        about = f"{remote.name} answers in {seconds * 1000:.0f} ms"
+        if writing := "readonly" not in (settings.mode, settings.remote_mode):
+            try:
+                remote.probe(writing=True)
+            except MagicacheError as error:
+                return "warn", f"{about}, but takes no writes ({error}); MAGICACHE_REMOTE_MODE=readonly does not try"
+        if seconds > settings.remote_timeout / 2:
+            return "warn", f"{about}, which soon spends MAGICACHE_REMOTE_TIMEOUT; raise it"
+        return "ok", about + (", and takes writes and leases" if writing else "")
+
+    patience = _REMOTE_PATIENCE * settings.remote_timeout
+    return _within(patience, probe) or ("fail", f"{remote.name} gave no answer in {patience:g} s")
+
+
+def _within(seconds: float, action: Callable[[], T]) -> T | None:
+    """In a thread of its own, which is left behind if it hangs."""
+    results: list[T] = []
+    thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return results[0] if results else None
+
+
+def _existing(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+CHECKS: dict[str, Callable[[Settings], Result]] = {
+    "torch": _torch,
+    "C++ compiler": _compiler,
+    "file system": _file_system,
+    "permissions": _permissions,
+    "locking": _locking,
+    "remote": _remote,
+}

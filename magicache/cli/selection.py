@@ -1,0 +1,154 @@
+"""Open the store, and find the variants that a person means by an ID, a tag or a filter."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import click
+
+from magicache.cli import display, failures
+from magicache.config import Settings, parse_duration, parse_size
+from magicache.store.inventory import Entry, Inventory, take_inventory
+from magicache.store.local import Local
+from magicache.store.records import Variant
+
+
+@dataclass(frozen=True)
+class View:
+    settings: Settings
+    local: Local
+    inventory: Inventory
+    where: str  # the folder, or the remote
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.inventory.entries
+
+    def empty_line(self) -> str:
+        hint = " Set MAGICACHE_DIR to look elsewhere." if self.where == self.settings.dir else ""
+        return f"Nothing is cached in {self.where} yet.{hint}"
+
+    def require_entries(self) -> None:
+        if not self.entries:
+            raise failures.Failure(self.empty_line(), failures.NOT_FOUND)
+
+    def named(self, names: Sequence[str]) -> list[Entry]:
+        """All that any of `names` stands for; everything if there is none."""
+        found = {id(entry): entry for name in names for entry in self._named(name)}
+        return list(found.values()) if names else self.entries
+
+    def one(self, name: str) -> Entry:
+        """A tag stands for its latest frame."""
+        return max(self._named(name), key=lambda entry: (entry.is_frame, entry.variant.created))
+
+    def _named(self, name: str) -> list[Entry]:
+        """A tag, else a prefix of one ID, else a pattern of tags."""
+        self.require_entries()
+        if found := [entry for entry in self.entries if entry.variant.tag == name]:
+            return found
+        if re.fullmatch(r"[0-9a-f]+", prefix := name.lower()):
+            found = [entry for entry in self.entries if entry.variant.public_id.startswith(prefix)]
+            found = found or [entry for entry in self.entries if entry.variant.id.startswith(prefix)]
+            if len(found) > 1:
+                some = ", ".join(f"{entry.variant.public_id[:12]} ({entry.variant.tag})" for entry in found[:3])
+                raise failures.Failure(f"{name} fits {len(found)} variants, such as {some}", failures.NOT_FOUND)
+        found = found or [entry for entry in self.entries if fnmatchcase(entry.variant.tag, name)]
+        if not found:
+            raise failures.Failure(
+                f"no tag or ID in {self.where} fits {name!r}; {self._hint(name)}", failures.NOT_FOUND
+            )
+        return found
+
+    def _hint(self, name: str) -> str:
+        import difflib
+
+        tags = sorted({entry.variant.tag for entry in self.entries})
+        close = [tag for tag in tags if name and name.lower() in tag.lower()] or difflib.get_close_matches(
+            name, tags, 1
+        )
+        return f"did you mean {close[0]}?" if close else "`magicache ls --variants` lists them"
+
+
+def open_view(*, remote: bool = False, changing: bool = False) -> View:
+    settings = Settings.from_environment()
+    if changing:
+        require_writable(settings)
+    local = Local(settings)
+    if remote:
+        from magicache.store.remote.direct import DirectRemote
+
+        tier = DirectRemote(settings)
+        view = View(settings, local, tier.inventory(display.progress), tier.name)
+    else:
+        view = View(settings, local, take_inventory(local, display.progress), settings.dir)
+    if unreadable := view.inventory.unreadable:
+        hint = "" if remote else "; see `magicache verify`"
+        message = f"Left out {display.count(len(unreadable), 'unusable record')}: {unreadable[0]}{hint}"
+        click.echo(display.plain(message), err=True)
+    return view
+
+
+def require_writable(settings: Settings) -> None:
+    if settings.mode == "readonly":
+        raise failures.Failure("nothing is changed while MAGICACHE_MODE is readonly", failures.USAGE)
+
+
+def short_id(variant: Variant) -> str:
+    return variant.public_id[:8]
+
+
+def torch_of(variant: Variant) -> str:
+    return variant.factors.get("torch", "").partition(" ")[0]
+
+
+def narrowed(entries: Iterable[Entry], *, torch: str | None = None, older_than: float | None = None) -> list[Entry]:
+    """`2.13` fits torch 2.13.0+cpu, and `2.1` does not."""
+    if torch is not None:
+        patterns = (torch, f"{torch}[!0-9]*")
+        entries = (e for e in entries if (v := torch_of(e.variant)) and any(fnmatchcase(v, p) for p in patterns))
+    if older_than is not None:
+        entries = (entry for entry in entries if time.time() - entry.last_used > older_than)
+    return list(entries)
+
+
+def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
+    def callback(ctx: click.Context, option: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text.strip())
+        except ValueError as accepted:
+            raise click.BadParameter(f"expected {accepted}") from None
+
+    return callback
+
+
+def _parse_age(text: str) -> float:
+    # A bare 30 or 3m is more likely meant as days or months than as seconds or minutes.
+    try:
+        if re.fullmatch(r"[\d.]+\s*m?", text, re.IGNORECASE):
+            raise ValueError
+        return parse_duration(text)
+    except ValueError:
+        raise ValueError("a time with a unit, such as 30d, 2 weeks, 12h or 90min") from None
+
+
+def _parse_limit(text: str) -> int:
+    if re.fullmatch(r"[\d.]+", text):  # a bare 5 is hardly meant as bytes
+        raise ValueError("a size with a unit, such as 5GB or 500 MiB")
+    return parse_size(text)
+
+
+names_argument = click.argument("names", nargs=-1, metavar="[TAG or ID]...")
+torch_option = click.option("--torch", metavar="VERSION", help="Only what this torch compiled, such as 2.13.")
+older_than_option = click.option(
+    "--older-than",
+    metavar="TIME",
+    callback=_parsed_by(_parse_age),
+    help="Only what is unused for so long, such as 30d.",
+)
+max_size_option = click.option(
+    "--max-size", metavar="SIZE", callback=_parsed_by(_parse_limit), help="Remove only until the store fits this."
+)
+dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would happen, and change nothing.")

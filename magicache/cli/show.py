@@ -1,0 +1,142 @@
+"""`magicache show`: what one variant is made of."""
+
+from collections import defaultdict
+from typing import Any
+
+import click
+
+from magicache.cli import contents, display, selection
+from magicache.premises import sentences, wording
+from magicache.store.inventory import Entry
+
+_PATHS = {
+    "direct": "directly, with no compiler imported",
+    "torch": "through torch's own loader",
+    "fx": "as an FX graph",
+    "buckets": "in pieces, one for each DDP bucket",
+}
+_NAMES_SHOWN = 4
+
+
+@click.command()
+@click.argument("name", metavar="ID or TAG")
+@click.option("--premises", is_flag=True, help="List all that must hold for it to be loaded.")
+@click.option("--graph", is_flag=True, help="Print forward and backward, with collectives and annotations.")
+@display.json_option
+def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
+    """Show a variant: inputs, placements, key and kernels.
+
+    A TAG stands for its latest variant.
+    """
+    view = selection.open_view()
+    entry = view.one(name)
+    data = _overview(view, entry)
+    if premises:
+        data["premises"] = _premises(contents.premises_of(view.local, entry.variant))
+    if graph:
+        data["graphs"] = contents.graphs_of(view.local, entry.variant)
+    if as_json:
+        return display.print_json(data)
+    _print_head(data)
+    if premises:
+        display.heading(f"Premises ({len(data['premises']):,})")
+        for premise in data["premises"]:
+            display.line(wording.with_short_digests(f"{premise['name']}: {premise['value']}"), indent=2, hang=4)
+    if graph:
+        _print_graphs(data["graphs"])
+    if not (premises or graph):
+        _print_parts(data)
+
+
+def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
+    variant = entry.variant
+    kernels = {role: sha256 for role, sha256 in variant.blobs.items() if role.startswith("kernel-")}
+    layouts = contents.layouts_of(variant)
+    return {
+        "id": variant.public_id,
+        "key": variant.key,
+        "tag": variant.tag,
+        "frame": variant.frame,
+        "mode": contents.mode_of(variant),
+        "created": variant.created,
+        "last_used": entry.last_used,
+        "compile_seconds": variant.compile_seconds,
+        "size": view.inventory.size([entry]),
+        "reason": variant.reason,
+        "fallback": variant.fallback,
+        "loads": variant.details.get("paths", []),
+        "inputs": variant.details.get("inputs", []),
+        "placements": {name: {"placements": layout[0], "mesh": layout[1]} for name, layout in layouts.items()},
+        "sources": variant.details.get("places", {}),
+        "kernels": [{"sha256": sha, "size": view.inventory.blob_bytes.get(sha)} for sha in kernels.values()],
+        "factors": contents.plain_factors(variant),
+    }
+
+
+def _premises(table: contents.Premises) -> list[dict[str, str]]:
+    rows = [("state", name, sentences.state_value(name, value)) for name, value in table.state.items()]
+    rows += [(premise[1], *contents.statement(table, premise)) for premise in table.premises]
+    rows += [("same", name, f"the same object as {first}") for name, first in table.aliases()]
+    return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
+
+
+def _print_head(data: dict[str, Any]) -> None:
+    display.line(f"{data['id'][:8]}  {data['tag']}  {data['mode']}", bold=True)
+    display.fields(
+        [
+            ("frame", wording.short_name(data["frame"])),
+            ("compiled", f"{display.age(data['created'])}, in {display.duration(data['compile_seconds'])}"),
+            ("because", data["reason"]),
+            ("JIT because", data["fallback"]),
+            ("last used", display.age(data["last_used"])),
+            ("size", display.size(data["size"])),
+            ("graph loads", "; ".join(_PATHS.get(path, path) for path in data["loads"])),
+        ]
+    )
+
+
+def _print_parts(data: dict[str, Any]) -> None:
+    if data["inputs"]:
+        display.heading("Inputs")
+        display.fields((tensor["name"], contents.signature(tensor)) for tensor in data["inputs"])
+    meshes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, layout in data["placements"].items():
+        meshes[layout["mesh"]][layout["placements"]].append(name)
+    for mesh, groups in meshes.items():
+        display.heading(f"Placements on {mesh}" if mesh else "Placements")
+        display.fields((placements, display.some(names, _NAMES_SHOWN)) for placements, names in groups.items())
+    if data["sources"]:
+        display.heading("Sources")
+        display.fields((place, wording.short_name(function)) for function, place in data["sources"].items())
+    if data["kernels"]:
+        display.heading(f"Kernels ({len(data['kernels'])})")
+        sizes = ((kernel["sha256"][:12], kernel["size"]) for kernel in data["kernels"])
+        display.fields((name, "missing" if size is None else display.size(size)) for name, size in sizes)
+    if data["factors"]:
+        display.heading(f"Key {data['key'][:8]}")
+        display.fields((name, wording.with_short_digests(text)) for name, text in data["factors"].items())
+
+
+def _print_graphs(graphs: dict[str, Any]) -> None:
+    if not graphs:
+        display.heading("No graph is stored with this variant.")
+    for direction, graph in graphs.items():
+        display.heading(f"{direction.capitalize()} ({display.count(len(graph['nodes']), 'node')})")
+        labels: dict[str, str] = {}
+        for node in graph["nodes"]:
+            if labels != (labels := node.get("annotations", {})):
+                display.line(f"# {_labels(labels) or 'no annotation'}", indent=2, bold=True)
+            display.line(node["code"], indent=2, hang=4)
+        if graph["collectives"]:
+            display.heading(f"Collectives in {direction} ({len(graph['collectives'])})")
+            headings = ("NODE", "OP", "GROUP", "RANKS", "ANNOTATIONS")
+            display.table(headings, list(map(_collective, graph["collectives"])), fold=headings)
+
+
+def _collective(row: dict[str, Any]) -> tuple[str, ...]:
+    operator = row["op"].removesuffix(".default").rpartition(".")[2]
+    return row["node"], operator, str(row["group"]), str(row["ranks"] or "-"), _labels(row["annotations"]) or "-"
+
+
+def _labels(labels: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in labels.items())

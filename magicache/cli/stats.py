@@ -1,0 +1,112 @@
+"""`magicache stats`: what the cache has done, over all processes that use the store."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from magicache.cli import display, selection
+from magicache.config import Settings
+from magicache.errors import Damaged
+from magicache.store.index import Index
+from magicache.store.local import Local
+
+# field -> the metric's name, its label if the field is a table, and its help
+_METRICS = {
+    "hits_by_tier": ("loads_total", "tier", "Frames and graphs that were loaded."),
+    "hits": ("frame_hits_total", "", "Whole frames that were loaded."),
+    "graph_hits": ("graph_hits_total", "", "Graphs that were loaded for a traced frame."),
+    "misses_by_cause": ("misses_total", "cause", "Frames that were not found."),
+    "graph_misses": ("graph_misses_total", "", "Graphs that were compiled."),
+    "fallbacks": ("fallbacks_total", "", "Frames that could not be stored whole."),
+    "errors": ("errors_total", "", "Cache faults."),
+    "timeouts": ("timeouts_total", "", "Waits for a lock or the remote that were given up."),
+    "remote_errors": ("remote_errors_total", "", "Faults and timeouts of the remote."),
+    "saved_seconds": ("saved_seconds_total", "", "Compile time that hits saved."),
+    "compile_seconds": ("compile_seconds_total", "", "Time spent compiling."),
+    "size": ("size_bytes", "", "Size of the local store."),
+    "max_size": ("max_size_bytes", "", "Size limit of the local store."),
+}
+
+
+@click.command()
+@click.option("--zero", is_flag=True, help="Print the counts, then start them anew.")
+@click.option(
+    "--format", "form", type=click.Choice(["text", "json", "prometheus"]), default="text", help="Of the output."
+)
+@display.json_option
+def stats(zero: bool, form: str, as_json: bool) -> None:
+    """Count hits, misses by cause, and the time saved."""
+    settings = Settings.from_environment()
+    if zero:
+        selection.require_writable(settings)
+    local = Local(settings)
+    local.check_trust()
+    index = Index(local.folder)
+    try:
+        counters = Counter(index.counters())
+        if zero:
+            index.zero()
+    except Damaged as error:
+        click.echo(display.plain(f"No counts: {error}"), err=True)
+        counters = Counter()
+        if zero:
+            index.clear()
+    data = _figures(counters)
+    files = (*local.folder.records(), *local.folder.blobs())
+    data |= {"size": sum(status.st_size for _, status in files), "max_size": settings.max_size, "dir": settings.dir}
+    if as_json or form == "json":
+        display.print_json(data)
+    elif form == "prometheus":
+        click.echo("\n".join(_prometheus(data)))
+    else:
+        _print(data)
+    if zero:
+        click.echo("The counts are now zero.", err=True)
+
+
+def _figures(counters: Counter[str]) -> dict[str, Any]:
+    counts = ("hits", "graph_hits", "misses", "graph_misses", "fallbacks", "errors", "timeouts", "remote_errors")
+    causes = {name.removeprefix("miss:"): n for name, n in counters.most_common() if name.startswith("miss:")}
+    if unknown := counters["misses"] - sum(causes.values()):
+        causes["other"] = unknown
+    remote = counters["remote_hits"]
+    return {name: counters[name] for name in (*counts, "saved_seconds", "compile_seconds")} | {
+        "hits_by_tier": {"local": counters["hits"] + counters["graph_hits"] - remote, "remote": remote},
+        "misses_by_cause": causes,
+    }
+
+
+def _print(data: dict[str, Any]) -> None:
+    rows: list[tuple[str, int]] = [
+        ("Hits", data["hits"] + data["graph_hits"]),
+        *((f"  {tier}", count) for tier, count in data["hits_by_tier"].items()),
+        ("  of a graph only (JIT)", data["graph_hits"]),
+        ("Misses", data["misses"]),
+        *((f"  {cause}", count) for cause, count in data["misses_by_cause"].items()),
+        ("Fallbacks", data["fallbacks"]),
+        ("Errors", data["errors"]),
+        ("Timeouts", data["timeouts"]),
+    ]
+    display.fields(
+        [
+            *((name, f"{count:,}") for name, count in rows),
+            ("Compile time saved", display.duration(data["saved_seconds"])),
+            ("Compile time spent", display.duration(data["compile_seconds"])),
+            ("Size", f"{display.size(data['size'])} of {display.size(data['max_size'])}"),
+            ("Store", data["dir"]),
+        ],
+        indent=0,
+    )
+
+
+def _prometheus(data: dict[str, Any]) -> Iterator[str]:
+    for field, (name, label, about) in _METRICS.items():
+        yield f"# HELP magicache_{name} {about}"
+        yield f"# TYPE magicache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
+        if not label:
+            yield f"magicache_{name} {data[field]}"
+        for value, count in data[field].items() if label else ():
+            escaped = display.plain(value).replace("\\", "\\\\").replace('"', '\\"')
+            yield f'magicache_{name}{{{label}="{escaped}"}} {count}'

@@ -1,0 +1,68 @@
+"""Dynamo's expressions and our fingerprints, spelt as a user would. Imports no torch."""
+
+import re
+
+_DIGEST = re.compile(r" ?#[0-9a-f]{32}")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"L\['_magicache_target'\]\.__self__", "self"),
+        (r"L\['_magicache_target'\]", "the compiled function"),
+        (r"L\['_magicache_self'\]", "self"),
+        (r"L\['(\w+)'\]", r"\1"),
+        (r"^G\['(\w+)'\]$", r"global \1"),
+        (r"[GB]\['(\w+)'\]", r"\1"),
+        (r"module\('([\w.]+)'\)", r"\1"),
+        (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
+        (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']+)'\]", r".\1"),
+        (r"^(?:[\w.]+\.)?environ(?:\._data)?\[b?'([^']+)'\]$", r"environment variable \1"),
+        (r"\.__closure__\[(\d+)\]\.cell_contents", r".<closure variable \1>"),
+        (r"\.__defaults__\[(\d+)\]", r".<default argument \1>"),
+        (r"\.__kwdefaults__\['(\w+)'\]", r".<default of \1>"),
+        (r"list\(dict\.keys\(([^()]+)\)\)", r"list(\1)"),
+        (r"\.(size|stride)\(\)\[", r".\1["),
+        (r"^type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.(?!__)", r"\1."),  # a class attribute, read through the object
+        (r"^type\((.*)\)$", r"\1's type"),
+        (r"^self\.(\d+)\b", r"self[\1]"),
+        (r"^self\.", ""),
+    )
+]
+
+
+def readable(expression: str) -> str:
+    """`L['self']._modules['norm']._parameters['weight']` is `norm.weight`."""
+    for pattern, replacement in _REWRITES:
+        expression = pattern.sub(replacement, expression)
+    return expression
+
+
+def short_name(qualified: str) -> str:
+    return qualified.replace("<locals>.", "").removeprefix("__main__.")
+
+
+def without_digests(value: object) -> str:
+    return _DIGEST.sub("", str(value))
+
+
+def with_short_digests(value: object) -> str:
+    return re.sub(r"(#[0-9a-f]{8})[0-9a-f]{24}", r"\1", str(value))
+
+
+def arrow(before: object, now: object) -> str:
+    """`2 → 3`. Of a value that is stored as a fingerprint only, it can say no more than that it changed."""
+    old, new = (without_digests(value).replace("<locals>.", "") or "set" for value in (before, now))
+    return f"{old} → {new}" if old != new else "changed" if old == "set" else f"{old} changed"
+
+
+def extent(size: int | None) -> str:
+    return "dynamic" if size is None else str(size)
+
+
+def dims(sizes: list[int | None]) -> str:
+    return f"[{', '.join(map(extent, sizes))}]"
+
+
+def split_layout(layout: str) -> tuple[str, str]:
+    """The placements of a tensor, and its mesh."""
+    placements, _, mesh = layout.partition(" on ")
+    return placements.replace("(dim=", "("), mesh

@@ -1,0 +1,87 @@
+"""The remote as the command line uses it: with no time budget, and with errors that reach the user."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+from magicache.config import Settings
+from magicache.errors import ConfigError, Damaged, MagicacheError
+from magicache.store import format
+from magicache.store.inventory import Entry, Inventory, Watch, unwatched
+from magicache.store.records import Variant
+from magicache.store.remote import redact
+from magicache.store.remote.backend import connect, ignore_progress
+from magicache.store.remote.tier import COMPRESS_FROM, bound_key
+
+_SIDE_BY_SIDE = 8
+
+
+class DirectRemote:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.remote:
+            raise ConfigError("there is no remote: set MAGICACHE_REMOTE")
+        self.name = redact.public_url(settings.remote)
+        self._url, self._keys = settings.remote, settings.signing_keys
+        with self._errors_told():
+            # To a folder, `readonly` means only that a read does not count as a use.
+            self._backend = connect(replace(settings, remote_mode="readonly"))
+
+    @contextmanager
+    def _errors_told(self) -> Iterator[None]:
+        try:
+            yield
+        except (Damaged, ConfigError):
+            raise
+        except Exception as error:
+            raise MagicacheError(f"the remote {self.name} failed: {redact.describe(error, self._url)}") from None
+
+    def inventory(self, watch: Watch = unwatched) -> Inventory:
+        """A remote does not know when a variant was used, so its entries have the time it was compiled."""
+        with self._errors_told():
+            sizes = {name: size for name, size in self._backend.sizes().items() if format.is_object_name(name)}
+        names = [name for name in sizes if name.startswith("variants/")]
+        entries, unreadable = [], []
+        pool = ThreadPoolExecutor(_SIDE_BY_SIDE)
+        try:
+            for name, read in watch([(name, pool.submit(self._get, name)) for name in names], "Listing the remote"):
+                try:
+                    if (stored := read.result()) is not None:
+                        variant = format.decode_record(name, stored, self._keys)
+                        entries.append(Entry(variant, len(stored), variant.created))
+                except Damaged as error:
+                    unreadable.append(str(error))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        blobs = {name.rpartition("/")[2]: size for name, size in sizes.items() if name.startswith("blobs/")}
+        return Inventory(entries, blobs, unreadable)
+
+    def blob(self, sha256: str) -> bytes:
+        stored = self._get(format.blob_name(sha256))
+        if stored is None:
+            raise Damaged(f"{format.blob_name(sha256)} is missing in {self.name}")
+        return format.decode_blob(sha256, stored, self._keys)
+
+    def write(self, variant: Variant, blobs: dict[str, Callable[[], bytes]]) -> None:
+        """Upload these blobs, one in memory at a time, and then the record."""
+        for sha256, read in blobs.items():
+            stored = format.encode_blob(sha256, read(), self._keys, compress_from=COMPRESS_FROM)
+            with self._errors_told():
+                self._backend.put(format.blob_name(sha256), stored)
+        with self._errors_told():
+            self._backend.put(format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys))
+            bound_key(variant.key, self._backend, ignore_progress)
+
+    def probe(self, *, writing: bool) -> None:
+        """Ask for a key, and with `writing` take and release a lease that nobody else wants."""
+        key = os.urandom(16).hex()
+        with self._errors_told():
+            self._backend.ids(key)
+            for old, new in ((None, b"probe"), (b"probe", None)) if writing else ():
+                if not self._backend.swap(f"leases/{key}", old, new, 60):
+                    raise OSError("it refused a conditional write, which leases need")
+
+    def _get(self, name: str) -> bytes | None:
+        with self._errors_told():
+            return self._backend.get(name, ignore_progress)
