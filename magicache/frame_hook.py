@@ -7,7 +7,6 @@ Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -44,8 +43,7 @@ def shield(code: CodeType) -> None:
     _hook.set_code_exec_strategy(code, strategy(_SKIP, _SKIP))
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     frame_exec_strategy: Any
     guarded_code: Any = None
     apply_to_code: bool = True
@@ -64,14 +62,21 @@ def skip_of(answer: Any) -> list[int] | None:
     return [_SKIP, int(chosen.recursive_action)] if is_final else None
 
 
-def run_instead(frame: Any, code: CodeType, recheck: Recheck) -> Answer:
-    """Run `code` in place of this frame, and of later ones for which `recheck` holds."""
+def run_instead(frame: Any, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
+    """Run `code` in place of this frame, and of later ones for which `recheck` holds.
+
+    `dynamos` is Dynamo's own guarded code, if this takes its place.
+    """
     manager = _GuardManager(recheck, frame, code)
+    if dynamos is not None:
+        manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
     if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
         dynamo.input_codes.add(frame.f_code)
     else:
         unannounced.append(weakref.ref(manager))
-    guarded = SimpleNamespace(code=code, guard_manager=manager, compile_id=None, trace_annotation="magicache")
+    guarded = SimpleNamespace(
+        code=code, guard_manager=manager, compile_id=getattr(dynamos, "compile_id", None), trace_annotation="magicache"
+    )
     return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
 
 

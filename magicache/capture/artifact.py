@@ -72,7 +72,7 @@ def _mutated(lowered: Lowered, inputs: int) -> list[int]:
 
 def _direct(entry: Any) -> dict[str, Any] | None:
     try:
-        plan = vars(plan_of(entry))
+        plan = plan_of(entry)._asdict()
         backward = entry.compiled_bw and _program(entry.compiled_bw.result)
         return {"path": "direct", "plan": plan, "forward": _program(entry.compiled_fw.result), "backward": backward}
     except Unportable as error:

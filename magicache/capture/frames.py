@@ -22,6 +22,7 @@ from magicache.keys.factors import frame_name
 from magicache.keys.values import digest
 from magicache.lookup import Lookup, faults_caught
 from magicache.options import Options
+from magicache.premises.binding import Recheck
 from magicache.premises.explain import Reason
 from magicache.store import Event, Store, Variant
 from magicache.store import digest as blob_digest
@@ -68,7 +69,10 @@ class FrameCompiler:
             seconds = time.perf_counter() - started
             if lookup is not None:
                 with faults_caught(self.store, None, job.tag):
-                    self._conclude(frame, trace, answer, lookup, job, seconds)
+                    if recheck := self._conclude(frame, trace, answer, lookup, job, seconds):
+                        # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
+                        guarded = answer.guarded_code
+                        answer = frame_hook.run_instead(frame, guarded.code, recheck, guarded)
             elif answer.guarded_code is not None:
                 self._note_fallback(job, refusal, "is compiled at each start")
                 self.store.note(Event("miss", job.tag, refusal, "bypass", seconds=seconds))
@@ -104,25 +108,28 @@ class FrameCompiler:
                     with faults_caught(self.store, variant, lookup.tag):
                         shapes.recall(frame, self.store.read(variant, "history"))
 
-    def _conclude(self, frame: Any, trace: Trace, answer: Any, lookup: Lookup, job: Job, seconds: float) -> None:
+    def _conclude(
+        self, frame: Any, trace: Trace, answer: Any, lookup: Lookup, job: Job, seconds: float
+    ) -> Recheck | None:
+        """Store the frame, and give its bound premises if it was stored whole."""
         if answer.guarded_code is None:
             if self.aot and (skipped := skip_record(frame, trace, answer)):
                 self._publish(skipped, lookup, job, "", seconds)
-            return
+            return None
         compiled = any(graph.compiled for graph in job.graphs)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
         if refusal:
             self._note_fallback(job, refusal, "is compiled at each start")
         if lookup.holding and not compiled and not self.aot:
             self.store.used(lookup.holding[0])
-            return
+            return None
         record = frame_record(frame, trace, answer, job.graphs, self.aot)
         record.fallback = refusal or record.fallback
         if record.fallback and not refusal:
             self._note_fallback(job, record.fallback, "is traced at each start (JIT)")
         if lookup.holding and not compiled and record.kind == "jit" and lookup.holding[0].fallback == record.fallback:
             self.store.used(lookup.holding[0])
-            return
+            return None
         reason = self._reason(lookup, job, refusal, compiled)
         variant = self._publish(record, lookup, job, reason.text, seconds)
         report.log.info(
@@ -134,6 +141,7 @@ class FrameCompiler:
             reason.text,
         )
         self.store.note(Event("miss", variant.tag, reason.text, reason.cause, variant.key, variant.id, seconds=seconds))
+        return record.recheck
 
     def _reason(self, lookup: Lookup, job: Job, refusal: str, compiled: bool) -> Reason:
         if self.settings.mode == "refresh":

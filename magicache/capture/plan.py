@@ -49,7 +49,7 @@ def plan_of(entry: Any) -> Plan:
         dynamic_mark="_dynamo_propagated_dynamic_indices" if propagates else "_dynamo_weak_dynamic_indices",
         grad_mode_after=meta.grad_enabled_mutation,
         autocast=torch._C._is_any_autocast_enabled(),
-        training=vars(_training(entry)) if entry.compiled_bw else None,
+        training=_training(entry)._asdict() if entry.compiled_bw else None,
     )
 
 

@@ -28,6 +28,7 @@ class Record:
     contents: dict[str, bytes]  # by role
     details: dict[str, Any] = field(default_factory=dict)
     fallback: str = ""
+    recheck: binding.Recheck | None = None  # the premises, bound as a warm process would bind them
 
 
 def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
@@ -64,17 +65,18 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
         table, checks = builder.finish(state)
     contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
+    recheck = None
     if aot and not builder.problems:
         with builder.covering("its bytecode"):
             blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0].run if graphs else None, held)
         with builder.covering("its premises"):
-            _verify(contents["premises"], checks, frame)
+            recheck = _verified(contents["premises"], checks, frame)
         if not builder.problems:
             contents["frame"] = blob
     details = {"places": places, "inputs": _signature(table)}
     details["paths"] = [graph.variant.details["path"] for graph in graphs if graph.variant]
     fallback = builder.problems[0] if aot and builder.problems else ""
-    return Record("aot" if "frame" in contents else "jit", contents, details, fallback)
+    return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
 
 
 def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
@@ -91,15 +93,19 @@ def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> 
     return held
 
 
-def _verify(premises: bytes, checks: bytes, frame: Any) -> None:
+def _verified(premises: bytes, checks: bytes, frame: Any) -> binding.Recheck | None:
     """Check the premises as a later process will. One that fails here would never hit."""
     table = Table.from_json(premises)
-    accessors, recheck = marshal.loads(checks)
+    accessors, code = marshal.loads(checks)
     result = check(table, accessors, frame)
-    if result.difference is not None and result.difference.premise.kind not in ("behaviour", "operator"):
+    if result.difference is not None:
+        if result.difference.premise.kind in ("behaviour", "operator"):  # observed before compiling changed it
+            return None
         raise Unportable(f"they change while it compiles: {explain_premise(result.difference, {}).text}")
-    if result.difference is None and not binding.bind(table, recheck, result.values, frame)(frame.f_locals):
+    recheck = binding.bind(table, code, result.values, frame)
+    if not recheck(frame.f_locals):
         raise Unportable("they cannot be checked on later calls")
+    return recheck
 
 
 def _signature(table: Table) -> list[dict[str, Any]]:

@@ -6,8 +6,7 @@ inputs; the model's tag; and whether AOT is on, as both modes share the store.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,8 +23,7 @@ _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 Factors = dict[str, str]
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     factors: Factors
 
     @property

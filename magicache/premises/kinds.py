@@ -1,11 +1,12 @@
 """The kinds of premise. Each says how to observe a value portably, and how to recheck it on later calls."""
 
+import contextlib
+import contextvars
 import copy
 import types
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,8 +36,7 @@ HOOK_TABLES = (
 )
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """`observe(value, argument)` gives JSON that must equal the stored observation.
 
     `recheck` is the per-call test, over the value `v`, the argument `a`, the observation `w` and the
@@ -90,11 +90,26 @@ def _marks_within(tensor: torch.Tensor, traced: dict[str, list[int]]) -> bool:
     return all(set(dims) <= set(traced.get(mark, ())) for mark, dims in dim_marks(tensor).items())
 
 
+@contextlib.contextmanager
+def one_check() -> Iterator[None]:
+    """Within one check, what many classes inherit from one base is read once."""
+    token = _inherited.set({})
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
+
+
+_inherited: contextvars.ContextVar[dict[tuple[int, str], str]] = contextvars.ContextVar("inherited")
+
+
 def _method(cls: type, name: str) -> str:
     """Every definition along the MRO, since `super()` reaches them and a new override hides them."""
-    return "code #" + digest(
-        [(class_name(base), _code_of(vars(base)[name])) for base in cls.__mro__ if name in vars(base)]
-    )
+    known = _inherited.get({})
+    slots = {(id(base), name): base for base in cls.__mro__ if name in vars(base)}
+    for slot in slots.keys() - known.keys():
+        known[slot] = digest(class_name(slots[slot]), _code_of(vars(slots[slot])[name]))
+    return f"code #{digest([known[slot] for slot in slots])}"
 
 
 def _protocol(cls: type, _: None) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache.errors import is_fatal
-from magicache.premises.kinds import KINDS
+from magicache.premises.kinds import KINDS, one_check
 from magicache.premises.scope import scope_of
 from magicache.premises.state import portable_state
 
@@ -30,8 +30,7 @@ class Premise(NamedTuple):
     observed: Any
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     state: dict[str, Any]  # empty where the state does not matter
     sources: list[Source]  # parents first
     premises: list[Premise]  # in the order of their sources
@@ -39,7 +38,7 @@ class Table:
     firsts: list[int]  # and for each, the first of them that was the same object
 
     def to_json(self) -> bytes:
-        return json.dumps(vars(self), separators=(",", ":")).encode()
+        return json.dumps(self._asdict(), separators=(",", ":")).encode()
 
     @classmethod
     def from_json(cls, data: bytes) -> "Table":
@@ -56,8 +55,7 @@ class Table:
         return compile("{\n" + "\n".join(lines) + "\n}", "<magicache sources>", "eval")
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     """The first premise that does not hold."""
 
     table: Table
@@ -79,7 +77,7 @@ def check(table: Table, accessors: CodeType, frame: Any) -> Check:
     if table.state and (state := portable_state()) != table.state:
         result.difference = Difference(table, Premise(ROOT, "state", None, table.state), state, 0)
         return result
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), one_check():
         _check_premises(table, eval(accessors, scope_of(frame)), frame.f_locals, result)
     if result.difference is None:
         firsts = first_occurrences(table.objects, result.values)
@@ -123,8 +121,7 @@ def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str,
                 return
 
 
-@dataclass(frozen=True)
-class Missing:
+class Missing(NamedTuple):
     """Stands for the observation of something that could not be reached."""
 
     why: str

@@ -5,8 +5,7 @@ views again, and for training the graph and its backward become one autograd fun
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +14,7 @@ from magicache import frame_hook
 Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
 
     written_in_graph: list[int]  # inputs whose version counters are to be raised
@@ -30,8 +28,7 @@ class Plan:
     training: dict[str, Any] | None  # the fields of Training
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(NamedTuple):
     detached: list[int]  # inputs that get no gradient
     returns: int
     saved: slice
