@@ -10,6 +10,8 @@ from magicache.premises import sentences
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
+_OF_A_CLASS = ("method", "protocol", "registered")  # kinds that differ as a matter of course for another class
+
 
 @dataclass(frozen=True)
 class Differences:
@@ -32,10 +34,12 @@ def between(local: Local, before: Variant, now: Variant) -> Differences:
     old, new = contents.premises_of(local, before), contents.premises_of(local, now)
     old_rows, new_rows = _by_subject(old), _by_subject(new)
     changed = sentences.state_changes(old.state, new.state) if old.state and new.state else []
+    subjects = [subject for subject, row in old_rows.items() if row[3] != new_rows.get(subject, row)[3]]
+    replaced = {expression for expression, kind, _ in subjects if kind == "is"}
     changed += [
-        sentences.premise_change(old, premise, new_rows[subject][3], places)
-        for subject, premise in old_rows.items()
-        if subject in new_rows and premise[3] != new_rows[subject][3]
+        sentences.premise_change(old, old_rows[subject], new_rows[subject][3], places)
+        for subject in subjects
+        if not (subject[0] in replaced and subject[1] in _OF_A_CLASS)
     ]
     return Differences(
         factors,

@@ -12,6 +12,7 @@ import click
 
 T = TypeVar("T")
 _NARROWEST_FOLD = 12
+_WIDEST_NAME = 30
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON: sizes in bytes, times in seconds.")
 
@@ -74,7 +75,7 @@ def heading(text: str) -> None:
 def fields(pairs: Iterable[tuple[str, object]], *, indent: int = 2) -> None:
     """Names and values in two columns. Empty values are left out."""
     shown = [(plain(name), str(value)) for name, value in pairs if value != ""]
-    width = max((len(name) for name, _ in shown if len(name) <= 40), default=0) + 2
+    width = max((len(name) for name, _ in shown if len(name) <= _WIDEST_NAME), default=0) + 2
     for name, value in shown:
         line(f"{name:{width - 2}}  {value}", indent=indent, hang=width)
 

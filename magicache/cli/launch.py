@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -44,16 +44,8 @@ def launch(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes]
             "_MAGICACHE_EVENTS": events.name,
         }
         began = time.monotonic()
-        try:
-            child = subprocess.Popen(command, env={**environ, **ours}, stdout=output, stderr=output, close_fds=False)
-        except FileNotFoundError:
-            raise failures.Failure(f"{command[0]}: command not found", failures.NO_SUCH_COMMAND) from None
-        except OSError as error:
-            hint = f"; try `python {command[0]}`" if command[0].endswith(".py") else ""
-            raise failures.Failure(f"{command[0]}: {error.strerror}{hint}", failures.CANNOT_EXECUTE) from None
-        with _passing_signals_to(child) as received:
-            code = child.wait()
-        return Outcome(code, time.monotonic() - began, list(_parse(events)), bool(received))
+        code, signalled = _call(lambda: _start(command, {**environ, **ours}, output))
+        return Outcome(code, time.monotonic() - began, list(_parse(events)), signalled)
 
 
 def _parse(lines: IO[bytes]) -> Iterator[Event]:
@@ -62,19 +54,38 @@ def _parse(lines: IO[bytes]) -> Iterator[Event]:
             yield Event(**json.loads(line))
 
 
-@contextmanager
-def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
-    received: list[int] = []
+def _start(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=environ, stdout=output, stderr=output, close_fds=False)
+    except FileNotFoundError:
+        raise failures.Failure(f"{command[0]}: command not found", failures.NO_SUCH_COMMAND) from None
+    except OSError as error:
+        hint = f"; try `python {command[0]}`" if command[0].endswith(".py") else ""
+        raise failures.Failure(f"{command[0]}: {error.strerror}{hint}", failures.CANNOT_EXECUTE) from None
+
+
+def _call(start: Callable[[], subprocess.Popen[bytes]]) -> tuple[int, bool]:
+    """The child's exit code, and whether a signal came. One that comes while it starts is passed on afterwards."""
+    child = None
+    early: list[int] = []
+    signalled = False
 
     def pass_on(number: int, frame: Any) -> None:
-        received.append(number)
+        nonlocal signalled
+        signalled = True
+        if child is None:
+            early.append(number)
         # The terminal sends Ctrl-C to the child too, and a second one would cut its clean-up short.
-        if not (number in _FROM_THE_KEYBOARD and _in_the_foreground()):
+        elif not (number in _FROM_THE_KEYBOARD and _in_the_foreground()):
             child.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    # What is ignored, as under nohup, must stay so for the child.
+    before = {n: signal.signal(n, pass_on) for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN}
     try:
-        yield received
+        child = start()
+        for number in early:
+            child.send_signal(number)
+        return child.wait(), signalled
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -76,6 +76,7 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
 def _premises(table: contents.Premises) -> list[dict[str, str]]:
     rows = [("state", name, sentences.state_value(name, value)) for name, value in table.state.items()]
     rows += [(premise[1], *contents.statement(table, premise)) for premise in table.premises]
+    rows = [row for row in rows if row[:2] != ("holds", "True")]  # Dynamo's shape guard of a static frame
     rows += [("same", name, f"the same object as {first}") for name, first in table.aliases()]
     return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
 

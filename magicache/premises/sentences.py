@@ -9,6 +9,7 @@ from magicache.premises.wording import arrow, dims, extent, readable, short_name
 # A new Python changes the code's fingerprint too, and a new mesh the process groups: name the root first.
 _FIRST_FACTORS = ("format", "python", "torch", "cpu", "C libraries", "rank")
 _LAST_FACTORS = ("process groups",)
+_FOLLOWERS = ("autocast defaults", "dispatch keys")  # of the state: other switches move these
 _GLOBAL_HOOKS = ("forward pre-hooks", "forward hooks", "backward pre-hooks", "backward hooks")
 _ARGUMENT = re.compile(r"L\['(?!self'|_magicache_)")
 
@@ -52,16 +53,17 @@ def factor_change(name: str, before: Mapping[str, str], now: Mapping[str, str], 
 
 
 def state_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Of the thread's state. inference_mode and autocast come first, as they move other switches with them."""
+    """Of the thread's state. inference_mode comes first, as it moves grad_mode with it."""
     names = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    names.sort(key=lambda name: (name != "inference_mode", name != "autocast", name == "dispatch keys"))
+    names = [name for name in names if name not in _FOLLOWERS] or names
+    names.sort(key=lambda name: name != "inference_mode")
     return [f"{name}: {_state_change(name, before.get(name, 'unset'), now.get(name, 'unset'))}" for name in names]
 
 
 def _state_change(name: str, old: Any, new: Any) -> str:
     if name == "global module hooks" and isinstance(old, list) and isinstance(new, list):
         return ", ".join(f"{hooks} {a} → {b}" for hooks, a, b in zip(_GLOBAL_HOOKS, old, new, strict=False) if a != b)
-    return "changed" if name == "dispatch keys" else arrow(state_value(name, old), state_value(name, new))
+    return "changed" if name in _FOLLOWERS else arrow(state_value(name, old), state_value(name, new))
 
 
 def state_value(name: str, value: Any) -> str:
@@ -181,6 +183,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "patches": _patches,
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),
+    "spec": lambda name, argument, before, now: _layout_change(name.removesuffix("._spec"), before, now),
     "hooks": lambda name, argument, before, now: f"{name}: its forward hooks changed",
     "holds": lambda name, argument, before, now: f"the condition {name} no longer holds",
     "has": lambda name, argument, before, now: f"{name}.{argument} was {'added' if now else 'removed'}",

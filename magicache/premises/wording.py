@@ -45,7 +45,7 @@ def without_digests(value: object) -> str:
 
 
 def with_short_digests(value: object) -> str:
-    return re.sub(r"(#[0-9a-f]{8})[0-9a-f]{24}", r"\1", str(value))
+    return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24,32}\b", r"\1", str(value))
 
 
 def arrow(before: object, now: object) -> str:

@@ -139,9 +139,9 @@ def _run(name: str, command: Sequence[str], scratch: str, log: str, pattern: re.
     if outcome.signalled and outcome.code:
         raise click.Abort
     try:
-        run = Run(name, outcome, output, read_steps(output, pattern))
+        run = Run(name, outcome, read_steps(output, pattern))
     except MagicacheError as error:
-        run = Run(name, outcome, output, {}, str(error))
+        run = Run(name, outcome, {}, str(error))
     steps = display.count(len({point.step for point in run.steps}), "step")
     click.echo(f"{steps} in {display.duration(outcome.seconds)}", err=True)
     if output.strip() and (outcome.code or not (run.steps or run.unreadable)):

@@ -11,7 +11,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _RANK = re.compile(r"\[(?:rank|default)[ :=]*(\d+)\]", re.IGNORECASE)
 _SEPARATOR = r"""['"]?\s*[:=]\s*['"]?"""
 _VALUE = r"(?:tensor\(\[?)?([-+]?(?:nan|inf|[.\d](?:[\w.+-]|,(?=\d))*))"
-_STEP = re.compile(rf"\bstep(?:{_SEPARATOR}|\s+)(\d+(?:,\d{{3}})*)", re.IGNORECASE)
+_STEP = re.compile(rf"(?<![a-z])step(?:{_SEPARATOR}|\s+)(\d+(?:,\d{{3}})*)", re.IGNORECASE)
 _METRICS = {
     "loss": re.compile(rf"\bloss(?:{_SEPARATOR}|\s+){_VALUE}", re.IGNORECASE),
     "grad_norm": re.compile(rf"\bgrad[_ ]norm(?:{_SEPARATOR}|\s+){_VALUE}", re.IGNORECASE),

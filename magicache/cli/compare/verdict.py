@@ -12,7 +12,6 @@ from magicache.cli.launch import Outcome
 class Run:
     name: str
     outcome: Outcome
-    output: str
     steps: Steps
     unreadable: str = ""  # why there are no steps
 

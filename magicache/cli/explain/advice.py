@@ -26,8 +26,8 @@ _BY_CAUSE = {
     "refresh": "Unset MAGICACHE_MODE to load what is stored.",
 }
 _DYNAMIC = (
-    "If the size varies, declare the dim as in magicache.compile(..., dynamic_arg_dims={{{name!r}: {dim}}}), "
-    "and one variant serves all its sizes."
+    "If the size varies, make it dynamic from the first call, so that one variant serves all sizes: "
+    "dynamic_arg_dims={{{name!r}: {dim}}} in magicache.compile{hint}, or dynamic=True in torch.compile."
 )
 _TRACED = (
     "It runs correctly and its compiled graph is reused, but each start pays for tracing. "
@@ -43,7 +43,9 @@ def advice(cause: str, reason: str, fallback: str, outcome: str) -> str:
     text = _BY_CAUSE.get(cause, "")
     if reason.endswith("dynamic_arg_dims"):
         name, _, rest = reason.partition(": size[")
-        text = _DYNAMIC.format(name=name, dim=rest.partition("]")[0])
+        by_position = name.startswith(("args[", "kwargs["))  # the frame is a wrapper, which has no names for them
+        hint = f", where NAME is the parameter that takes {name}" if by_position else ""
+        text = _DYNAMIC.format(name="NAME" if by_position else name, dim=rest.partition("]")[0], hint=hint)
     if outcome == "refused":
         return _REFUSED if text.startswith("Nothing") else f"{_REFUSED} {text}".strip()
     return text

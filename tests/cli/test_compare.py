@@ -1,0 +1,157 @@
+import json
+import re
+import shlex
+import sys
+
+import pytest
+
+from magicache.cli.compare import verdict
+from magicache.cli.compare.steps import Point, read_steps
+from magicache.cli.launch import Outcome
+from magicache.errors import MagicacheError
+from magicache.store import Event
+
+TRAINER = """
+    import os, sys, torch
+
+    def corrupt_backward(joint, inputs):
+        for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+            node.target = torch.ops.aten.exp.default
+        joint.recompile()
+        return joint
+
+    if "corrupt" in sys.argv:
+        from torch._functorch import config
+        config.joint_custom_pass = corrupt_backward
+    GAIN = os.getpid() if "unsteady" in sys.argv else 1
+    weight = torch.linspace(1, 7, 8, requires_grad=True)
+    loss_of = torch.compile(lambda w: w.sin().sum() + 0 * GAIN, backend="aot_eager")
+    for step in (1, 2, 3):
+        loss = loss_of(weight)
+        loss.backward()
+        print(f"step: {step}  loss: {loss:.6f}  grad_norm: {weight.grad.norm():.6f}")
+"""
+
+
+def compare(project, *options, argument=""):
+    project.write("train.py", TRAINER)
+    arguments = ("-m", "magicache", "compare", "--json", *options, "--", sys.executable, "train.py", argument)
+    remote = {"MAGICACHE_REMOTE": project.folder / "remote", "MAGICACHE_TRUST": 1}
+    run = project.run(*arguments, MAGICACHE_ON_MISS="error", **remote, check=False)
+    assert not project.cache.exists() and not (project.folder / "remote").exists()
+    return run.returncode, json.loads(run.stdout)
+
+
+def test_a_pass_that_corrupts_only_backward_is_caught(project):
+    code, result = compare(project, "--assert-equal", argument="corrupt")
+    first, (eager, cold, warm) = result["first_difference"], (run["steps"] for run in result["runs"].values())
+    assert (code, result["passed"], result["problems"]) == (1, False, [])
+    assert (first["step"], first["metric"]) == (1, "grad_norm")
+    assert first["values"]["cold"] > 100 * first["values"]["eager"]
+    assert [step["loss"] for step in eager] == [step["loss"] for step in cold]
+    assert cold == warm
+
+
+@pytest.mark.slow
+def test_a_warm_run_that_compiled_fails_with_its_reason(project):
+    code, result = compare(project, argument="unsteady")
+    assert (code, result["first_difference"]) == (1, None)
+    assert re.fullmatch(r"the warm run compiled <lambda>: global GAIN: \d+ → \d+", *result["problems"])
+
+
+@pytest.mark.slow
+def test_a_baseline_takes_the_place_of_eager_and_only_an_assertion_fails_on_a_difference(project):
+    code, result = compare(project, "--baseline", f"A=1 {shlex.quote(sys.executable)} train.py corrupt")
+    assert (code, list(result["runs"])) == (0, ["baseline", "cold", "warm"])
+    assert list(result["first_difference"]["values"]) == ["cold", "baseline"]
+
+
+@pytest.mark.parametrize(
+    "script, cause",
+    [
+        ("print('step: 1 loss: 2.0'); raise SystemExit(3)", "the eager run failed with exit code 3"),
+        ("print('epoch 1: 2.0')", "no steps were found"),
+        ("print('step: 1 loss: 2,5')", "its loss '2,5' is not a plain number"),
+        ("print('step: 1 loss: 2.0')", "magicache compiled nothing in the cold run"),
+    ],
+)
+def test_a_run_that_proves_nothing_fails(cli, tmp_path, script, cause):
+    assert cause in cli("compare", "--logs", tmp_path, "--", sys.executable, "-c", script, code=1).stdout
+    assert script.split("'")[1] in (tmp_path / "eager.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "option", [("--pattern", "(\\d+)"), ("--pattern", "("), ("--baseline", "'"), ("--plot", "curves.txt")]
+)
+def test_a_wrong_option_is_refused_before_any_run(cli, option):
+    result = cli("compare", *option, "--", sys.executable, code=2)
+    assert option[0] in result.stderr and "Running" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line, rank",
+    [
+        ("step: 12  loss: 7.5  grad_norm: 1008.25", -1),
+        (
+            "[rank3]:[titan] 2026-01-02 03:04:05,678 - root - INFO - \x1b[31mstep: 12  \x1b[32mloss:  7.5000  "
+            "\x1b[38;2;180;60;0mgrad_norm: 1008.2500  \x1b[36mmemory:  1.20GiB(1.50%)  \x1b[34mtps: 1,234\x1b[39m",
+            3,
+        ),
+        ("[default1]:Step 12/100 | Loss=7.5, grad norm=1,008.25.\r", 1),
+        ("{'loss': '7.5', 'grad_norm': 1.00825e3, 'step': 12}", -1),
+        ("step=12 aux_loss=0.1 loss=tensor(7.5000, grad_fn=<Sum>) grad_norm=tensor(1008.25)", -1),
+    ],
+)
+def test_steps_are_read_as_trainers_print_them(line, rank):
+    assert read_steps(f"warming up\n{line}\n", None) == {Point(12, rank, 0): {"loss": 7.5, "grad_norm": 1008.25}}
+
+
+def test_ranks_may_print_in_any_order_and_over_each_others_line_ends():
+    steps = read_steps("step: 1 loss: 2\nstep: 1 loss: 3\n", None)
+    assert len(steps) == 2
+    assert steps == read_steps("step: 1 loss: 3\nstep: 1 loss: 2\n", None)
+    assert steps == read_steps("step: 1 loss: 3step: 1 loss: 2\n", None)
+
+
+def test_a_pattern_names_its_numbers_and_may_leave_out_the_step():
+    pattern = re.compile(r"nll (?P<nll>\S+)")
+    assert read_steps("nll 2\nnll 1\n", pattern) == {Point(1, -1, 0): {"nll": 2}, Point(2, -1, 0): {"nll": 1}}
+    with pytest.raises(MagicacheError, match="'n/a' is not a plain number, in the line 'nll n/a'"):
+        read_steps("nll n/a", pattern)
+
+
+def runs(eager, cold, warm, warm_event="hit"):
+    return [
+        verdict.Run(
+            name,
+            Outcome(0, 1.0, [Event(kind, "Net")], False),
+            read_steps("\n".join(f"step: {n} loss: {loss}" for n, loss in enumerate(losses.split(), 1)), None),
+        )
+        for name, losses, kind in (("eager", eager, "error"), ("cold", cold, "graph_miss"), ("warm", warm, warm_event))
+    ]
+
+
+@pytest.mark.parametrize(
+    "losses, first",
+    [
+        (("2 1", "2 1.0005", "2 1.0005"), None),
+        (("2 1", "2 1", "2 1.0000001"), "step 2: loss is 1.0000001 warm, but 1.0 cold"),
+        (("2 1", "2.1 1", "2.1 5"), "step 1: loss is 2.1 cold, but 2.0 eager"),
+        (("2 inf", "2 1", "2 1"), "step 2: loss is 1.0 cold, but inf eager"),
+    ],
+)
+def test_warm_must_be_exact_and_eager_close(losses, first):
+    assert next(map(str, verdict.differences(runs(*losses), rtol=1e-3, atol=0)), None) == first
+
+
+@pytest.mark.parametrize(
+    "arguments, problem",
+    [
+        (("2 nan", "2 nan", "2 nan"), "step 2: loss is nan in the eager run"),
+        (("2 1", "2 1", "2"), "the warm run has no loss for step 2, which the eager run has"),
+        (("2", "2", "2", "graph_miss"), "the warm run compiled Net"),
+        (("2", "2", "2", "error"), "the warm run loaded nothing from the cache"),
+    ],
+)
+def test_equal_numbers_are_not_enough(arguments, problem):
+    assert next(verdict.problems(runs(*arguments))) == problem

@@ -1,0 +1,99 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from magicache.store import Event, Store
+from tests.cli.records import data, frame, missed, tensor
+
+NEW = "nothing is stored for it yet"
+
+
+def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
+    meant = missed(store, 1, NEW, "new")
+    missed(store, 2, "global GAIN: 2 → 5", "value", values={"GAIN": "5"})
+    latest = missed(store, 3, "global GAIN: 2 → 3", "value", values={"GAIN": "3"}, x=tensor(dtype="torch.half"))
+    store.note(Event("hit", "Net", key=latest.key, variant=latest.id, tier="local"))
+    store.flush()
+    told = data(cli("explain", "--json"))
+    assert (told["reason"], told["variant"], told["nearest"]) == (latest.reason, latest.public_id, meant.public_id)
+    assert (told["also_changed"], told["hits_since"]) == (["x: dtype float32 → half"], 1)
+    assert "pass it as a tensor" in cli("explain").stdout
+
+
+def test_a_tag_or_an_id_picks_its_own_miss(store, cli):
+    first = missed(store, 1, NEW, "new")
+    missed(store, 2, "x: size[0] 2 → 3; declare it in dynamic_arg_dims", "shape", x=tensor((None, 4)))
+    missed(store, 3, NEW, "new", tag="Other")
+    of_tag = data(cli("explain", "Net", "--json"))
+    assert "dynamic_arg_dims={'x': 0}" in of_tag["advice"]
+    assert of_tag["also_changed"] == []
+    assert data(cli("explain", first.public_id[:8], "--json"))["reason"] == NEW
+
+
+def test_the_other_misses_of_that_process_are_listed_and_no_others(store, cli):
+    missed(Store(store.settings), 1, NEW, "new", tag="Earlier")
+    missed(store, 2, "helper.scale (helper.py:12): code changed", "code")
+    missed(store, 3, NEW, "new", factors={"frame": "model.Net.forward after a graph break"})
+    assert data(cli("explain", "--json"))["same_process"] == [
+        {"tag": "Net", "reason": "helper.scale (helper.py:12): code changed"}
+    ]
+
+
+def test_a_fallback_is_explained_at_every_start(store, cli):
+    why = "its bytecode: it calls Python's random module"
+    variant = missed(store, 1, NEW, "new", kind="jit", fallback=why)
+    assert why in cli("explain").stdout
+    Store(store.settings).note(Event("fallback", "Net", f"forward is traced at each start (JIT): {why}", "unstorable"))
+    shown = cli("explain").stdout
+    assert "Net fell back to JIT" in shown and variant.public_id[:8] in shown
+    assert shown.count(why) == 1
+
+
+def test_aot_that_was_off_is_pointed_out(store, cli):
+    missed(store, 1, NEW, "new", kind="jit")
+    assert "MAGI_COMPILE_AOT=1" in cli("explain").stdout
+
+
+def test_a_tag_that_stored_nothing_is_explained_from_its_events(store, cli):
+    store.note(Event("miss", "Frozen", "freezing puts the weights into the code", "bypass", seconds=1.0))
+    assert "freezing puts the weights" in cli("explain", "Frozen").stdout
+
+
+def test_a_variant_keeps_its_reason_when_the_index_is_corrupt_or_gone(store, cli):
+    missed(store, 1, NEW, "new")
+    frame(store, 2, reason="global GAIN: 2 → 3", values={"GAIN": "3"})
+    index = Path(store.settings.dir, "v1/index")
+    (index / "cache.db").write_bytes(b"no database" * 100)
+    assert data(cli("explain", "--json"))["reason"] == "global GAIN: 2 → 3"
+    shutil.rmtree(index)
+    assert data(cli("explain", "--json"))["reason"] == "global GAIN: 2 → 3"
+
+
+def test_a_refused_miss_is_explained_by_its_event(store, cli):
+    stored = missed(store, 1, NEW, "new")
+    store.note(Event("miss", "Net", "global GAIN: 2 → 3", "value", stored.key))
+    shown = cli("explain").stdout
+    for part in ("Net raised CacheMissError", "global GAIN: 2 → 3", stored.public_id[:8], "MAGICACHE_ON_MISS=compile"):
+        assert part in shown
+
+
+@pytest.mark.slow
+def test_the_error_of_a_refused_miss_and_explain_say_the_same_and_no_secret_is_stored(project, cli):
+    script = """
+        import os, sys, torch, magicache
+
+        @magicache.compile(backend="eager")
+        def pick(x):
+            return x.sin() if os.environ["API_TOKEN"].endswith("1") else x.cos()
+
+        pick(torch.ones(2))
+    """
+    project.write("main.py", script)
+    project.run("main.py", API_TOKEN="hunter-1")
+    refused = project.run("main.py", API_TOKEN="hunter-2", MAGICACHE_ON_MISS="error", check=False)
+    told = data(cli("explain", "--json", dir=project.cache))
+    assert (told["outcome"], told["reason"]) == ("refused", "environment variable API_TOKEN: value changed")
+    assert refused.stderr.strip().endswith(told["reason"])
+    assert told["nearest"] == data(cli("show", "pick", "--json", dir=project.cache))["id"]
+    assert not any(b"hunter" in path.read_bytes() for path in project.cache.rglob("*") if path.is_file())

@@ -1,0 +1,71 @@
+import os
+import signal
+import sys
+
+import pytest
+
+RUN = ("-m", "magicache", "run", "--", sys.executable)
+
+
+def test_a_process_without_torch_gets_none_and_keeps_its_own_sitecustomize(project):
+    project.write("sitecustomize.py", "MINE = True")
+    script = """
+        import importlib.util, os, sys, sitecustomize
+        assert importlib.util.find_spec("torch")
+        print(sitecustomize.MINE, "torch" in sys.modules, "magicache" in sys.modules, os.environ["MAGI_COMPILE_AOT"])
+        print(*sys.argv[1:])
+        sys.exit(7)
+    """
+    project.write("main.py", script)
+    run = project.run(*RUN, "main.py", "--help", "--", "-x", MAGI_COMPILE_AOT="", check=False)
+    assert (run.stdout, run.returncode) == ("True False False 1\n--help -- -x\n", 7)
+    assert run.stderr == "magicache: nothing was cached: no compiled code ran\n"
+    assert project.run(*RUN, "main.py", MAGI_COMPILE_AOT=0, check=False).stdout.startswith("True False False 0")
+
+
+def test_a_grandchild_is_hooked_even_if_magicache_is_what_imports_torch(project):
+    project.write("launcher.py", "import subprocess, sys; subprocess.run([sys.executable, 'worker.py'], check=True)")
+    script = """
+        import importlib.util, sys
+        importlib.util.find_spec("torch")
+        from magicache import compile
+        import torch
+        print(hasattr(torch.compile, "_magicache_original"), "torch._dynamo" in sys.modules)
+    """
+    project.write("worker.py", script)
+    assert project.run(*RUN, "launcher.py").stdout == "True False\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("handled", [True, False])
+def test_a_signal_reaches_the_command_and_its_end_is_ours(project, number, handled):
+    handler = f"signal.signal({int(number)}, lambda *_: sys.exit(9))" if handled else ""
+    project.write("main.py", f"import signal, sys, time\n{handler}\nprint(flush=True)\ntime.sleep(60)")
+    process = project.start(*RUN, "main.py")
+    process.stdout.readline()
+    os.kill(process.pid, number)
+    run = project.finish(process, check=False)
+    assert run.returncode == (9 if handled else -number)
+    assert run.stderr.startswith("magicache: ")
+
+
+def test_a_command_that_cannot_start_or_a_wrong_setting_is_one_line(cli, tmp_path):
+    (script := tmp_path / "train.py").write_text("")
+    assert "command not found" in cli("run", "--", tmp_path / "absent", code=127).stderr
+    assert f"try `python {script}`" in cli("run", "--", script, code=126).stderr
+    assert "MAGICACHE_MODE" in cli("run", "--", sys.executable, mode="fast", code=2).stderr
+
+
+@pytest.mark.slow
+def test_the_workers_of_torchrun_are_cached_and_counted(project):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))
+        dist.destroy_process_group()
+    """
+    project.write("main.py", script)
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = (*RUN, *torchrun.split(), "--local-addr", "127.0.0.1", "main.py")
+    assert "magicache: 0 hits, 2 misses" in project.run(*command).stderr
+    assert "magicache: 2 hits, 0 misses" in project.run(*command).stderr
