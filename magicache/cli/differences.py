@@ -42,11 +42,23 @@ def between(local: Local, before: Variant, now: Variant) -> Differences:
         if not (subject[0] in replaced and subject[1] in _OF_A_CLASS)
     ]
     return Differences(
-        factors,
-        [sentence for sentence in dict.fromkeys(changed) if sentence not in factors],
+        _folded(factors),
+        _folded([sentence for sentence in dict.fromkeys(changed) if sentence not in factors]),
         list(_only_in(old, old_rows, new, new_rows)),
         list(_only_in(new, new_rows, old, old_rows)),
     )
+
+
+def _folded(changes: list[str]) -> list[str]:
+    """Where many tensors changed their placements alike, name the first and count the rest."""
+    groups: dict[str, list[str]] = {}
+    for sentence in changes:
+        groups.setdefault(sentence.partition(": placements ")[2] or sentence, []).append(sentence)
+    return [
+        line
+        for change, (first, *rest) in groups.items()
+        for line in (first, *(rest if len(rest) < 3 else [f"{len(rest):,} more tensors: placements {change}"]))
+    ]
 
 
 def _by_subject(table: Premises) -> dict[tuple[str, ...], list[Any]]:

@@ -97,9 +97,9 @@ def _print_head(data: dict[str, Any]) -> None:
 
 
 def _print_parts(data: dict[str, Any]) -> None:
-    if data["inputs"]:
+    if inputs := [tensor for tensor in data["inputs"] if not tensor["name"].endswith("._local_tensor")]:
         display.heading("Inputs")
-        display.fields((tensor["name"], contents.signature(tensor)) for tensor in data["inputs"])
+        display.fields((tensor["name"], contents.signature(tensor)) for tensor in inputs)
     meshes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, layout in data["placements"].items():
         meshes[layout["mesh"]][layout["placements"]].append(name)

@@ -49,5 +49,7 @@ def explain_factors(before: dict[str, str], now: dict[str, str], place: str) -> 
     from magicache.premises import sentences
 
     name = sentences.changed_factors(before, now)[0]
+    if name == "rank" and before.get(name, "").partition(" of ")[2] == now.get(name, "").partition(" of ")[2]:
+        return Reason("new", f"nothing that fits is stored for rank {now[name]} yet")  # a peer's variant is no change
     other = "placements" if name.endswith(": placements") else "machine" if name.startswith("device") else "config"
     return Reason(_FACTOR_CAUSES.get(name, other), sentences.factor_change(name, before, now, place))

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from magicache.store import Event, Store
-from tests.cli.records import data, frame, missed, tensor
+from tests.cli.records import MESH, data, frame, missed, tensor
 
 NEW = "nothing is stored for it yet"
 
@@ -97,3 +97,20 @@ def test_the_error_of_a_refused_miss_and_explain_say_the_same_and_no_secret_is_s
     assert refused.stderr.strip().endswith(told["reason"])
     assert told["nearest"] == data(cli("show", "pick", "--json", dir=project.cache))["id"]
     assert not any(b"hunter" in path.read_bytes() for path in project.cache.rglob("*") if path.is_file())
+
+
+def test_a_rank_is_held_against_its_own_variant_and_like_placements_are_counted(store, cli):
+    def of_rank(rank, placement):
+        return {"rank": f"{rank} of 2"} | {f"blocks.{n}.w: placements": f"{placement} on {MESH}" for n in range(6)}
+
+    reason = "nothing that fits is stored for rank 1 of 2 yet"
+    missed(store, 1, NEW, "new", factors=of_rank(0, "Shard(dim=0)"))
+    own = missed(store, 2, reason, "new", factors=of_rank(1, "Shard(dim=0)"))
+    assert data(cli("explain", "--json"))["nearest"] is None
+    missed(store, 3, reason, "new", factors=of_rank(1, "Replicate()"))
+    told = data(cli("explain", "--json"))
+    assert told["nearest"] == own.public_id
+    assert told["also_changed"] == [
+        "blocks.0.w: placements Shard(0) → Replicate()",
+        "5 more tensors: placements Shard(0) → Replicate()",
+    ]

@@ -31,7 +31,8 @@ def explain(name: str | None, as_json: bool) -> None:
     occasion = occasions.find(view, events, name)
     variant = occasion.variant
     nearest, changes = occasions.nearest(view, occasion)
-    steps = [advice(occasion.cause, occasion.reason, occasion.fallback, occasion.outcome)]
+    cause = "" if occasion.cause == "new" and nearest else occasion.cause  # it is not the first after all
+    steps = [advice(cause, occasion.reason, occasion.fallback, occasion.outcome)]
     if variant and variant.kind == "jit" and not (variant.fallback or occasion.fallback):
         steps.append(_AOT_OFF)
     data = {

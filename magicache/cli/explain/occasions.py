@@ -85,7 +85,7 @@ def _of_event(view: View, events: Events, when: float, event: Event) -> Occasion
 def nearest(view: View, occasion: Occasion) -> tuple[Variant | None, list[str]]:
     """The earlier variant that the reason speaks of, or else the most alike, and all that has changed since."""
     now = occasion.variant
-    if occasion.cause in ("new", "bypass", "unstorable", "refresh"):
+    if occasion.cause in ("bypass", "unstorable", "refresh") or (occasion.cause == "new" and now is None):
         return None, []
     earlier = [
         e.variant for e in view.entries if e.is_frame and e.variant.created < (now.created if now else occasion.when)
@@ -96,6 +96,8 @@ def nearest(view: View, occasion: Occasion) -> tuple[Variant | None, list[str]]:
     related = [v for v in earlier if v.key == now.key] or [
         v for v in earlier if (v.frame, v.tag) == (now.frame, now.tag)
     ]
+    if occasion.cause == "new":  # the process saw only a tag's latest variants, which may all be of other ranks
+        related = [v for v in related if not _other_rank(v, now)]
     related.sort(key=lambda v: (_other_rank(v, now), len(changed_factors(v.factors, now.factors)), -v.created))
     compared = list(_compared(view, related[:_CANDIDATES], now))
     return min(compared, key=lambda pair: not _among(occasion.reason, pair[1]), default=(None, []))
