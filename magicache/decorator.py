@@ -80,7 +80,7 @@ def compile(  # type: ignore[misc]
 
 def _apply(target: Any, method_name: str | None, options: Options, settings: Settings) -> Any:
     is_routine = inspect.isroutine(target) or isinstance(target, _ROUTINES)
-    named = target if is_routine and hasattr(target, "__qualname__") or isinstance(target, type) else type(target)
+    named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
     if isinstance(target, CompiledMethod):
         named = target.__wrapped__
     options = dataclasses.replace(options, tag=options.tag or named.__qualname__)
@@ -97,6 +97,8 @@ def _apply(target: Any, method_name: str | None, options: Options, settings: Set
         setattr(target, name, _compiled(inspect.getattr_static(target, name), options, settings, is_method=True))
     elif name == "__call__" or not hasattr(target, "__dict__"):
         return _compile_through_class(target, name, options, settings)
+    elif isinstance(inspect.getattr_static(target, name), types.FunctionType) and name not in vars(target):
+        vars(target)[name] = CompiledMethod(target, getattr(cls, name), options, settings, follows=name)
     else:
         vars(target)[name] = _compiled(getattr(target, name), options, settings)
     return target
@@ -108,7 +110,9 @@ _ROUTINES = (staticmethod, classmethod, functools.partial, functools._lru_cache_
 def _compiled(routine: Any, options: Options, settings: Settings, is_method: bool = False) -> Any:
     if isinstance(routine, staticmethod | classmethod):
         return type(routine)(_compiled(routine.__func__, options, settings))
-    if isinstance(routine, types.MethodType | CompiledMethod):
+    if isinstance(routine, CompiledMethod):
+        return CompiledMethod(routine.__self__, routine._function, options, settings, routine._follows)
+    if isinstance(routine, types.MethodType):
         return CompiledMethod(routine.__self__, routine.__func__, options, settings)
     return compiled_function(routine, options, settings, is_method)
 

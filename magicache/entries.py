@@ -87,48 +87,53 @@ def _plain_runner(function: Callable[..., Any], options: Options) -> Callable[..
 
 
 class CompiledMethod:
-    """A compiled method of one object. Unlike a closure, it follows the object into copies and pickles."""
+    """A compiled method of one object. Unlike a closure, it follows the object into copies and pickles.
 
-    def __init__(self, owner: object, function: Callable[..., Any], options: Options, settings: Settings) -> None:
+    With `follows`, it stands for whatever the object's class has under that name, also after a patch.
+    """
+
+    def __init__(self, owner: object, function: Any, options: Options, settings: Settings, follows: str = "") -> None:
         self.__self__ = owner
-        self.__func__ = compiled_function(function, options, settings, is_method=True)
-        self.__wrapped__ = types.MethodType(self.__func__._magicache_original, owner)
-        self.__name__ = getattr(function, "__name__", "call")
-        self.__doc__ = function.__doc__
-        self._options = options
+        self._options, self._settings, self._follows = options, settings, follows
+        self._adopt(function)
+
+    def _adopt(self, function: Any) -> None:
+        self.__func__ = compiled_function(function, self._options, self._settings, is_method=True)
+        self._function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._follows and (function := getattr(type(self.__self__), self._follows)) is not self._function:
+            self._adopt(function)
         return self.__func__(self.__self__, *args, **kwargs)
 
+    @property
+    def __wrapped__(self) -> types.MethodType:
+        return types.MethodType(self.__func__._magicache_original, self.__self__)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__qualname__", "__annotations__"):
+        if name not in ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
             raise AttributeError(f"a compiled method has no attribute {name!r}")
         return getattr(self.__wrapped__, name)
 
     def __repr__(self) -> str:
-        return f"<compiled method {self.__name__} of a {type(self.__self__).__qualname__}>"
+        return f"<compiled method {_name(self._function)} of a {type(self.__self__).__qualname__}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledMethod":
-        twin = object.__new__(CompiledMethod)
-        memo[id(self)] = twin
-        owner = copy.deepcopy(self.__self__, memo)
-        vars(twin).update(vars(self), __self__=owner, __wrapped__=types.MethodType(self.__wrapped__.__func__, owner))
+        twin = memo[id(self)] = object.__new__(CompiledMethod)
+        vars(twin).update(vars(self), __self__=copy.deepcopy(self.__self__, memo))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Settings are left out: they belong to the process that loads the pickle.
-        function = self.__wrapped__.__func__
-        names = (name for cls in type(self.__self__).__mro__ for name, v in vars(cls).items() if _plain(v) is function)
-        return _unpickled, (self.__self__, next(names, function), vars(self._options))
+        spaces = (vars(cls) for cls in type(self.__self__).__mro__)
+        names = (name for space in spaces for name, value in space.items() if value is self._function)
+        method = self._follows or next(names, self._function)
+        return _unpickled, (self.__self__, method, vars(self._options), self._follows)
 
 
-def _plain(function: Any) -> Any:
-    return function._magicache_original if is_entry(function) else function
-
-
-def _unpickled(owner: object, method: Any, fields: dict[str, Any]) -> Callable[..., Any]:
+def _unpickled(owner: object, method: Any, fields: dict[str, Any], follows: str) -> Callable[..., Any]:
     function = getattr(type(owner), method) if isinstance(method, str) else method
     settings = Settings.from_environment()
     if settings.mode == "eager":
         return types.MethodType(function, owner)
-    return CompiledMethod(owner, function, Options(**fields), settings)
+    return CompiledMethod(owner, function, Options(**fields), settings, follows)

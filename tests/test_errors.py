@@ -44,7 +44,7 @@ def test_a_fatal_error_while_saving_or_loading_propagates(place, error):
     if place.startswith("lookup"):
         compiled()(torch.ones(2))
         torch.compiler.reset()
-    with mock.patch(f"magicache.{place}", side_effect=error), pytest.raises(Exception) as raised:  # noqa: B017
+    with mock.patch(f"magicache.{place}", side_effect=error), pytest.raises(Exception) as raised:
         compiled()(torch.ones(2))
     assert error in causes(raised.value)
 
@@ -58,7 +58,7 @@ def test_a_fatal_error_of_a_pass_propagates_even_if_dynamo_suppresses_errors(err
     with (
         torch._dynamo.config.patch(suppress_errors=suppress),
         torch._functorch.config.patch(joint_custom_pass=failing),
-        pytest.raises(Exception) as raised,  # noqa: B017
+        pytest.raises(Exception) as raised,
     ):
         compiled()(torch.ones(2, requires_grad=True))
     assert any(type(cause) is type(error) for cause in causes(raised.value))

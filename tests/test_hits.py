@@ -13,6 +13,13 @@ def same(new_project):
     return cold, warm, project.cases("same", RUN=2, new_machine=True, MAGI_COMPILE_AOT=0)
 
 
+@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def features(request, new_project):
+    project = new_project()
+    cold = project.cases("features", RUN=1, BACKEND=request.param)
+    return cold, project.cases("features", RUN=2, BACKEND=request.param, new_machine=True)
+
+
 @pytest.fixture(scope="module", params=["aot_eager", "inductor"])
 def graphs(request, new_project):
     project = new_project()
@@ -32,6 +39,13 @@ def test_a_warm_process_traces_nothing_and_imports_no_compiler(same, name):
 @pytest.mark.parametrize("name", names_in("same"))
 def test_with_aot_off_it_traces_and_reuses_the_same_graphs(same, name):
     assert_graph_hit(same[2][name])
+
+
+@pytest.mark.parametrize("name", names_in("features"))
+def test_a_feature_of_torch_is_stored_whole(features, name):
+    cold, warm = features
+    assert_stored(cold[name])
+    assert_hit(warm[name])
 
 
 @pytest.mark.parametrize("name", ["block_used_32_times", "blocks_decorated_one_by_one"])

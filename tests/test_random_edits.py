@@ -63,7 +63,9 @@ def scripts(seed):
     before, after = [HEAD], [HEAD]
     for number in range(MODELS):
         kinds = [PIECES[(seed + number) % len(PIECES)], *chance.choices(PIECES, k=chance.randint(0, 2))]
-        pieces = [{"m": f"M{number}_{i}", "f": chance.choice(FUNCTIONS), "k": chance.randint(2, 5)} for i in range(len(kinds))]
+        pieces = [
+            {"m": f"M{number}_{i}", "f": chance.choice(FUNCTIONS), "k": chance.randint(2, 5)} for i in range(len(kinds))
+        ]
         edited, index, patch = [dict(piece) for piece in pieces], 0, ""
         if number >= len(PIECES):
             index = chance.randrange(len(pieces))
@@ -75,7 +77,11 @@ def scripts(seed):
         for script, chosen, last in ((before, pieces, ""), (after, edited, patch)):
             script += [kind.format(**piece) for kind, piece in zip(kinds, chosen, strict=True)]
             script += [f"class Root{number}(nn.Sequential): pass"]
-            script += [f"model = Root{number}({', '.join(p['m'] + '()' for p in chosen)})", last, f"judge(model, {number})"]
+            script += [
+                f"model = Root{number}({', '.join(p['m'] + '()' for p in chosen)})",
+                last,
+                f"judge(model, {number})",
+            ]
     return "\n".join(before), "\n".join(after)
 
 

@@ -114,6 +114,7 @@ def test_a_decorated_model_works_inside_torch_compile_and_beside_it(project):
 
         assert torch.allclose(torch.compile(lambda x: model(x) + 1, backend=backend, fullgraph=True)(x), want + 1)
         assert torch.allclose(torch.compile(Model(4, 4), backend=backend)(x).abs().clamp(min=1), torch.ones(2, 4))
+        assert torch.allclose(torch.compile(magicache.compile(lambda x: -x, backend="eager"), fullgraph=True)(x), -x)
         report(alone=alone, graphs=len(graphs))
         """,
     )
@@ -214,7 +215,9 @@ def test_a_wheel_works_outside_the_checkout(project):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     project.run("-m", "pip", "install", "--no-deps", "--target", site, source)
-    script = SCRIPT.replace("from tests.support.inside import report", "report = lambda: print(magicache.__file__, magicache.stats())")
+    script = SCRIPT.replace(
+        "from tests.support.inside import report", "report = lambda: print(magicache.__file__, magicache.stats())"
+    )
     project.write("main.py", script)
     project.run("main.py", PYTHONPATH=site)
     warm = project.run("main.py", PYTHONPATH=site).stdout

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from magicache.errors import Unportable, is_fatal
+from magicache.keys.names import home, is_library
 from magicache.keys.values import describe
 from magicache.premises import binding
 from magicache.premises.explain import readable
@@ -28,7 +29,7 @@ class TableBuilder:
         self.values: list[Any] = []
         self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
         self._scope, self._locals = scope_of(frame), frame.f_locals
-        self._table = Table({}, [], [], [], [])
+        self._table = Table({}, [], [], [], [], [])
         self._accessors: dict[str, Any] = {}
         self._indices: dict[Source, int] = {}
         self._pinned: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
@@ -95,6 +96,15 @@ class TableBuilder:
             self._premises[slot] = Premise(source, kind, argument, observed)
         return self._premises[slot].observed
 
+    def require_attributes(self, names: list[str]) -> None:
+        """Pin which of these names each of the user's objects has."""
+        self._table.names.extend(names)
+        firsts = {id(value): source for source, value in reversed(list(enumerate(self.values)))} if names else {}
+        for source in sorted(firsts.values()):
+            value = self.values[source]
+            if not is_library(home(value)) and hasattr(value, "__dict__"):
+                self.require(source, "attributes", None, KINDS["attributes"].observe(value, set(names)))
+
     def require_same(self, first: int, second: int) -> None:
         if first != second:
             self._pairs[min(first, second), max(first, second)] = None
@@ -105,7 +115,9 @@ class TableBuilder:
         paired = {source for pair in self._pairs for source in pair}
         objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
         premises = sorted(self._premises.values(), key=lambda premise: premise.source)
-        table = Table(state, self._table.sources, premises, objects, first_occurrences(objects, self.values))
+        table = Table(
+            state, self._table.sources, premises, objects, first_occurrences(objects, self.values), self._table.names
+        )
         return table, marshal.dumps((table.accessors(), binding.generate(table, list(self._pairs))))
 
 

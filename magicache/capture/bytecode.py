@@ -24,7 +24,9 @@ def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph:
     for name in _globals_used(code):
         is_module = name not in written and isinstance(frame.f_globals.get(name), types.ModuleType)
         if is_module or name in trace.installed:
-            installed[name] = _installed(name, frame.f_globals[name], frame, graph, held)
+            value = frame.f_globals[name]
+            source = guards.table.class_source(value) if isinstance(value, type) else None
+            installed[name] = _installed(name, value, frame, graph, held) if source is None else ("source", source)
         elif name not in written:
             raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
     _check_constants(code, frame)

@@ -114,6 +114,8 @@ class GuardTranslator:
         if value is self.globals:
             return "G"
         for source, known in enumerate(self.table.values):
+            if value is known and isinstance(value, type):  # a tensor subclass
+                return escaped(self.table.expression(source))
             if isinstance(value, weakref.ref) and value() is known:  # the source goes on to call it
                 return f"(lambda: {escaped(self.table.expression(source))})"
             # The globals of code that exec made, as for a namedtuple.
@@ -158,7 +160,9 @@ class GuardTranslator:
 
     def identity(self, source: int, guard: Any) -> None:
         value = self.table.values[source]
-        is_lasting = value is None or isinstance(value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType)
+        is_lasting = value is None or isinstance(
+            value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType
+        )
         if isinstance(value, types.CodeType):
             self.table.require(source, "equals")
             owner = self.table.parent_of(source)[1]

@@ -12,6 +12,7 @@ from magicache.capture.builder import TableBuilder
 from magicache.capture.bytecode import frame_blob
 from magicache.capture.graphs import Graph
 from magicache.capture.guards import GuardTranslator
+from magicache.capture.lookups import pin_lookups
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
 from magicache.premises import binding
@@ -63,6 +64,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         unguarded.pin_constant_calls(builder, trace)
         unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
+        pin_lookups(builder, trace, any(graph.reliance and graph.reliance.uses_offsets for graph in graphs))
         table, checks = builder.finish(state)
     contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
     recheck = None

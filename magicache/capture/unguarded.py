@@ -85,18 +85,10 @@ def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, 
         table.require(table.nowhere(), "patches", reliance.torch_names)
     for device in reliance.devices:
         table.require(table.nowhere(), "device", device)
-    if reliance.uses_offsets or any("storage_offset" in code.co_names for code in _users_code(guards.trace)):
-        for source in filter(None, reliance.sources):
-            with table.covering(source.name):
-                table.require(table.source("{0}.storage_offset()", guards.source(source)), "equals")
     if mutated:
         with table.covering("inputs that the graph writes to"):
             inputs = [table.expression(guards.source(source)) if source else "None" for source in reliance.sources]
             table.require(table.source(escaped(f"({', '.join(inputs)},)")), "storage", mutated)
-
-
-def _users_code(trace: Trace) -> list[types.CodeType]:
-    return [code for code in trace.code if not code.co_filename.startswith(torch.__path__[0])]
 
 
 def _classes(table: TableBuilder) -> dict[type, int]:

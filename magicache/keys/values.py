@@ -114,7 +114,8 @@ def describe_class(cls: type) -> str:
         return cls.__qualname__
     shape = [class_name(base) for base in (type(cls), *cls.__mro__)]
     fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
-    return f"{class_name(cls)} #{digest(shape, fields)}"
+    members = [(name, outline(m.value)) for name, m in cls.__members__.items()] if issubclass(cls, enum.Enum) else None
+    return f"{class_name(cls)} #{digest(shape, fields, members)}"
 
 
 def describe_function(function: types.FunctionType) -> str:

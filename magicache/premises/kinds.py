@@ -26,6 +26,7 @@ _PROTOCOL = frozenset(
     __set__ __enter__ __exit__ __torch_function__ __torch_dispatch__ __instancecheck__ apply setup_context
     vmap jvp""".split()  # noqa: SIM905
 )
+_NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subclass__"}
 _DIM_MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
 HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -113,9 +114,27 @@ def _method(cls: type, name: str) -> str:
 
 
 def _protocol(cls: type, _: None) -> dict[str, str]:
+    """Any other special method counts by being there: if it was called, it was traced."""
+    own = [vars(base) for base in cls.__mro__ if not is_library(home(base))]
+    special = [name for space in own for name in space if name.startswith("__") and callable(space[name])]
+    defined = {name for base in cls.__mro__ for name in _PROTOCOL & vars(base).keys()}
     return {
-        name: _method(cls, name) for name in sorted({n for base in cls.__mro__ for n in _PROTOCOL & vars(base).keys()})
+        name: _method(cls, name) if name in defined else "defined"
+        for name in sorted({*defined, *special} - _NOT_PROTOCOL)
     }
+
+
+def _attributes(value: Any, names: set[str]) -> list[str]:
+    if isinstance(value, type):
+        return sorted({name for base in value.__mro__ for name in names & vars(base).keys()})
+    if isinstance(value, types.ModuleType):
+        if type(value) is not types.ModuleType or "__getattr__" in vars(value):
+            return []  # a lazy module has whatever has been asked of it so far
+        # A package gains a submodule whenever anyone imports it.
+        return sorted(
+            name for name in names & vars(value).keys() if not isinstance(vars(value)[name], types.ModuleType)
+        )
+    return sorted(names & vars(value).keys())
 
 
 def _code_of(attribute: object) -> list[object]:
@@ -225,6 +244,8 @@ KINDS: dict[str, Kind] = {
     "contents": Kind(lambda v, a: f"#{behaviour(v)}", "value", "{v} == {c}", lambda v, a: dict(v)),
     "registered": Kind(registries.entry, "code"),
     "optimizer": Kind(prepare_state, "value"),
+    "fact": Kind(lambda v, a: describe(v), "value"),
+    "attributes": Kind(_attributes, "structure"),
     "method": Kind(_method, "code"),
     "protocol": Kind(_protocol, "code"),
     "code": Kind(lambda v, a: f"code #{digest(_code_of(v))}", "code"),

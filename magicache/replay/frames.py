@@ -35,6 +35,8 @@ def load_frame(store: Store, variant: Variant, frame: Any, values: list[Any]) ->
             installed[name] = _entry(_graph(store, variant), tuple(values[i] for i in held), subclasses_inlined)
         elif kind == "resume":
             installed[name] = _resume(placed(parts[0]), *parts[1:])
+        elif kind == "source":
+            installed[name] = values[parts[0]]
         elif kind == "module":
             is_dynamo = parts[0].startswith("torch._dynamo")
             installed[name] = DynamoModule(parts[0], stored["orders"]) if is_dynamo else load_module(parts[0])

@@ -1,6 +1,8 @@
 """One thing changes in the second run, which must notice it, and say `why`."""
 
+import abc
 import contextlib
+import enum
 import functools
 import os
 import random
@@ -324,6 +326,70 @@ _repeat.register_fake(lambda x: x.new_empty(GAIN * x.shape[0], x.shape[1]))
 @case(why="custom op cases::repeat")
 def custom_op_fake_changed(compile):
     return compile(lambda x: _repeat(x).mean(0) * _repeat(x).shape[0])(x())
+
+
+class _Settings:
+    if CHANGED:
+        boost = 3
+
+        def __init__(self):
+            self.gain = 2
+
+    gain = 1
+
+
+@case(why="boost")
+def attribute_added_to_a_module(compile):
+    with mock.patch.object(helper, "boost", 3, create=True) if CHANGED else contextlib.nullcontext():
+        return compile(lambda x: x * getattr(helper, "boost", 1))(x())
+
+
+@case(why="boost")
+def attribute_that_raised_is_added(compile):
+    def boosted(x, settings):
+        try:
+            return x * settings.boost
+        except AttributeError:
+            return x + 1
+
+    return compile(boosted)(x(), type("Settings", (), {"boost": 3} if CHANGED else {})())
+
+
+@case(why="__init__")
+def constructor_added(compile):
+    return compile(lambda x: x * _Settings().gain)(x())
+
+
+@case(why="Level")
+def enum_values_swapped(compile):
+    level = enum.Enum("Level", {"LOW": RUN, "HIGH": 3 - RUN})
+    return compile(lambda x: x * 2 if level(1).name == "LOW" else x + 1)(x())
+
+
+@case(why="issubclass")
+def virtual_subclass_registered(compile):
+    scaled, policy = abc.ABCMeta("Scaled", (), {"__module__": __name__}), _Policy(1)
+    if CHANGED:
+        scaled.register(_Policy)
+    return compile(lambda x: x * 2 if isinstance(policy, scaled) else x + 1)(x())
+
+
+@case(why="is_leaf: True → False")
+def input_is_no_longer_a_leaf(compile):
+    leaf = torch.randn(3, requires_grad=True)
+    return compile(lambda x: x * 2 if x.is_leaf else x * 3)(leaf * 1 if CHANGED else leaf)
+
+
+@case(why="CHANGED: False → True", backend="eager")
+def tensor_subclass_edited(compile):
+    class Swapping(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(
+                torch.cos if CHANGED and function is torch.sin else function, types, args, kwargs or {}
+            )
+
+    return compile(lambda x: torch.sin(x))(x().as_subclass(Swapping)).as_subclass(torch.Tensor)
 
 
 class _Policy:

@@ -138,6 +138,17 @@ def copies_use_their_own_weights(compile):
 
 
 @case
+def class_patched_after_its_instance_was_compiled(compile):
+    class Model(Block):
+        pass
+
+    model, x = compile(Model()), torch.randn(2, 4)
+    before = model(x)
+    Model.forward = lambda self, x: self.linear(x).neg()
+    return before, model(x)
+
+
+@case
 def nested_decorators(compile):
     @compile
     class Inner(Block):

@@ -23,7 +23,9 @@ def llama():
 def generate(model, **keywords):
     prompt = ids()
     settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "output_logits": True}
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), return_dict_in_generate=True, **settings, **keywords)
+    output = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), return_dict_in_generate=True, **settings, **keywords
+    )
     return output.sequences, output.logits
 
 
@@ -46,7 +48,9 @@ def llama_training(compile):
 @case
 @torch.no_grad()
 def gpt2(compile):
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=64, bos_token_id=1, eos_token_id=1))
+    model = hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=64, bos_token_id=1, eos_token_id=1)
+    )
     return compile(model.eval())(ids()).logits
 
 
@@ -75,7 +79,11 @@ def vit(compile):
 @case
 @torch.no_grad()
 def whisper(compile):
-    sides = {f"{side}_{n}": v for side in ("encoder", "decoder") for n, v in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 64))}
+    sides = {
+        f"{side}_{n}": v
+        for side in ("encoder", "decoder")
+        for n, v in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 64))
+    }
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
     config = hf.WhisperConfig(d_model=32, vocab_size=64, num_mel_bins=8, max_source_positions=8, **sides, **tokens)
     model = compile(hf.WhisperForConditionalGeneration(config).eval())
@@ -119,7 +127,9 @@ def conv_net_with_batch_norm(compile):
 def lora_with_other_adapter_weights(compile):
     import peft
 
-    model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+    model = peft.get_peft_model(
+        llama(), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    )
     for name, parameter in model.named_parameters():
         if "lora_" in name:
             nn.init.normal_(parameter, std=0.2 * RUN)

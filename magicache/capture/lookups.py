@@ -1,0 +1,71 @@
+"""Premises for questions that Dynamo answers while tracing, and then neither guards nor asks again."""
+
+import abc
+import types
+
+import torch
+
+from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.observe import Trace
+from magicache.keys.names import home, is_library, is_stdlib_file
+
+# If traced code has one of these names, the answer is pinned: for the process, or for each tensor.
+_OF_PROCESS = {
+    "is_available": "[torch.cuda.is_available(), torch.xpu.is_available(), torch.accelerator.is_available()]",
+    "device_count": "torch.accelerator.device_count()",
+    "hash": "hash('a string')",
+}
+_OF_DEVICE = ("get_device_properties", "get_device_capability", "get_device_name")
+_OF_TENSOR = {
+    "is_leaf": "{0}.is_leaf",
+    "grad_fn": "({0}.grad_fn is None)",
+    "retains_grad": "{0}.retains_grad",
+    "storage_offset": "{0}.storage_offset()",
+    "_base": "{0}._is_view()",
+    "_is_view": "{0}._is_view()",
+}
+
+
+def pin_lookups(table: TableBuilder, trace: Trace, uses_offsets: bool) -> None:
+    codes = [code for code in trace.code if not _is_library_file(code.co_filename)]
+    # A __hash__ method only puts its object into a dict, whose order does not depend on it.
+    mentioned = {name for code in codes if code.co_name != "__hash__" for name in code.co_names}
+    mentioned |= {"storage_offset"} if uses_offsets else set()
+    values = list(enumerate(table.values))
+    with table.covering("a fact that it asks for"):
+        for name in sorted(mentioned & _OF_PROCESS.keys()):
+            table.require(table.source(_OF_PROCESS[name]), "fact")
+        if not mentioned.isdisjoint(_OF_DEVICE) and torch.cuda.is_available():
+            table.require(table.nowhere(), "device", "cuda")
+        for name in sorted(mentioned & _OF_TENSOR.keys()):
+            for source in (source for source, value in values if isinstance(value, torch.Tensor)):
+                table.require(table.source(_OF_TENSOR[name], source), "fact")
+        if not mentioned.isdisjoint(("isinstance", "issubclass")):
+            _pin_virtual_subclasses(table, [value for _, value in values if isinstance(value, type)])
+        _pin_attributes(table, codes, mentioned)
+
+
+def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
+    """`ABC.register` and protocols make subclasses that no MRO shows."""
+    sources = {cls: source for cls in classes if (source := table.class_source(cls)) is not None}
+    for base in (cls for cls in sources if isinstance(cls, abc.ABCMeta) and not getattr(cls, "_is_protocol", False)):
+        others = [source for cls, source in sources.items() if base not in cls.__mro__ and not is_library(home(cls))]
+        for source in others if not is_library(home(base)) else ():
+            table.require(
+                table.source(f"issubclass({{0}}, {escaped(table.expression(sources[base]))})", source), "fact"
+            )
+
+
+def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned: set[str]) -> None:
+    """An attribute that was missing leaves no guard on a module, a function, or a class of a new object."""
+    names: set[str] = set()
+    if not mentioned.isdisjoint(("hasattr", "getattr")):
+        names |= {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+    for code in codes:
+        if not {"AttributeError", "Exception", "BaseException"}.isdisjoint(code.co_names):
+            names |= set(code.co_names)
+    table.require_attributes(sorted(names))
+
+
+def _is_library_file(path: str) -> bool:
+    return path.startswith(torch.__path__[0]) or is_stdlib_file(path)
