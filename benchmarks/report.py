@@ -4,13 +4,9 @@ import itertools
 
 
 def _cell(value):
-    return (
-        f"{value:,.0f}"
-        if isinstance(value, float) and value >= 1000
-        else f"{value:.3g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
 def _by_case(rows):
@@ -25,9 +21,8 @@ def show(name, result):
             print(f"  {cells[0]:20}" + "".join(f"{cell:>17}" for cell in cells[1:]))
     print()
     for bar in result.bars:
-        print(
-            f"{bar.verdict:7} {bar.name}: {_cell(float(bar.value))} ({'at least' if bar.at_least else 'at most'} {bar.limit})"
-        )
+        bound = "at least" if bar.at_least else "at most"
+        print(f"{bar.verdict:7} {bar.name}: {_cell(float(bar.value))} ({bound} {bar.limit})")
 
 
 def plot(name, result, path):
@@ -46,11 +41,7 @@ def plot(name, result, path):
         axes = figure.add_subplot(lines, columns, place)
         labels = [", ".join(filter(None, (row["tool"], row.get("run")))) for row in rows]
         values = [row.get("seconds") or row["median"] for row in rows]
-        errors = (
-            list(zip(*((r["median"] - r["low"], r["high"] - r["median"]) for r in rows), strict=True))
-            if "low" in rows[0]
-            else None
-        )
+        errors = [[abs(row.get(end, 0) - row.get("median", 0)) for row in rows] for end in ("low", "high")]
         colours = ["#0b7285" if "magicache" in label else "#adb5bd" for label in labels]
         axes.bar_label(axes.barh(labels, values, xerr=errors, color=colours), map(_cell, values), padding=3)
         axes.invert_yaxis()

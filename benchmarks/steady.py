@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 
-from benchmarks.harness import TOLERANCE, Bar, Result, child, is_noisy, summary
+from benchmarks.harness import TOLERANCE, Bar, Result, child, summary
 
 REPEATS = {"two_ops": 500, "llama": 3}
 
@@ -16,13 +16,11 @@ def main(folder, everything):
             facts = child("steady", name, folder=folder / name)
             times = {tool: summary([1e6 * s for s in samples]) for tool, samples in facts["samples"].items()}
             result.rows += [{"case": f"{name}, {run}, µs", "tool": tool, **figures} for tool, figures in times.items()]
-            ours, theirs = times["magicache"], times["torch_compile"]
             result.bars.append(Bar(f"{name}, {run}: difference from eager", facts["difference"], TOLERANCE))
-            # Slower means that the confidence intervals do not even touch.
-            ratio = ours["low"] / theirs["high"]
-            result.bars.append(
-                Bar(f"{name}, {run}: times torch.compile's call", ratio, 1, noisy=is_noisy(ours, theirs))
-            )
+            rounds = zip(facts["samples"]["magicache"], facts["samples"]["torch_compile"], strict=True)
+            ratio = summary([ours / theirs for ours, theirs in rounds])
+            undecided = ratio["low"] <= 1 < ratio["high"]
+            result.bars.append(Bar(f"{name}, {run}: times torch.compile's call", ratio["median"], 1, noisy=undecided))
     return result
 
 
@@ -40,7 +38,7 @@ def measure(name):
         model, inputs = models.build(name, 12)
         calls[tool] = functools.partial(wrap(model), *inputs)
     difference = (models.tensor_of(calls["magicache"]()) - models.tensor_of(calls["eager"]())).abs().max().item()
-    print(json.dumps({"samples": interleaved(calls, 60, REPEATS[name]), "difference": difference}))
+    print(json.dumps({"samples": interleaved(calls, 300, REPEATS[name]), "difference": difference}))
 
 
 if __name__ == "__main__":

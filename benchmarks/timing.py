@@ -1,5 +1,6 @@
 """Time calls inside one process, with the contenders taking turns."""
 
+import random
 import time
 
 import torch
@@ -14,9 +15,10 @@ def interleaved(calls, rounds, repeats=1):
             call()
     timer = _gpu_timer() if DEVICE == "cuda" else _cpu_seconds
     samples = {name: [] for name in calls}
+    chance = random.Random(0)
     for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(timer(call, repeats) / repeats)
+        for name in chance.sample(list(calls), len(calls)):  # so that none always follows the same other
+            samples[name].append(timer(calls[name], repeats) / repeats)
     return samples
 
 

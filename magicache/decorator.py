@@ -123,11 +123,10 @@ def _is_unwritten_forward(method: Any) -> bool:
 
 def _compile_through_class(target: Any, name: str, options: Options, settings: Settings) -> Any:
     """Python looks `__call__` up on the class, so this one object gets a subclass of its own."""
-    base = getattr(type(target), "_magicache_base", type(target))
+    base: Any = getattr(type(target), "_magicache_base", type(target))
 
     def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
-        _, _, *state = object.__reduce_ex__(self, 4)
-        return (_blank, (base, name, vars(options)), *state)
+        return (_blank, (base, name, vars(options)), *object.__reduce_ex__(self, 4)[2:])
 
     members = {
         "__slots__": (),

@@ -32,7 +32,7 @@ def compiled_function(function: Callable[..., Any], options: Options, settings: 
 def compiled_call(call: Callable[..., Any], module: torch.nn.Module, options: Options, settings: Settings) -> Any:
     """A function that calls a module, hooks and all. As in torch, each hook and the forward are frames of their own."""
     if settings.mode == "eager":
-        return call.__call__
+        return functools.partial(call)
     if _is_users(getattr(module.forward, "__func__", module.forward)):
         return _entry(call, call, options, settings)
     return _entry(call, trampoline(_name(module), is_method=False), options, settings)

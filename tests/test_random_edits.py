@@ -53,7 +53,8 @@ def judge(model, name):
     if "torch._dynamo" in __import__("sys").modules:
         torch.compiler.reset()
     x, before = torch.randn(2, 3, requires_grad=True), traced()
-    results = [(y, *torch.autograd.grad(y.sum(), x)) for y in (model(x), magicache.compile(model, backend="aot_eager")(x))]
+    outputs = model(x), magicache.compile(model, backend="aot_eager")(x)
+    results = [(y, *torch.autograd.grad(y.sum(), x)) for y in outputs]
     report(right=all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*results)), traced=traced() > before)
 """
 

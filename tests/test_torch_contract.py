@@ -26,7 +26,9 @@ USED = {
     "torch._dynamo.variables.functions": "invoke_and_store_as_constant",
     "torch._functorch.aot_autograd": "should_use_local_autograd_cache",
     "torch._functorch._aot_autograd.aot_autograd_result": "deserialize_bundled_cache_entry",
-    "torch._functorch._aot_autograd.autograd_cache": "autograd_cache_key AOTAutogradCache._lookup AOTAutogradCache.save",
+    "torch._functorch._aot_autograd.autograd_cache": (
+        "autograd_cache_key AOTAutogradCache._lookup AOTAutogradCache.save"
+    ),
     "torch._functorch._aot_autograd.graph_compile": "collect_bw_donated_buffer_idxs serialize_graph_module",
     "torch._inductor.codecache": "CppPythonBindingsCodeCache.load_pybinding_async",
     "torch._inductor.compile_fx": "fx_codegen_and_compile",

@@ -132,14 +132,8 @@ class FrameCompiler:
             return None
         reason = self._reason(lookup, job, refusal, compiled)
         variant = self._publish(record, lookup, job, reason.text, seconds)
-        report.log.info(
-            "%s: %s %s in %.1f s: %s",
-            variant.tag,
-            "compiled" if compiled else "traced",
-            job.frame,
-            seconds,
-            reason.text,
-        )
+        verb = "compiled" if compiled else "traced"
+        report.log.info("%s: %s %s in %.1f s: %s", variant.tag, verb, job.frame, seconds, reason.text)
         self.store.note(Event("miss", variant.tag, reason.text, reason.cause, variant.key, variant.id, seconds=seconds))
         return record.recheck
 

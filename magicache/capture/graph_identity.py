@@ -57,7 +57,7 @@ def identify(module: fx.GraphModule) -> Reliance:
     for node in module.graph.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(getattr(node, "_dynamo_source", None) if is_tensor else None)
-    context = [patches(names), [machine.device(device) for device in devices], portable_state()]
+    context: list[object] = [patches(names), [machine.device(device) for device in devices], portable_state()]
     # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
     context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
     return Reliance(digest(parts, context), list(reader.code.values()), names, devices, reader.uses_offsets, sources)

@@ -81,9 +81,9 @@ class CachingBackend:
         graph.held = len(held)
         key = self._key(graph, module)
         guards = ShapeGuards(module, inputs)
-        if key and not graph.refusal and self.settings.mode != "refresh":
-            if loaded := self._load(graph, key, guards, [*held, *inputs]):
-                return lambda *values: loaded(*held, *values)
+        may_load = not graph.refusal and self.settings.mode != "refresh"
+        if key and may_load and (loaded := self._load(graph, key, guards, [*held, *inputs])):
+            return lambda *values: loaded(*held, *values)
         started = time.perf_counter()
         name = self.__name__ if key and not graph.refusal else ""
         tag = key.digest if key else uuid.uuid4().hex

@@ -1,7 +1,6 @@
 """Store what Triton's autotuner chose for a graph, once the graph has run."""
 
 import atexit
-import dataclasses
 import json
 import re
 import time
@@ -29,10 +28,10 @@ def saving_tuning(run: Callable[..., Any], store: Store, graph: Variant, folders
             paths = (path for folder in folders for path in sorted((torch_folder() / folder).glob(f"*{SUFFIX}")))
             if chosen := {f"{path.parent.name}/{path.name}": path.read_text() for path in paths}:
                 content, key = json.dumps(chosen).encode(), tuning_key(graph.blobs["graph"])
-                fields = {"created": time.time(), "blobs": {"tuning": digest(content)}, "compile_seconds": 0.0}
-                store.publish(
-                    dataclasses.replace(graph, key=key, id=key, details={}, **fields), {digest(content): content}
-                )  # type: ignore[arg-type]
+                variant = Variant(
+                    key, key, "graph", graph.tag, graph.frame, time.time(), blobs={"tuning": digest(content)}
+                )
+                store.publish(variant, {digest(content): content})
 
     def counting(*inputs: Any) -> Any:
         nonlocal calls

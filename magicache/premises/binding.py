@@ -35,7 +35,7 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> CodeType:
     last = [f"v{a} is v{b}" for a, b in pairs]
     last += [f"tensors({', '.join(f'v{source}' for source in tensors)})"] if tensors else []
     named = {*tensors, *(source for pair in pairs for source in pair)}
-    lines = _fetch_and_test(table, tests, named) + [f"return {' and '.join(last) or True}"]
+    lines = [*_fetch_and_test(table, tests, named), f"return {' and '.join(last) or True}"]
     body = "".join(f"        {line}\n" for line in ["if not state(): return False", *lines])
     text = f"def recheck(L):\n    try:\n{body}    except Exception:\n        return False\n"
     return compile(text, "<magicache premises>", "exec")

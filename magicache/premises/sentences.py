@@ -165,6 +165,12 @@ def _contains(name: str, key: str, before: bool, now: bool) -> str:
     return f"{name}[{key!r}] was {'added' if now else 'removed'}"
 
 
+def _attributes(name: str, argument: Any, before: list[str], now: list[str]) -> str:
+    attribute = min(set(before) ^ set(now))
+    owner = name.removeprefix("global ").replace("'s type", "")
+    return f"{owner}.{attribute} was {'added' if attribute in now else 'removed'}"
+
+
 def _patches(name: str, argument: Any, before: dict[str, str], now: dict[str, str]) -> str:
     patched = changed_trait(before, now)
     if patched in before and patched in now:
@@ -180,6 +186,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "length": _length,
     "keys": _keys,
     "contains": _contains,
+    "attributes": _attributes,
     "patches": _patches,
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),
@@ -190,5 +197,6 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "present": lambda name, argument, before, now: f"{name} is {'no longer' if now else 'now'} None",
     "marks": lambda name, argument, before, now: f"{name}: other dims are marked dynamic or static",
     "storage": lambda name, argument, before, now: "inputs that the graph writes to share memory in another way",
+    "registered": lambda name, argument, before, now: f"{name}: what is registered for it changed",
     "device": lambda name, argument, before, now: f"device {arrow(before, now)}",
 }

@@ -338,13 +338,13 @@ class _Settings:
     gain = 1
 
 
-@case(why="boost")
+@case(why="helper.boost was added")
 def attribute_added_to_a_module(compile):
     with mock.patch.object(helper, "boost", 3, create=True) if CHANGED else contextlib.nullcontext():
         return compile(lambda x: x * getattr(helper, "boost", 1))(x())
 
 
-@case(why="boost")
+@case(why="settings.boost was added")
 def attribute_that_raised_is_added(compile):
     def boosted(x, settings):
         try:

@@ -47,7 +47,8 @@ def pairs():
         lambda: [dist.new_group([first, first + 1]) for first in range(0, WORLD, 2)][RANK // 2],
         lambda: [dist.new_group([rank]) for rank in range(WORLD)][RANK],
     ]
-    return [make() for make in makers[::-1]][1] if os.environ.get("JOB_ORDER") else [make() for make in makers][0]
+    groups = {index: makers[index]() for index in ((1, 0) if os.environ.get("JOB_ORDER") else (0, 1))}
+    return groups[0]
 
 
 def step(call, model, x):
