@@ -21,7 +21,7 @@ USED = {
     "torch._dynamo.eval_frame": "_callback_from_stance innermost_fn OptimizedModule",
     "torch._dynamo.guards": "CheckFunctionManager.compile_check_fn convert_to_concrete_values match_on_id_for_tensor",
     "torch._dynamo.pgo": "CodeId.make get_code_state",
-    "torch._dynamo.symbolic_convert": "InstructionTranslator.run",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator.run InstructionTranslatorBase.call_function",
     "torch._dynamo.utils": "orig_code_map",
     "torch._dynamo.variables.functions": "invoke_and_store_as_constant",
     "torch._functorch.aot_autograd": "should_use_local_autograd_cache",
@@ -79,6 +79,13 @@ def test_every_variable_that_the_compiler_config_reads_is_in_the_key_or_known_to
             names |= set(re.findall(r'"([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|CXX)"', file.read()))
     assert len(names) > 100
     assert [n for n in names if not n.startswith(compiler_config._VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
+
+
+def test_dtensor_keeps_its_rules_where_the_key_looks_for_them():
+    propagator = resolve("torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator")
+    tables = {name for name, table in vars(propagator).items() if isinstance(table, dict)}
+    assert {name for name in tables if "rules" in name or "funcs" in name} == set(compiler_config._SHARDING_TABLES)
+    assert not dict(compiler_config._sharding_rules())
 
 
 def test_stand_ins_take_the_arguments_of_dynamos_helpers():

@@ -29,7 +29,7 @@ class TableBuilder:
         self.values: list[Any] = []
         self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
         self._scope, self._locals = scope_of(frame), frame.f_locals
-        self._table = Table({}, [], [], [], [], [])
+        self._table = Table({}, [], [], [], [], {})
         self._accessors: dict[str, Any] = {}
         self._indices: dict[Source, int] = {}
         self._pinned: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
@@ -96,14 +96,14 @@ class TableBuilder:
             self._premises[slot] = Premise(source, kind, argument, observed)
         return self._premises[slot].observed
 
-    def require_attributes(self, names: list[str]) -> None:
-        """Pin which of these names each of the user's objects has."""
-        self._table.names.extend(names)
+    def require_names(self, kind: str, names: set[str], among: type) -> None:
+        """Pin which of these names each of the user's objects has, of those that are instances of `among`."""
+        self._table.names[kind] = sorted(names)
         firsts = {id(value): source for source, value in reversed(list(enumerate(self.values)))} if names else {}
         for source in sorted(firsts.values()):
             value = self.values[source]
-            if not is_library(home(value)) and hasattr(value, "__dict__"):
-                self.require(source, "attributes", None, KINDS["attributes"].observe(value, set(names)))
+            if issubclass(type(value), among) and not is_library(home(value)) and hasattr(value, "__dict__"):
+                self.require(source, kind, None, KINDS[kind].observe(value, names))
 
     def require_same(self, first: int, second: int) -> None:
         if first != second:

@@ -26,6 +26,7 @@ from magicache.replay.pickling import attribute_at
 _NODE_META = ("custom", "recompute", "ac_graph_id", "tensor_dict", "partitioner_tag", "nested_region_config")
 _GRAPH_META = ("_checkpoint_context_fn", "cudagraph_annotation", "nested_region_config")
 _SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
+_OPERATIONS_IN_PYTHON = ("torch.functional", "torch.nn.functional", "torch._tensor")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -99,7 +100,7 @@ class _Reader:
             )
         self.uses_offsets |= "as_strided" in str(node.target)
         if node.op == "call_method":
-            self.names.add(node.target)
+            self.names |= {node.target, *_names_reached(vars(torch.Tensor).get(node.target))}
         elif node.op == "call_function":
             self.names |= _names_reached(node.target)
             return self.object(node.target), self.triton_kernel(node)
@@ -180,5 +181,6 @@ def _names_in(function: types.FunctionType) -> frozenset[str]:
     while pending:
         fresh = {name for code in codes_in(pending.pop().__code__) for name in code.co_names} - names
         names |= fresh
-        pending += [f for name in fresh for f in functions_in(vars(NAMESPACES["torch.nn.functional"]).get(name))]
+        named = (vars(space).get(name) for space in NAMESPACES.values() for name in fresh)
+        pending += [f for value in named for f in functions_in(value) if home(f) in _OPERATIONS_IN_PYTHON]
     return frozenset(n for n in names if hasattr(torch.Tensor, n) or any(n in vars(s) for s in NAMESPACES.values()))

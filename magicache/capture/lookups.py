@@ -1,6 +1,7 @@
 """Premises for questions that Dynamo answers while tracing, and then neither guards nor asks again."""
 
 import abc
+import sys
 import types
 
 import torch
@@ -40,13 +41,21 @@ def pin_lookups(table: TableBuilder, trace: Trace, uses_offsets: bool) -> None:
         for name in sorted(mentioned & _OF_TENSOR.keys()):
             for source in (source for source, value in values if isinstance(value, torch.Tensor)):
                 table.require(table.source(_OF_TENSOR[name], source), "fact")
+        # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
+        table.require(table.nowhere(), "patches", sorted(mentioned.intersection(dir(torch.Tensor))))
+        lookups = [(owner, name) for code, owner, name in trace.lookups if not _is_library_file(code.co_filename)]
+        asked = {name for _, name in lookups}
         if not mentioned.isdisjoint(("isinstance", "issubclass")):
-            _pin_virtual_subclasses(table, [value for _, value in values if isinstance(value, type)])
-        _pin_attributes(table, codes, mentioned)
+            classes = [value for _, value in values if isinstance(value, type)]
+            _pin_virtual_subclasses(table, classes)
+            asked |= {name for cls in classes for name in _protocol_members(cls)}
+        _pin_module_lookups(table, lookups)
+        _pin_attributes(table, codes, mentioned, asked)
+        table.require_names("definitions", {name for name in mentioned if not name.startswith("__")}, among=type)
 
 
 def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
-    """`ABC.register` and protocols make subclasses that no MRO shows."""
+    """`ABC.register` makes subclasses that no MRO shows."""
     sources = {cls: source for cls in classes if (source := table.class_source(cls)) is not None}
     for base in (cls for cls in sources if isinstance(cls, abc.ABCMeta) and not getattr(cls, "_is_protocol", False)):
         others = [source for cls, source in sources.items() if base not in cls.__mro__ and not is_library(home(cls))]
@@ -56,15 +65,30 @@ def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
             )
 
 
-def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned: set[str]) -> None:
+def _protocol_members(cls: type) -> set[str]:
+    """What `isinstance` looks for, if this is a protocol."""
+    bases = [vars(base) for base in cls.__mro__ if vars(base).get("_is_protocol")]
+    return {name for base in bases for name in (*base, *base.get("__annotations__", ())) if not name.startswith("__")}
+
+
+def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) -> None:
+    """As in `hasattr(torch.ops.vendor, "gemm")`. A lazy module can only be asked, as its dict does not tell."""
+    for owner, name in lookups:
+        if isinstance(owner, torch._ops._OpNamespace):
+            table.require(table.source(escaped(f"hasattr(getattr(torch.ops, {owner.name!r}), {name!r})")), "fact")
+        elif isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
+            table.require(table.source(escaped(f"hasattr(module({owner.__name__!r}), {name!r})")), "fact")
+
+
+def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned: set[str], asked: set[str]) -> None:
     """An attribute that was missing leaves no guard on a module, a function, or a class of a new object."""
-    names: set[str] = set()
-    if not mentioned.isdisjoint(("hasattr", "getattr")):
+    names = set(asked)
+    if not mentioned.isdisjoint(("hasattr", "getattr")):  # map() or a partial may be what calls them
         names |= {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
     for code in codes:
         if not {"AttributeError", "Exception", "BaseException"}.isdisjoint(code.co_names):
             names |= set(code.co_names)
-    table.require_attributes(sorted(names))
+    table.require_names("attributes", names, among=object)
 
 
 def _is_library_file(path: str) -> bool:

@@ -23,6 +23,7 @@ class Trace:
     alias_guards: list[Any] = field(default_factory=list)
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
+    lookups: list[tuple[CodeType, object, str]] = field(default_factory=list)  # who asked hasattr or getattr of what
     # assume_constant_result functions, with their arguments if all are constants
     constant_calls: list[tuple[Any, list[Any] | None]] = field(default_factory=list)
 
@@ -44,11 +45,9 @@ def observing(code: CodeType) -> Iterator[Trace]:
     """The caller holds Dynamo's compile lock, so no other thread meets these patches."""
     trace = Trace()
     manager, translator = dynamo_guards.CheckFunctionManager, symbolic_convert.InstructionTranslator
-    finish_guards, translate, call_once = (
-        manager.compile_check_fn,
-        translator.run,
-        functions.invoke_and_store_as_constant,
-    )
+    any_translator = symbolic_convert.InstructionTranslatorBase
+    finish_guards, translate, call = manager.compile_check_fn, translator.run, any_translator.call_function
+    call_once = functions.invoke_and_store_as_constant
 
     def on_guards(self: Any, builder: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
         if builder.f_code is code:
@@ -60,11 +59,19 @@ def observing(code: CodeType) -> Iterator[Trace]:
             return translate(self)
         trace.started = True
         trace.constant_calls.clear()
+        trace.lookups.clear()
         try:
             return translate(self)
         except BaseException:  # the frame may get skipped, and then no guards are built
             trace.keep(self.output, self.output.guards)
             raise
+
+    def on_call(self: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return call(self, function, args, kwargs)
+        finally:  # by now Dynamo has looked at both, so looking adds no guard
+            if _is_lookup(function) and len(args) > 1 and args[1].is_python_constant():
+                trace.lookups.append((self.f_code, getattr(args[0], "value", None), str(args[1].as_python_constant())))
 
     def on_constant_call(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         constant = not kwargs and all(argument.is_python_constant() for argument in args)
@@ -74,6 +81,14 @@ def observing(code: CodeType) -> Iterator[Trace]:
     with (
         mock.patch.object(manager, "compile_check_fn", on_guards),
         mock.patch.object(translator, "run", on_translate),
+        mock.patch.object(any_translator, "call_function", on_call),
         mock.patch.object(functions, "invoke_and_store_as_constant", on_constant_call),
     ):
         yield trace
+
+
+def _is_lookup(function: Any) -> bool:
+    function = function.unwrap()
+    if not type(function).__name__.endswith("BuiltinVariable"):
+        return False
+    return function.as_python_constant() in (hasattr, getattr)

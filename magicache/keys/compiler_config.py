@@ -14,7 +14,7 @@ from torch.utils import _config_module
 
 from magicache.errors import Unportable
 from magicache.keys.behaviour import behaviour
-from magicache.keys.names import is_library
+from magicache.keys.names import home, is_library
 from magicache.keys.values import describe, digest
 
 MODULES = (
@@ -48,6 +48,7 @@ _REGISTRIES = {
     "torch._inductor.decomposition": "decompositions",
     "torch._inductor.codegen.common": "custom_backend_passes",
 }
+_SHARDING_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
 
 
 def is_relevant(name: str) -> bool:
@@ -65,7 +66,7 @@ def variables() -> dict[str, str]:
 
 def overrides(options: dict[str, Any]) -> dict[str, str]:
     """What the program changed, custom passes included, and the options of this compile."""
-    found = dict(_changed_settings()) | dict(_registered_code())
+    found = dict(_changed_settings()) | dict(_registered_code()) | dict(_sharding_rules())
     found |= {f"options[{name!r}]": value for name, value in options.items() if is_relevant(name)}
     return {name: fingerprint(name, value) for name, value in sorted(found.items())}
 
@@ -106,6 +107,17 @@ def _registered_code() -> Iterator[tuple[str, object]]:
         for target, code in list(getattr(sys.modules.get(module_name), table, {}).items()):
             if code is not None and not is_library(getattr(getattr(code, "func", code), "__module__", None) or "torch"):
                 yield f"{module_name}.{table}[{target}]", code
+
+
+def _sharding_rules() -> Iterator[tuple[str, object]]:
+    """What the program told DTensor about an op, as with `register_sharding`. It decides the collectives."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    propagator = vars(dtensor._op_dispatcher.sharding_propagator) if dtensor else {}
+    for table in _SHARDING_TABLES:
+        for op, rule in list(propagator.get(table, {}).items()):
+            parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
+            if not all(is_library(home(part)) for part in parts):
+                yield f"DTensor's rule for {op}", [part for part in parts if not is_library(home(part))]
 
 
 def collective_switch(factors: dict[str, str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import trampoline
-from magicache.keys import compiler_config, distributed, machine
+from magicache.keys import compiler_config, distributed, machine, operators
 from magicache.keys.names import class_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.options import Options
@@ -81,6 +81,7 @@ def _arguments(frame: Any, options: Options) -> Factors:
 
 
 def _compiler(frame: Any, options: Options) -> Factors:
+    operators.refuse_overrides()
     return compiler_config.variables() | compiler_config.overrides(options.options)
 
 

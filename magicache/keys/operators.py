@@ -19,7 +19,8 @@ _TORCH_NAMESPACES = frozenset(
     c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor device_mesh fsdp symm_mem profiler
     streams debugprims rngprims export ao sparse _native flex_lib""".split()  # noqa: SIM905
 )
-_KEYS_THAT_TRACING_RUNS = ("Autograd", "Autocast", "CompositeImplicit", "Meta", "Functionalize", "FuncTorch")
+_KEYS_ABOVE_THE_GRAPH = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
+_KEYS_THAT_TRACING_RUNS = (*_KEYS_ABOVE_THE_GRAPH, "Meta", "FuncTorch")
 
 
 def name_of(op: Any) -> str:
@@ -45,6 +46,14 @@ def named_in(names: set[str]) -> Iterator[str]:
         if namespace not in _TORCH_NAMESPACES:
             spelt = (f"{namespace}::{name}" for name in candidates)
             yield from (name for name in spelt if torch._C._jit_get_schemas_for_operator(name))
+
+
+def refuse_overrides() -> None:
+    """Tracing runs such a kernel in place of the op, under any other op too, and its code cannot be read back."""
+    for entry in [entry for entry in torch.library._impls if entry.startswith("aten/")]:
+        _, name, key = entry.split("/")
+        if not key or key.startswith(_KEYS_ABOVE_THE_GRAPH):
+            raise Unportable(f"aten::{name} is overridden by a Python kernel for {key or 'every dispatch key'}")
 
 
 def definition(op: Any) -> list[object]:

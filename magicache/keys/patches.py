@@ -7,7 +7,16 @@ import torch
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import home, is_library
 
-NAMESPACES = {"torch": torch, "torch.nn.functional": torch.nn.functional, "torch.Tensor": torch.Tensor}
+NAMESPACES = {
+    "torch": torch,
+    "torch.nn.functional": torch.nn.functional,
+    "torch._C._nn": torch._C._nn,
+    "torch.fft": torch.fft,
+    "torch.linalg": torch.linalg,
+    "torch.special": torch.special,
+    "torch.Tensor": torch.Tensor,
+    "torch.nn.Parameter": torch.nn.Parameter,
+}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -15,7 +24,7 @@ def patches(names: list[str]) -> dict[str, str]:
     """Fingerprint whatever stands under these names that is not torch's own function of that name."""
     found = {}
     for title, namespace in NAMESPACES.items():
-        attributes = vars(namespace)
+        attributes, prefix = vars(namespace), f"{title.rpartition('.')[2]}_"  # as in linalg_norm
         for name in names:
             value = attributes.get(name)
             value = value.fget if isinstance(value, property) else value
@@ -23,6 +32,6 @@ def patches(names: list[str]) -> dict[str, str]:
                 continue
             if not is_library(home(value)) or home(value) == "functools":
                 found[f"{title}.{name}"] = f"patched #{behaviour(value)}"
-            elif isinstance(value, (*_NATIVE, types.FunctionType)) and value.__name__ != name:
+            elif isinstance(value, (*_NATIVE, types.FunctionType)) and value.__name__.removeprefix(prefix) != name:
                 found[f"{title}.{name}"] = value.__name__
     return found

@@ -68,7 +68,7 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
         sizes = [None if fixed is None else size for size, fixed in zip(sizes, static[0], strict=True)]
         strides = [None if fixed is None else stride for stride, fixed in zip(strides, static[1], strict=True)]
     return {
-        "type": type(tensor).__name__ if type(tensor) in _PLAIN else describe_class(type(tensor)),
+        "type": _tensor_type(tensor),
         "dtype": str(tensor.dtype),
         "device": str(tensor.device),
         "requires_grad": tensor.requires_grad,
@@ -79,7 +79,11 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
     }
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+def _tensor_type(tensor: torch.Tensor) -> str:
+    cls = type(tensor)
+    name = cls.__name__ if cls in (torch.Tensor, torch.nn.Parameter) else describe_class(cls)
+    hiding = [own for own in vars(tensor) if hasattr(torch.Tensor, own)]
+    return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name
 
 
 def dim_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
@@ -135,6 +139,11 @@ def _attributes(value: Any, names: set[str]) -> list[str]:
             name for name in names & vars(value).keys() if not isinstance(vars(value)[name], types.ModuleType)
         )
     return sorted(names & vars(value).keys())
+
+
+def _definitions(cls: type, names: set[str]) -> list[str]:
+    """A method or a property of the class wins over a submodule, and over what an assignment would store."""
+    return sorted({name for base in cls.__mro__ if not is_library(home(base)) for name in names & vars(base).keys()})
 
 
 def _code_of(attribute: object) -> list[object]:
@@ -246,6 +255,7 @@ KINDS: dict[str, Kind] = {
     "optimizer": Kind(prepare_state, "value"),
     "fact": Kind(lambda v, a: describe(v), "value"),
     "attributes": Kind(_attributes, "structure"),
+    "definitions": Kind(_definitions, "structure"),
     "method": Kind(_method, "code"),
     "protocol": Kind(_protocol, "code"),
     "code": Kind(lambda v, a: f"code #{digest(_code_of(v))}", "code"),

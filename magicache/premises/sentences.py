@@ -187,6 +187,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "keys": _keys,
     "contains": _contains,
     "attributes": _attributes,
+    "definitions": _attributes,
     "patches": _patches,
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),

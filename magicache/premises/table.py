@@ -36,7 +36,7 @@ class Table(NamedTuple):
     premises: list[Premise]  # in the order of their sources
     objects: list[int]  # sources of which it matters which are one object,
     firsts: list[int]  # and for each, the first of them that was the same object
-    names: list[str]  # the argument of every `attributes` premise, which is too long to repeat
+    names: dict[str, list[str]]  # by kind, the argument that all its premises have, which is too long to repeat
 
     def to_json(self) -> bytes:
         return json.dumps(self._asdict(), separators=(",", ":")).encode()
@@ -97,7 +97,7 @@ def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
 def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str, Any], result: Check) -> None:
     """Fetch each source only after the premises of its parents held, as a getter may be user code."""
     values, sources = result.values, table.sources
-    names = set(table.names)
+    shared = {kind: set(names) for kind, names in table.names.items()}
     memo: dict[tuple[int, str], Any] = {}
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
@@ -108,7 +108,7 @@ def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str,
                 slot = (id(value), kind)
                 now = memo.get(slot) or memo.setdefault(slot, KINDS[kind].observe(value, argument))
             else:
-                now = KINDS[kind].observe(value, names if kind == "attributes" else argument)
+                now = KINDS[kind].observe(value, shared.get(kind, argument))
         except Exception as error:
             if is_fatal(error) and not isinstance(error, AssertionError):
                 raise

@@ -13,6 +13,7 @@ _REWRITES = [
         (r"^G\['(\w+)'\]$", r"global \1"),
         (r"[GB]\['(\w+)'\]", r"\1"),
         (r"module\('([\w.]+)'\)", r"\1"),
+        (r"getattr\(torch\.ops, '(\w+)'\)", r"torch.ops.\1"),
         (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
         (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']+)'\]", r".\1"),
         (r"^(?:[\w.]+\.)?environ(?:\._data)?\[b?'([^']+)'\]$", r"environment variable \1"),

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import types
+import typing
 from unittest import mock
 
 import torch
@@ -338,10 +339,93 @@ class _Settings:
     gain = 1
 
 
+@case(why="torch.Tensor.mT")
+def tensor_property_patched(compile):
+    patch = mock.patch.object(torch.Tensor, "mT", property(lambda x: x.t() * 1), create=True)
+    with patch if CHANGED else contextlib.nullcontext():
+        yield compile(lambda x: x.mT + 1)(x())
+
+
+@case(why="torch.nn.Parameter.sin")
+def parameter_method_patched(compile):
+    weight = nn.Parameter(x())
+    with mock.patch.object(nn.Parameter, "sin", lambda x: x * 3, create=True) if CHANGED else contextlib.nullcontext():
+        yield compile(lambda x: weight.sin() + x)(x())
+
+
+@case(why="Tensor with its own sin")
+def method_hidden_on_one_tensor(compile):
+    value = x()
+    if CHANGED:
+        value.sin = lambda: value * 3
+    return compile(lambda x: x.sin())(value)
+
+
+@case(why="torch.linalg.vector_norm is now patched")
+def function_three_calls_under_a_torch_function_patched(compile):
+    patch = mock.patch.object(torch.linalg, "vector_norm", lambda x, *args, **kwargs: x.abs().sum(1, keepdim=True))
+    with patch if CHANGED else contextlib.nullcontext():
+        yield compile(lambda x: F.normalize(x))(x())
+
+
+@case(why="hasattr(torch.ops.vendor, 'gemm'): False → True")
+def optional_op_is_installed(compile):
+    with torch.library._scoped_library("vendor", "FRAGMENT") as library:
+        if CHANGED:
+            library.define("gemm(Tensor x) -> Tensor")
+        yield compile(lambda x: x * 2 if hasattr(torch.ops.vendor, "gemm") else x + 1)(x())
+
+
+@case(why="hasattr(torch, 'plugin'): False → True")
+def torch_gains_an_attribute(compile):
+    with mock.patch.object(torch, "plugin", True, create=True) if CHANGED else contextlib.nullcontext():
+        yield compile(lambda x: x * 2 if hasattr(torch, "plugin") else x + 1)(x())
+
+
+@case(why="act was added")
+def method_hides_a_submodule(compile):
+    class Model(nn.Module):
+        def forward(self, x):
+            return self.act(x)
+
+    model = Model()
+    model.act = nn.Tanh()
+    if CHANGED:
+        Model.act = lambda self, x: x * 3
+    return compile(model)(x())
+
+
+@case(why="gain was added")
+def property_takes_over_an_assignment(compile):
+    class Settings:
+        def __init__(self):
+            self.gain = 2
+
+    if CHANGED:
+        Settings.gain = property(lambda self: 9, lambda self, value: None)
+    return compile(lambda x: x * Settings().gain)(x())
+
+
+@case(why="fuse was added")
+def class_comes_to_follow_a_protocol(compile):
+    @typing.runtime_checkable
+    class Fusable(typing.Protocol):
+        def fuse(self): ...
+
+    layer = type("Layer", (), {"fuse": lambda self: None} if CHANGED else {})()
+    return compile(lambda x: x * 2 if isinstance(layer, Fusable) else x + 1)(x())
+
+
 @case(why="helper.boost was added")
 def attribute_added_to_a_module(compile):
     with mock.patch.object(helper, "boost", 3, create=True) if CHANGED else contextlib.nullcontext():
         return compile(lambda x: x * getattr(helper, "boost", 1))(x())
+
+
+@case(why="helper.use_boost was added")
+def attribute_with_a_computed_name_is_added(compile):
+    with mock.patch.object(helper, "use_boost", True, create=True) if CHANGED else contextlib.nullcontext():
+        return compile(lambda x, name: x * (2 if hasattr(helper, f"use_{name}") else 3))(x(), "boost")
 
 
 @case(why="settings.boost was added")
@@ -475,6 +559,13 @@ _library.impl("composite", lambda x: x * GAIN, "CompositeImplicitAutograd")
 @case(fallback="cases::composite has a Python kernel")
 def composite_op_changed(compile):
     return compile(lambda x: torch.ops.cases.composite(x))(x())
+
+
+@case(fallback="aten::square is overridden")
+def torchs_own_op_is_overridden(compile):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("square", lambda x: x * GAIN, "CompositeImplicitAutograd")
+        yield compile(lambda x: torch.square(x) + 1)(x())
 
 
 @case(fallback="random")

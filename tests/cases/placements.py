@@ -1,10 +1,13 @@
 """DTensors and SPMD types on one rank, where every layout gives the same numbers. Each change must be a miss."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from tests.support.inside import CHANGED, case, gradients
@@ -101,3 +104,12 @@ def label_in_the_model(compile):
             return x.sin()
 
     return compile(labelled)(torch.randn(3, requires_grad=True))
+
+
+@case(why="DTensor's rule for aten.sin.default: code or state changed")
+def sharding_rule(compile):
+    wanted = Replicate() if CHANGED else Shard(0)
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    with mock.patch.dict(propagator.op_strategy_funcs), mock.patch.dict(propagator.op_single_dim_strategy_funcs):
+        register_sharding(torch.ops.aten.sin.default)(lambda t: [([wanted], [wanted])])
+        yield compile(lambda t: t.sin().full_tensor())(spread(Shard(0)))
