@@ -10,10 +10,16 @@ from torch._dynamo.eval_frame import innermost_fn
 
 from magicache.capture.guards import GuardTranslator
 from magicache.errors import Unportable
-from magicache.keys.names import reference
+from magicache.keys.names import cell_values, reference
 from magicache.keys.values import describe
 from magicache.premises import registries
 from magicache.replay import pickling
+
+_WRAPPERS = {
+    "_tf_disabled_wrapper": "subclasses",
+    "_tf_subclass_disabled_wrapper": "subclasses",
+    "_clear_modes_wrapper": "modes",
+}
 
 
 def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Any, held: list[int]) -> bytes:
@@ -55,11 +61,7 @@ def _installed(name: str, value: Any, frame: Any, graph: Any, held: list[int]) -
     if value is frame.f_builtins:
         return ("builtins",)
     if name.startswith("__compiled_fn"):
-        inner = innermost_fn(value)
-        subclasses_inlined = getattr(inner, "__name__", "") == "_tf_disabled_wrapper"
-        if inner is innermost_fn(graph) or subclasses_inlined:
-            return "graph", held, subclasses_inlined
-        raise Unportable("Dynamo wraps its graph, as it does for `specialize_on`")
+        return "graph", held, _inlined(value, graph)
     if name.startswith("__resume_at"):
         return "resume", *_resume(value, frame)
     if value is frame.f_globals or (isinstance(value, type) and reference(value)):
@@ -67,6 +69,17 @@ def _installed(name: str, value: Any, frame: Any, graph: Any, held: list[int]) -
     if name.startswith("__gen_rand_values"):
         raise Unportable("it calls Python's random module")
     raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
+
+
+def _inlined(installed: Any, graph: Any) -> list[str]:
+    """The kinds of __torch_function__ that the graph already holds, by the wrappers that turn them off."""
+    inner = innermost_fn(installed)
+    if inner is innermost_fn(graph):
+        return []
+    if getattr(inner, "__name__", "") not in _WRAPPERS:
+        raise Unportable("Dynamo wraps its graph, as it does for `specialize_on`")
+    (wrapped,) = cell_values(inner)
+    return [*_inlined(wrapped, graph), _WRAPPERS[inner.__name__]]
 
 
 def _resume(value: Any, frame: Any) -> tuple[Any, ...]:

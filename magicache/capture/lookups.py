@@ -75,9 +75,9 @@ def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) 
     """As in `hasattr(torch.ops.vendor, "gemm")`. A lazy module can only be asked, as its dict does not tell."""
     for owner, name in lookups:
         if isinstance(owner, torch._ops._OpNamespace):
-            table.require(table.source(escaped(f"hasattr(getattr(torch.ops, {owner.name!r}), {name!r})")), "fact")
+            table.require(table.source(f"getattr(torch.ops, {owner.name!r})"), "offers", name)
         elif isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
-            table.require(table.source(escaped(f"hasattr(module({owner.__name__!r}), {name!r})")), "fact")
+            table.require(table.source(f"module({owner.__name__!r})"), "offers", name)
 
 
 def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned: set[str], asked: set[str]) -> None:

@@ -255,6 +255,7 @@ KINDS: dict[str, Kind] = {
     "optimizer": Kind(prepare_state, "value"),
     "fact": Kind(lambda v, a: describe(v), "value"),
     "attributes": Kind(_attributes, "structure"),
+    "offers": Kind(hasattr, "structure"),
     "definitions": Kind(_definitions, "structure"),
     "method": Kind(_method, "code"),
     "protocol": Kind(_protocol, "code"),

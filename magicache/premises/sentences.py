@@ -165,6 +165,10 @@ def _contains(name: str, key: str, before: bool, now: bool) -> str:
     return f"{name}[{key!r}] was {'added' if now else 'removed'}"
 
 
+def _has(name: str, attribute: str, before: bool, now: bool) -> str:
+    return f"{name.removeprefix('global ')}.{attribute} was {'added' if now else 'removed'}"
+
+
 def _attributes(name: str, argument: Any, before: list[str], now: list[str]) -> str:
     attribute = min(set(before) ^ set(now))
     owner = name.removeprefix("global ").replace("'s type", "")
@@ -194,7 +198,8 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "spec": lambda name, argument, before, now: _layout_change(name.removesuffix("._spec"), before, now),
     "hooks": lambda name, argument, before, now: f"{name}: its forward hooks changed",
     "holds": lambda name, argument, before, now: f"the condition {name} no longer holds",
-    "has": lambda name, argument, before, now: f"{name}.{argument} was {'added' if now else 'removed'}",
+    "has": _has,
+    "offers": _has,
     "present": lambda name, argument, before, now: f"{name} is {'no longer' if now else 'now'} None",
     "marks": lambda name, argument, before, now: f"{name}: other dims are marked dynamic or static",
     "storage": lambda name, argument, before, now: "inputs that the graph writes to share memory in another way",

@@ -1,5 +1,6 @@
 """Bring a stored frame back: its bytecode, and the globals that Dynamo installed for it."""
 
+import contextlib
 import itertools
 import types
 from collections.abc import Callable
@@ -31,8 +32,8 @@ def load_frame(store: Store, variant: Variant, frame: Any, values: list[Any]) ->
     installed: dict[str, object] = {}
     for name, (kind, *parts) in stored["globals"].items():
         if kind == "graph":
-            held, subclasses_inlined = parts
-            installed[name] = _entry(_graph(store, variant), tuple(values[i] for i in held), subclasses_inlined)
+            held, inlined = parts
+            installed[name] = _entry(_graph(store, variant), tuple(values[i] for i in held), inlined)
         elif kind == "resume":
             installed[name] = _resume(placed(parts[0]), *parts[1:])
         elif kind == "source":
@@ -56,12 +57,20 @@ def _graph(store: Store, variant: Variant) -> Callable[..., Any]:
     return _graphs[place]
 
 
-def _entry(graph: Callable[..., Any], held: tuple[Any, ...], subclasses_inlined: bool) -> Callable[..., Any]:
+def _entry(graph: Callable[..., Any], held: tuple[Any, ...], inlined: list[str]) -> Callable[..., Any]:
+    """The graph already holds what the `inlined` kinds of __torch_function__ do, so they must not run again."""
+
     def run_graph(*inputs: Any) -> Any:
-        if not subclasses_inlined:
+        if not inlined:
             return graph(*held, *inputs)
-        with torch._C.DisableTorchFunctionSubclass():  # the graph already holds what __torch_function__ does
-            return graph(*held, *inputs)
+        modes = range(torch._C._len_torch_function_stack() if "modes" in inlined else 0)
+        popped = [torch._C._pop_torch_function_stack() for _ in modes]
+        try:
+            with torch._C.DisableTorchFunctionSubclass() if "subclasses" in inlined else contextlib.nullcontext():
+                return graph(*held, *inputs)
+        finally:
+            for mode in reversed(popped):
+                torch._C._push_on_torch_function_stack(mode)
 
     frame_hook.shield(run_graph.__code__)
     return run_graph

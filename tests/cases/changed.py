@@ -368,7 +368,7 @@ def function_three_calls_under_a_torch_function_patched(compile):
         yield compile(lambda x: F.normalize(x))(x())
 
 
-@case(why="hasattr(torch.ops.vendor, 'gemm'): False → True")
+@case(why="torch.ops.vendor.gemm was added")
 def optional_op_is_installed(compile):
     with torch.library._scoped_library("vendor", "FRAGMENT") as library:
         if CHANGED:
@@ -376,7 +376,7 @@ def optional_op_is_installed(compile):
         yield compile(lambda x: x * 2 if hasattr(torch.ops.vendor, "gemm") else x + 1)(x())
 
 
-@case(why="hasattr(torch, 'plugin'): False → True")
+@case(why="torch.plugin was added")
 def torch_gains_an_attribute(compile):
     with mock.patch.object(torch, "plugin", True, create=True) if CHANGED else contextlib.nullcontext():
         yield compile(lambda x: x * 2 if hasattr(torch, "plugin") else x + 1)(x())
@@ -395,7 +395,7 @@ def method_hides_a_submodule(compile):
     return compile(model)(x())
 
 
-@case(why="gain was added")
+@case(why="gain was added", like_eager=torch.__version__ >= "2.12")  # Dynamo 2.11 itself ignores the setter
 def property_takes_over_an_assignment(compile):
     class Settings:
         def __init__(self):

@@ -42,6 +42,19 @@ def default_device(compile):
         return compile(lambda x: x + torch.ones(4))(x())
 
 
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 2 if function is torch.sin else result
+
+
+@case
+def torch_function_mode(compile):
+    value = x()
+    with Doubling():
+        return compile(lambda x: torch.sin(x))(value)
+
+
 @case
 def control_flow_operator(compile):
     return compile(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))(x())
