@@ -9,7 +9,6 @@ from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
 
 TORCH_TOOLS = ["torch_compile", "cache_artifacts", "aot_compile", "precompile"]
 ROUNDS = 5
-NEW_MACHINE_ROUNDS = 3
 # Model, layers, task, and the speed-up over torch's best that is asked of it.
 USUAL = [("plain", 12, "inference", 50), ("llama", 12, "inference", 50), ("plain", 12, "training", 30)]
 MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None), ("plain", 120, "inference", None)]
@@ -45,15 +44,18 @@ def on_new_machine(tool, case, folder):
     )
 
 
-def run_case(case, folder):
+def run_case(case, folder, judged):
     cold, failed = first_runs(case, folder)
     tools = ["eager", *(tool for tool in TORCH_TOOLS if tool not in failed), "magicache"]
     samples = {(tool, "cold"): runs for tool, runs in cold.items()}
     for turn in range(ROUNDS):
-        for tool in tools:
+        # A start costs torch seconds, and on a new machine a build of its kernels, so it gets fewer turns.
+        is_middle = turn == ROUNDS // 2
+        torchs_turn = turn % 2 == 0 if judged else is_middle
+        for tool in (tool for tool in tools if torchs_turn or tool not in TORCH_TOOLS):
             samples.setdefault((tool, "warm"), []).append(measure(tool, case, folder))
-            # Each of these costs torch a build of its kernels, so it gets one. torch.compile's is its cold run.
-            if tool not in ("eager", "torch_compile") and turn < (NEW_MACHINE_ROUNDS if tool == "magicache" else 1):
+            # For torch.compile, a new machine is its cold run.
+            if tool == "magicache" or (is_middle and tool in TORCH_TOOLS[1:]):
                 samples.setdefault((tool, "new machine"), []).append(on_new_machine(tool, case, folder))
     title = f"{case[0]}, {case[1]} layers, {case[2]}"
     rows = [
@@ -92,7 +94,7 @@ def main(folder, everything):
     measure("magicache", ("two_ops", 1, "inference"), folder / "first")  # torch precompiles its C++ headers once
     result, warm, cold = Result(), {}, {"magicache": 0.0, "torch_compile": 0.0}
     for *case, speed_up in USUAL + MORE * everything:
-        rows = run_case(case := tuple(case), folder / "-".join(map(str, case)))
+        rows = run_case(case := tuple(case), folder / "-".join(map(str, case)), judged=bool(speed_up))
         result.rows += rows
         result.bars += judge(rows, case, speed_up)
         warm[case] = next(row["seconds"] for row in rows if (row["tool"], row["run"]) == ("magicache", "warm"))

@@ -4,7 +4,6 @@ import contextlib
 import marshal
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -19,17 +18,14 @@ from magicache.replay.frames import load_frame
 from magicache.store import Event, Store, Variant
 
 
-@dataclass
 class Lookup:
     """One pass over a key's variants, oldest first, so that the same calls pick the same ones."""
 
-    store: Store
-    key: Key
-    tag: str
-    answer: frame_hook.Answer | None = None
-    holding: list[Variant] = field(default_factory=list)  # they hold, but were not replayed
-    others: list[tuple[Variant, Check]] = field(default_factory=list)
-    fault: Reason | None = None
+    def __init__(self, store: Store, key: Key, tag: str, fault: Reason | None = None) -> None:
+        self.store, self.key, self.tag, self.fault = store, key, tag, fault
+        self.answer: frame_hook.Answer | None = None
+        self.holding: list[Variant] = []  # they hold, but were not replayed
+        self.others: list[tuple[Variant, Check]] = []
 
     def run(self, frame: Any, replay: bool) -> "Lookup":
         with collector_paused():

@@ -81,7 +81,8 @@ def test_every_variable_that_the_compiler_config_reads_is_in_the_key_or_known_to
     assert [n for n in names if not n.startswith(compiler_config._VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
 
 
-def test_dtensor_keeps_its_rules_where_the_key_looks_for_them():
+def test_dtensor_keeps_its_rules_where_the_key_looks_for_them(monkeypatch):
+    monkeypatch.setattr(compiler_config.distributed, "has_ranks", lambda: True)
     propagator = resolve("torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator")
     tables = {name for name, table in vars(propagator).items() if isinstance(table, dict)}
     assert {name for name in tables if "rules" in name or "funcs" in name} == set(compiler_config._SHARDING_TABLES)

@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils import _config_module
 
 from magicache.errors import Unportable
+from magicache.keys import distributed
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import home, is_library
 from magicache.keys.values import describe, digest
@@ -112,7 +113,7 @@ def _registered_code() -> Iterator[tuple[str, object]]:
 def _sharding_rules() -> Iterator[tuple[str, object]]:
     """What the program told DTensor about an op, as with `register_sharding`. It decides the collectives."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    propagator = vars(dtensor._op_dispatcher.sharding_propagator) if dtensor else {}
+    propagator = vars(dtensor._op_dispatcher.sharding_propagator) if dtensor and distributed.has_ranks() else {}
     for table in _SHARDING_TABLES:
         for op, rule in list(propagator.get(table, {}).items()):
             parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))

@@ -50,9 +50,9 @@ def named_in(names: set[str]) -> Iterator[str]:
 
 def refuse_overrides() -> None:
     """Tracing runs such a kernel in place of the op, under any other op too, and its code cannot be read back."""
-    for entry in [entry for entry in torch.library._impls if entry.startswith("aten/")]:
-        _, name, key = entry.split("/")
-        if not key or key.startswith(_KEYS_ABOVE_THE_GRAPH):
+    for entry in [entry for entry in list(torch.library._impls) if not entry.endswith("/Meta")]:
+        namespace, name, key = entry.split("/")
+        if namespace == "aten" and (not key or key.startswith(_KEYS_ABOVE_THE_GRAPH)):
             raise Unportable(f"aten::{name} is overridden by a Python kernel for {key or 'every dispatch key'}")
 
 

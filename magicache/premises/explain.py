@@ -1,6 +1,6 @@
 """Say what differs from a stored variant. The words are in `sentences`, which a hit does not import."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from magicache.premises.kinds import KINDS
 from magicache.premises.table import Difference, Missing
@@ -14,8 +14,7 @@ _FACTOR_CAUSES = {
 _TRAIT_CAUSES = {"placements": "placements", "size": "shape", "stride": "shape"}
 
 
-@dataclass(frozen=True)
-class Reason:
+class Reason(NamedTuple):
     cause: str  # a class of reasons, to count by
     text: str
 

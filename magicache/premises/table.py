@@ -1,7 +1,6 @@
 """A set of premises as plain data, and its first check in a process."""
 
 import json
-from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -65,11 +64,11 @@ class Difference(NamedTuple):
     held: int  # how many held before it
 
 
-@dataclass
 class Check:
-    values: list[Any] = field(default_factory=list)  # of the sources
-    difference: Difference | None = None
-    only_shapes: bool = False  # nothing differs but sizes and integers
+    def __init__(self) -> None:
+        self.values: list[Any] = []  # of the sources
+        self.difference: Difference | None = None
+        self.only_shapes = False  # nothing differs but sizes and integers
 
 
 def check(table: Table, accessors: CodeType, frame: Any) -> Check:
