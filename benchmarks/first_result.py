@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -78,7 +78,8 @@ def main(tool, name, layers, task):
         started = time.perf_counter()
         got = step(TOOLS[tool](model, inputs, stack), model, inputs, train)
         seconds, finished_at = time.perf_counter() - started, time.time()
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        # getrusage would count the peak of the process that started this one.
+        peak_mb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     imported = [module for module in ("torch._dynamo", "torch._inductor") if module in sys.modules]
     dynamo = sys.modules.get("torch._dynamo.utils")
     model, inputs = models.build(name, int(layers), train)

@@ -3,6 +3,7 @@
 import importlib.util
 import shutil
 import statistics
+import sys
 import time
 
 from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
@@ -94,6 +95,7 @@ def main(folder, everything):
     measure("magicache", ("two_ops", 1, "inference"), folder / "first")  # torch precompiles its C++ headers once
     result, warm, cold = Result(), {}, {"magicache": 0.0, "torch_compile": 0.0}
     for *case, speed_up in USUAL + MORE * everything:
+        print("starting {}, {} layers, {} ...".format(*case), file=sys.stderr, flush=True)
         rows = run_case(case := tuple(case), folder / "-".join(map(str, case)), judged=bool(speed_up))
         result.rows += rows
         result.bars += judge(rows, case, speed_up)
