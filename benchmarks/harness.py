@@ -59,7 +59,9 @@ def run(arguments, folder, **settings):
     )
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(":")[0]]
-        raise Failed((errors or [done.stderr[-500:]])[-1])
+        failure = Failed((errors or [done.stderr[-500:]])[-1])
+        failure.add_note(f"python {' '.join(done.args[1:])}\n{done.stderr[-10_000:]}")
+        raise failure
     return done.stdout
 
 

@@ -24,9 +24,10 @@ def contenders(gpu):
 def train(flags, ranks, folder):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    output = run(
-        [*launcher, ROOT / "examples/train.py", *SIZE, *flags], folder, MAGI_COMPILE_AOT=1, GLOO_SOCKET_IFNAME="lo"
-    )
+    settings = {"MAGI_COMPILE_AOT": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    if "torch" in flags:  # its own cache gives one rank the graph for another's uneven shard, and the run fails
+        settings["TORCHINDUCTOR_AUTOGRAD_CACHE"] = 0
+    output = run([*launcher, ROOT / "examples/train.py", *SIZE, *flags], folder, **settings)
     steps = re.findall(r"loss: (\S+) .* tps: ([\d,]+)", output)
     return [float(loss) for loss, _ in steps], [float(rate.replace(",", "")) for _, rate in steps[WARM_UP:]]
 
