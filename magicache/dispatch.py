@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magicache import frame_hook, report, trampoline
-from magicache.config import Settings
+from magicache.config import TESTED_TORCH, Settings
 from magicache.errors import Unportable, is_fatal
 from magicache.keys import compiler_config
 from magicache.keys.factors import frame_key
@@ -24,7 +24,6 @@ from magicache.store import open_store
 if TYPE_CHECKING:
     from magicache.capture.frames import FrameCompiler
 
-TESTED_TORCH = ((2, 11), (2, 16))
 _MOST_BINDINGS = 256  # of one code object; past it, Dynamo's own recompile limit decides
 _TORCH = os.path.dirname(torch.__file__)
 _PLUMBING = (

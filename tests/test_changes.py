@@ -1,20 +1,27 @@
 """Whatever changed between two processes, the second is right, and says why it did not reuse the first's work."""
 
 import pytest
+import torch
 
 from tests.support.cases import assert_graph_hit, assert_hit, assert_right, assert_stored, names_in
+
+CHANGES = names_in("changed") + names_in("missing") + ["global_is_defined"] * (torch.__version__ >= "2.14")
+
+
+def changes(project, **settings):
+    return project.cases("changed", **settings) | project.cases("missing", **settings)
 
 
 @pytest.fixture(scope="module")
 def aot(new_project):
     project = new_project()
-    return [project.cases("changed", RUN=run) for run in (1, 2, 1)]
+    return [changes(project, RUN=run) for run in (1, 2, 1)]
 
 
 @pytest.fixture(scope="module")
 def jit(new_project):
     project = new_project()
-    return [project.cases("changed", RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2)]
+    return [changes(project, RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +33,7 @@ def passes(new_project):
     return first, changed, project.cases("passes", RUN=1, new_machine=True, MAGICACHE_ON_MISS="error")
 
 
-@pytest.mark.parametrize("name", names_in("changed"))
+@pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
     first, changed, back = (run[name] for run in aot)
     assert_right(changed)
@@ -41,7 +48,7 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
         assert_hit(back)
 
 
-@pytest.mark.parametrize("name", names_in("changed"))
+@pytest.mark.parametrize("name", CHANGES)
 def test_jit_serves_no_stale_graph(jit, name):
     for run in jit:
         assert_right(run[name])

@@ -21,8 +21,15 @@ USED = {
     "torch._dynamo.eval_frame": "_callback_from_stance innermost_fn OptimizedModule",
     "torch._dynamo.guards": "CheckFunctionManager.compile_check_fn convert_to_concrete_values match_on_id_for_tensor",
     "torch._dynamo.pgo": "CodeId.make get_code_state",
-    "torch._dynamo.symbolic_convert": "InstructionTranslator.run InstructionTranslatorBase.call_function",
+    "torch._dynamo.symbolic_convert": (
+        "InstructionTranslator.run InstructionTranslatorBase.call_function"
+        " InstructionTranslatorBase.load_builtin_from_argval"
+    ),
     "torch._dynamo.utils": "orig_code_map",
+    "torch._dynamo.variables.dicts": (
+        "ConstDictVariable.getitem_const_raise_exception_if_absent ConstDictVariable.install_dict_contains_guard"
+        " ConstDictVariable.install_dict_keys_match_guard"
+    ),
     "torch._dynamo.variables.functions": "invoke_and_store_as_constant",
     "torch._functorch.aot_autograd": "should_use_local_autograd_cache",
     "torch._functorch._aot_autograd.aot_autograd_result": "deserialize_bundled_cache_entry",

@@ -99,11 +99,24 @@ class TableBuilder:
     def require_names(self, kind: str, names: set[str], among: type) -> None:
         """Pin which of these names each of the user's objects has, of those that are instances of `among`."""
         self._table.names[kind] = sorted(names)
-        firsts = {id(value): source for source, value in reversed(list(enumerate(self.values)))} if names else {}
-        for source in sorted(firsts.values()):
-            value = self.values[source]
-            if issubclass(type(value), among) and not is_library(home(value)) and hasattr(value, "__dict__"):
-                self.require(source, kind, None, KINDS[kind].observe(value, names))
+        for source in self.users_objects(among) if names else ():
+            self.require(source, kind, None, KINDS[kind].observe(self.values[source], names))
+
+    def users_objects(self, among: type | tuple[type, ...]) -> list[int]:
+        """One source for each instance of `among` that can have attributes, and is not torch's or Python's own."""
+        return [
+            source
+            for source, value in self.instances(among)
+            if not is_library(home(value)) and (type(value).__dictoffset__ or hasattr(type(value), "__slots__"))
+        ]
+
+    def instances(self, among: type | tuple[type, ...]) -> list[tuple[int, Any]]:
+        """Each one that the sources lead to, with the first source that does."""
+        firsts: dict[int, tuple[int, Any]] = {}
+        for source, value in enumerate(self.values):
+            if issubclass(type(value), among):
+                firsts.setdefault(id(value), (source, value))
+        return list(firsts.values())
 
     def require_same(self, first: int, second: int) -> None:
         if first != second:

@@ -13,11 +13,13 @@ from torch._dynamo import guards as dynamo_guards
 from torch._guards import ChainedSource, Source
 
 from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.dict_reads import ENVIRONMENT, variable_source
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
 from magicache.keys.names import reference
 from magicache.premises import registries
 from magicache.premises.kinds import HOOK_TABLES, dim_marks
+from magicache.premises.table import ROOT
 
 # The table's state covers these.
 _OF_STATE = frozenset(
@@ -54,6 +56,11 @@ class GuardTranslator:
             if not _IN_DYNAMO.search(source.name):
                 with self.table.covering(source.name):
                     self.keys(self.source(source), None)
+        for name in sorted(self.trace.variables):
+            self.table.require(self.table.source(variable_source(name)), "secret")
+        for source in self.trace.printed:
+            with self.table.covering(source.name):
+                self.table.require(self.table.source("repr({0})", self.source(source)), "fact")
         for guard in self.trace.alias_guards:
             with self.table.covering("inputs that the graph writes to"):
                 if not hasattr(guard, "input_source_a"):
@@ -149,6 +156,10 @@ class GuardTranslator:
             self.registries.add(name)
         return name is not None
 
+    def _is_environment_variable(self, source: int) -> bool:
+        parent = self.table.parent_of(source).parent
+        return parent != ROOT and self.table.values[parent] is ENVIRONMENT
+
     def _is_incidental_key(self, source: Any) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
         if not source.is_dict_key() or not isinstance(source, ChainedSource):
@@ -179,7 +190,7 @@ class GuardTranslator:
         value = self.table.values[source]
         if isinstance(value, types.CodeType):
             self.identity(source, guard)
-        elif value is not None and "environ" in self.table.expression(source):
+        elif self._is_environment_variable(source):
             self.table.require(source, "secret")
         else:
             self.table.require(source, "described" if _is_nan(value) else "equals")
@@ -211,6 +222,8 @@ class GuardTranslator:
         key, container = _keywords(guard)["key"], self.table.values[source]
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
+        elif container is ENVIRONMENT:
+            self.table.require(self.table.source(variable_source(key)), "secret")
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:

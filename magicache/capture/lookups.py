@@ -1,6 +1,7 @@
 """Premises for questions that Dynamo answers while tracing, and then neither guards nor asks again."""
 
 import abc
+import argparse
 import sys
 import types
 
@@ -24,6 +25,15 @@ _OF_TENSOR = {
     "storage_offset": "{0}.storage_offset()",
     "_base": "{0}._is_view()",
     "_is_view": "{0}._is_view()",
+}
+_HOLDERS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)  # library classes with the user's attributes
+_OF_DEFINITION = {
+    "__name__": "{0}.__name__",
+    "__module__": "{0}.__module__",
+    **dict.fromkeys(
+        ("__annotations__", "annotation", "return_annotation", "get_annotations", "get_type_hints"),
+        "list(inspect.get_annotations({0}).items())",
+    ),
 }
 
 
@@ -51,6 +61,7 @@ def pin_lookups(table: TableBuilder, trace: Trace, uses_offsets: bool) -> None:
             asked |= {name for cls in classes for name in _protocol_members(cls)}
         _pin_module_lookups(table, lookups)
         _pin_attributes(table, codes, mentioned, asked)
+        _pin_introspection(table, mentioned)
         table.require_names("definitions", {name for name in mentioned if not name.startswith("__")}, among=type)
 
 
@@ -89,6 +100,17 @@ def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned:
         if not {"AttributeError", "Exception", "BaseException"}.isdisjoint(code.co_names):
             names |= set(code.co_names)
     table.require_names("attributes", names, among=object)
+
+
+def _pin_introspection(table: TableBuilder, mentioned: set[str]) -> None:
+    """Dynamo guards neither the keys of a `__dict__`, nor, in most releases, annotations and names."""
+    if not mentioned.isdisjoint(("__dict__", "vars")):
+        for source, value in table.instances(object):
+            if type(value).__dictoffset__ and (isinstance(value, _HOLDERS) or not is_library(home(value))):
+                table.require(source, "namespace")
+    for template in dict.fromkeys(_OF_DEFINITION[name] for name in sorted(mentioned & _OF_DEFINITION.keys())):
+        for source in table.users_objects((types.FunctionType, type)):
+            table.require(table.source(template, source), "fact")
 
 
 def _is_library_file(path: str) -> bool:

@@ -61,6 +61,10 @@ def fingerprint(value: Any) -> str:
         return f"a {class_name(type(value))} #{behaviour(value)}"
 
 
+def _secret(value: Any, _: None) -> str:
+    return "unset" if value is None else f"#{digest(fingerprint(value))}"
+
+
 def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -> dict[str, Any]:
     """`static` has the sizes and strides that were traced, with None for the dynamic ones."""
     sizes, strides = list(tensor.shape), list(tensor.stride())
@@ -138,7 +142,17 @@ def _attributes(value: Any, names: set[str]) -> list[str]:
         return sorted(
             name for name in names & vars(value).keys() if not isinstance(vars(value)[name], types.ModuleType)
         )
-    return sorted(names & vars(value).keys())
+    cls = type(value)
+    found = names & vars(value).keys() if cls.__dictoffset__ else set()
+    for space in (vars(base) for base in cls.__mro__ if vars(base).get("__slots__")):
+        slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
+        found.update(name for name in slots if hasattr(value, name))
+    return sorted(found)
+
+
+def _namespace(value: Any, _: None) -> list[str]:
+    """All of an object's attributes, but for those that Python and Dynamo give it."""
+    return _attributes(value, {name for name in vars(value) if isinstance(name, str) and not name.startswith("__")})
 
 
 def _definitions(cls: type, names: set[str]) -> list[str]:
@@ -231,7 +245,7 @@ KINDS: dict[str, Kind] = {
         "{v} is {c} or type({v}) is type({c}) and {v} == {c}",
         lambda v, a: copy.deepcopy(v) if type(v) in (list, set) else v,
     ),
-    "secret": Kind(lambda v, a: f"#{digest(fingerprint(v))}", "value", "{v} == {c}", lambda v, a: v),
+    "secret": Kind(_secret, "value", "{v} == {c}", lambda v, a: v),
     "function": Kind(lambda v, a: describe(v), "code", "{v}.__code__ is {c}", lambda v, a: v.__code__),
     "described": Kind(lambda v, a: describe(v), "value", "{c}({v}) == {w}", lambda v, a: describe),
     "holds": Kind(lambda v, a: bool(v), "shape", "{v}"),
@@ -255,6 +269,7 @@ KINDS: dict[str, Kind] = {
     "optimizer": Kind(prepare_state, "value"),
     "fact": Kind(lambda v, a: describe(v), "value"),
     "attributes": Kind(_attributes, "structure"),
+    "namespace": Kind(_namespace, "structure"),
     "offers": Kind(hasattr, "structure"),
     "definitions": Kind(_definitions, "structure"),
     "method": Kind(_method, "code"),

@@ -192,6 +192,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "contains": _contains,
     "attributes": _attributes,
     "definitions": _attributes,
+    "namespace": _attributes,
     "patches": _patches,
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),

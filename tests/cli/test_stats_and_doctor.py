@@ -5,7 +5,6 @@ import socket
 
 import pytest
 
-from magicache import config
 from magicache.store import Event
 from tests.cli.records import data, missed
 from tests.store.samples import SIGNING_KEY, files
@@ -72,12 +71,6 @@ def test_doctor_warns_of_an_untested_torch_and_of_locks_that_keep_nobody_out(cli
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert "No locks available" in checks(cli("doctor", "--json"))["locking"][1]
-
-
-def test_doctor_judges_torch_as_the_dispatcher_does():
-    from magicache import dispatch
-
-    assert dispatch.TESTED_TORCH == config.TESTED_TORCH
 
 
 def test_doctor_tries_the_remote_and_prints_no_secret(cli, remote, tmp_path):
