@@ -28,8 +28,8 @@ _MOST_OBJECTS = 50_000
 # Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
 _PURE = frozenset(
     """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
-    hashlib heapq inspect itertools json logging math numbers operator pprint re string struct textwrap threading
-    traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
+    hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct textwrap
+    threading traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
 )
 _IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
 _BOOKKEEPING = frozenset(
