@@ -9,17 +9,10 @@ from unittest import mock
 
 from torch._dynamo.variables.dicts import ConstDictVariable
 
-from magicache.capture.builder import escaped
-
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # torch 2.16 guards a lookup that raises KeyError, and changed this method for it.
 _GUARDS_MISSING_KEYS = "key_present" in inspect.signature(ConstDictVariable.install_dict_contains_guard).parameters
 _READ_ALL_KEYS = ("popitem", "__or__", "__ror__")
-
-
-def variable_source(name: bytes) -> str:
-    """The template of an environment variable's value, which is None while it is unset."""
-    return escaped(f"module('os').environ._data.get({name!r})")
 
 
 @contextlib.contextmanager

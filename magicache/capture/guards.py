@@ -13,7 +13,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._guards import ChainedSource, Source
 
 from magicache.capture.builder import TableBuilder, escaped
-from magicache.capture.dict_reads import ENVIRONMENT, variable_source
+from magicache.capture.dict_reads import ENVIRONMENT
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
 from magicache.keys.names import reference
@@ -57,7 +57,7 @@ class GuardTranslator:
                 with self.table.covering(source.name):
                     self.keys(self.source(source), None)
         for name in sorted(self.trace.variables):
-            self.table.require(self.table.source(variable_source(name)), "secret")
+            self._pin_variable(name)
         for source in self.trace.printed:
             with self.table.covering(source.name):
                 self.table.require(self.table.source("repr({0})", self.source(source)), "fact")
@@ -156,9 +156,14 @@ class GuardTranslator:
             self.registries.add(name)
         return name is not None
 
+    def _pin_variable(self, name: bytes) -> None:
+        self.table.require(self.table.source(escaped(f"module('os').environ._data.get({name!r})")), "secret")
+
     def _is_environment_variable(self, source: int) -> bool:
+        """Of the environment under any name, or of what its name says is a copy of it."""
         parent = self.table.parent_of(source).parent
-        return parent != ROOT and self.table.values[parent] is ENVIRONMENT
+        is_named_so = self.table.values[source] is not None and "environ" in self.table.expression(source)
+        return is_named_so or (parent != ROOT and self.table.values[parent] is ENVIRONMENT)
 
     def _is_incidental_key(self, source: Any) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
@@ -223,7 +228,7 @@ class GuardTranslator:
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
         elif container is ENVIRONMENT:
-            self.table.require(self.table.source(variable_source(key)), "secret")
+            self._pin_variable(key)
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:

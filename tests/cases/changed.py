@@ -65,6 +65,12 @@ def environment_read_while_tracing(compile):
         return compile(lambda x: x.relu() if os.environ.get("ACTIVATION") == "secret-relu" else x.tanh())(x())
 
 
+@case(why="environment variable TOKEN: value changed")
+def copy_of_the_environment_changed(compile):
+    environ = {"TOKEN": "s" * RUN}
+    return compile(lambda x: x * len(environ["TOKEN"]))(x())
+
+
 @case(why="scale: 0.5 → 1.0")
 def attribute_changed(compile):
     class Model(nn.Module):
