@@ -1,11 +1,10 @@
 """Whatever changed between two processes, the second is right, and says why it did not reuse the first's work."""
 
 import pytest
-import torch
 
 from tests.support.cases import assert_graph_hit, assert_hit, assert_right, assert_stored, names_in
 
-CHANGES = names_in("changed") + names_in("missing") + ["global_is_defined"] * (torch.__version__ >= "2.14")
+CHANGES = names_in("changed") + names_in("missing")
 
 
 def changes(project, **settings):

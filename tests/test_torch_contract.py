@@ -22,10 +22,11 @@ USED = {
     "torch._dynamo.guards": "CheckFunctionManager.compile_check_fn convert_to_concrete_values match_on_id_for_tensor",
     "torch._dynamo.pgo": "CodeId.make get_code_state",
     "torch._dynamo.symbolic_convert": (
-        "InstructionTranslator.run InstructionTranslatorBase.call_function"
-        " InstructionTranslatorBase.load_builtin_from_argval"
+        "InstructionTranslator.run InstructionTranslator.dispatch_table"
+        " InstructionTranslatorBase.load_builtin_from_argval InliningInstructionTranslator.build_inline_tracer"
     ),
     "torch._dynamo.utils": "orig_code_map",
+    "torch._dynamo.variables.builtin": "BuiltinVariable.call_function",
     "torch._dynamo.variables.dicts": (
         "ConstDictVariable.getitem_const_raise_exception_if_absent ConstDictVariable.install_dict_contains_guard"
         " ConstDictVariable.install_dict_keys_match_guard"

@@ -96,6 +96,10 @@ class TableBuilder:
             self._premises[slot] = Premise(source, kind, argument, observed)
         return self._premises[slot].observed
 
+    def require_variable(self, name: bytes) -> None:
+        """Of the environment. Only a hash of its value is stored."""
+        self.require(self.source(escaped(f"module('os').environ._data.get({name!r})")), "secret")
+
     def require_names(self, kind: str, names: set[str], among: type) -> None:
         """Pin which of these names each of the user's objects has, of those that are instances of `among`."""
         self._table.names[kind] = sorted(names)

@@ -56,11 +56,6 @@ class GuardTranslator:
             if not _IN_DYNAMO.search(source.name):
                 with self.table.covering(source.name):
                     self.keys(self.source(source), None)
-        for name in sorted(self.trace.variables):
-            self._pin_variable(name)
-        for source in self.trace.printed:
-            with self.table.covering(source.name):
-                self.table.require(self.table.source("repr({0})", self.source(source)), "fact")
         for guard in self.trace.alias_guards:
             with self.table.covering("inputs that the graph writes to"):
                 if not hasattr(guard, "input_source_a"):
@@ -156,9 +151,6 @@ class GuardTranslator:
             self.registries.add(name)
         return name is not None
 
-    def _pin_variable(self, name: bytes) -> None:
-        self.table.require(self.table.source(escaped(f"module('os').environ._data.get({name!r})")), "secret")
-
     def _is_environment_variable(self, source: int) -> bool:
         """Of the environment under any name, or of what its name says is a copy of it."""
         parent = self.table.parent_of(source).parent
@@ -228,7 +220,7 @@ class GuardTranslator:
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
         elif container is ENVIRONMENT:
-            self._pin_variable(key)
+            self.table.require_variable(key)
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:

@@ -1,15 +1,16 @@
 """Premises for questions that Dynamo answers while tracing, and then neither guards nor asks again."""
 
 import abc
-import argparse
 import sys
 import types
 
 import torch
 
+from magicache.capture.attribute_reads import HOLDERS, Lookup
 from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
-from magicache.keys.names import home, is_library, is_stdlib_file
+from magicache.keys.names import home, is_library, is_library_file, is_stdlib_file
 
 # If traced code has one of these names, the answer is pinned: for the process, or for each tensor.
 _OF_PROCESS = {
@@ -26,10 +27,11 @@ _OF_TENSOR = {
     "_base": "{0}._is_view()",
     "_is_view": "{0}._is_view()",
 }
-_HOLDERS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)  # library classes with the user's attributes
+_OF_NAMESPACE = ("__dict__", "vars", "dir")
 _OF_DEFINITION = {
     "__name__": "{0}.__name__",
     "__module__": "{0}.__module__",
+    "__doc__": "{0}.__doc__",
     **dict.fromkeys(
         ("__annotations__", "annotation", "return_annotation", "get_annotations", "get_type_hints"),
         "list(inspect.get_annotations({0}).items())",
@@ -37,8 +39,13 @@ _OF_DEFINITION = {
 }
 
 
-def pin_lookups(table: TableBuilder, trace: Trace, uses_offsets: bool) -> None:
-    codes = [code for code in trace.code if not _is_library_file(code.co_filename)]
+def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses_offsets: bool) -> None:
+    for variable in sorted(trace.variables):
+        table.require_variable(variable)
+    for printed in trace.printed:
+        with table.covering(printed.name):
+            table.require(table.source("repr({0})", guards.source(printed)), "fact")
+    codes = [code for code in trace.code if not is_library_file(code.co_filename)]
     # A __hash__ method only puts its object into a dict, whose order does not depend on it.
     mentioned = {name for code in codes if code.co_name != "__hash__" for name in code.co_names}
     mentioned |= {"storage_offset"} if uses_offsets else set()
@@ -53,16 +60,17 @@ def pin_lookups(table: TableBuilder, trace: Trace, uses_offsets: bool) -> None:
                 table.require(table.source(_OF_TENSOR[name], source), "fact")
         # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
         table.require(table.nowhere(), "patches", sorted(mentioned.intersection(dir(torch.Tensor))))
-        lookups = [(owner, name) for code, owner, name in trace.lookups if not _is_library_file(code.co_filename)]
-        asked = {name for _, name in lookups}
+        asked = {name for _, name in trace.lookups}
         if not mentioned.isdisjoint(("isinstance", "issubclass")):
             classes = [value for _, value in values if isinstance(value, type)]
             _pin_virtual_subclasses(table, classes)
             asked |= {name for cls in classes for name in _protocol_members(cls)}
-        _pin_module_lookups(table, lookups)
-        _pin_attributes(table, codes, mentioned, asked)
-        _pin_introspection(table, mentioned)
-        table.require_names("definitions", {name for name in mentioned if not name.startswith("__")}, among=type)
+        _pin_module_lookups(table, trace.lookups)
+        # An object that was made while tracing takes no guard, so its class stands in.
+        table.require_names("attributes", asked, among=object)
+        _pin_introspection(table, trace, mentioned)
+        plain_names = {name for name in mentioned | asked if not name.startswith("__")}
+        table.require_names("definitions", plain_names, among=type)
 
 
 def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
@@ -82,7 +90,7 @@ def _protocol_members(cls: type) -> set[str]:
     return {name for base in bases for name in (*base, *base.get("__annotations__", ())) if not name.startswith("__")}
 
 
-def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) -> None:
+def _pin_module_lookups(table: TableBuilder, lookups: list[Lookup]) -> None:
     """As in `hasattr(torch.ops.vendor, "gemm")`. A lazy module can only be asked, as its dict does not tell."""
     for owner, name in lookups:
         if isinstance(owner, torch._ops._OpNamespace):
@@ -91,27 +99,14 @@ def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) 
             table.require(table.source(f"module({owner.__name__!r})"), "offers", name)
 
 
-def _pin_attributes(table: TableBuilder, codes: list[types.CodeType], mentioned: set[str], asked: set[str]) -> None:
-    """An attribute that was missing leaves no guard on a module, a function, or a class of a new object."""
-    names = set(asked)
-    if not mentioned.isdisjoint(("hasattr", "getattr")):  # map() or a partial may be what calls them
-        names |= {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
-    for code in codes:
-        if not {"AttributeError", "Exception", "BaseException"}.isdisjoint(code.co_names):
-            names |= set(code.co_names)
-    table.require_names("attributes", names, among=object)
-
-
-def _pin_introspection(table: TableBuilder, mentioned: set[str]) -> None:
+def _pin_introspection(table: TableBuilder, trace: Trace, mentioned: set[str]) -> None:
     """Dynamo guards neither the keys of a `__dict__`, nor, in most releases, annotations and names."""
-    if not mentioned.isdisjoint(("__dict__", "vars")):
+    # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
+    for_user = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
+    if not (mentioned | for_user).isdisjoint(_OF_NAMESPACE):
         for source, value in table.instances(object):
-            if type(value).__dictoffset__ and (isinstance(value, _HOLDERS) or not is_library(home(value))):
+            if type(value).__dictoffset__ and (isinstance(value, HOLDERS) or not is_library(home(value))):
                 table.require(source, "namespace")
     for template in dict.fromkeys(_OF_DEFINITION[name] for name in sorted(mentioned & _OF_DEFINITION.keys())):
         for source in table.users_objects((types.FunctionType, type)):
             table.require(table.source(template, source), "fact")
-
-
-def _is_library_file(path: str) -> bool:
-    return path.startswith(torch.__path__[0]) or is_stdlib_file(path)

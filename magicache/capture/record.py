@@ -64,7 +64,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         unguarded.pin_constant_calls(builder, trace)
         unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
-        pin_lookups(builder, trace, any(graph.reliance and graph.reliance.uses_offsets for graph in graphs))
+        pin_lookups(builder, guards, trace, any(graph.reliance and graph.reliance.uses_offsets for graph in graphs))
         table, checks = builder.finish(state)
     contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
     recheck = None

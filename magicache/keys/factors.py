@@ -17,7 +17,7 @@ from magicache.keys.values import code_digest, describe, digest
 from magicache.options import Options
 
 # Of what capture/ writes and replay/ reads. A release that cannot read an older one raises it.
-ARTIFACT_FORMAT = 1
+ARTIFACT_FORMAT = 2
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
 Factors = dict[str, str]

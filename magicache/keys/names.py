@@ -8,15 +8,22 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 # The key holds torch's build, and the others do not take part in what a graph computes.
 _LIBRARIES = frozenset({"torch", "functorch", "torchgen", "numpy", "sympy", "triton", "optree", "typing_extensions"})
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 def is_stdlib_file(path: str) -> bool:
     if path.startswith(_STDLIB_FOLDER):
         return "site-packages" not in path and "dist-packages" not in path
     return path.startswith("<frozen ")
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_TORCH_FOLDER) or is_stdlib_file(path)
 
 
 @functools.cache

@@ -125,7 +125,9 @@ def describe_function(function: types.FunctionType) -> str:
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards the builtins that it used, but not that no global has come to hide them.
     hidden = [name for name in code.co_names if name in vars(builtins) and name in function.__globals__]
-    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), hidden)}"
+    # It guards a default that it used, but not that an argument has none.
+    optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
+    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), hidden, optional)}"
 
 
 def _describe_builtin(function: Any) -> str:

@@ -23,8 +23,8 @@ from magicache.premises.optimizers import prepare_state
 _PROTOCOL = frozenset(
     """__call__ _call_impl _wrapped_call_impl __getattr__ __getattribute__ __setattr__ __delattr__ __getitem__
     __setitem__ __missing__ __iter__ __next__ __len__ __bool__ __contains__ __eq__ __ne__ __hash__ __new__ __get__
-    __set__ __enter__ __exit__ __torch_function__ __torch_dispatch__ __instancecheck__ apply setup_context
-    vmap jvp""".split()  # noqa: SIM905
+    __set__ __enter__ __exit__ __torch_function__ __torch_dispatch__ __instancecheck__ __slots__
+    apply setup_context vmap jvp""".split()  # noqa: SIM905
 )
 _NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subclass__"}
 _DIM_MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
@@ -152,12 +152,25 @@ def _attributes(value: Any, names: set[str]) -> list[str]:
 
 def _namespace(value: Any, _: None) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
-    return _attributes(value, {name for name in vars(value) if isinstance(name, str) and not name.startswith("__")})
+    owners = [base for base in value.__mro__ if not is_library(home(base))] if isinstance(value, type) else [value]
+    names = (name for owner in owners for name in vars(owner))
+    return _attributes(value, {name for name in names if isinstance(name, str) and not name.startswith("__")})
 
 
-def _definitions(cls: type, names: set[str]) -> list[str]:
-    """A method or a property of the class wins over a submodule, and over what an assignment would store."""
-    return sorted({name for base in cls.__mro__ if not is_library(home(base)) for name in names & vars(base).keys()})
+def _definitions(cls: type, names: set[str]) -> dict[str, str]:
+    """A method or a property of the class wins over a submodule, and over what an assignment would store.
+
+    One that is looked at but never run, as in `self.hook is None`, leaves no other premise.
+    """
+    own = [base for base in reversed(cls.__mro__) if not is_library(home(base))]
+    found = {name: base for base in own for name in names & vars(base).keys()}
+    return {name: f"{_sort_of(vars(found[name])[name])} of {found[name].__name__}" for name in sorted(found)}
+
+
+def _sort_of(attribute: object) -> str:
+    if isinstance(attribute, property):
+        return "a property" if attribute.fset else "a read-only property"
+    return "a method" if isinstance(attribute, types.FunctionType | staticmethod | classmethod) else "a value"
 
 
 def _code_of(attribute: object) -> list[object]:

@@ -171,8 +171,18 @@ def _has(name: str, attribute: str, before: bool, now: bool) -> str:
 
 def _attributes(name: str, argument: Any, before: list[str], now: list[str]) -> str:
     attribute = min(set(before) ^ set(now))
-    owner = name.removeprefix("global ").replace("'s type", "")
-    return f"{owner}.{attribute} was {'added' if attribute in now else 'removed'}"
+    return f"{_owner(name)}.{attribute} was {'added' if attribute in now else 'removed'}"
+
+
+def _definitions(name: str, argument: Any, before: dict[str, str], now: dict[str, str]) -> str:
+    if before.keys() != now.keys():
+        return _attributes(name, argument, list(before), list(now))
+    attribute = changed_trait(before, now)
+    return f"{_owner(name)}.{attribute}: {arrow(before[attribute], now[attribute])}"
+
+
+def _owner(name: str) -> str:
+    return name.removeprefix("global ").replace("'s type", "")
 
 
 def _patches(name: str, argument: Any, before: dict[str, str], now: dict[str, str]) -> str:
@@ -191,7 +201,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "keys": _keys,
     "contains": _contains,
     "attributes": _attributes,
-    "definitions": _attributes,
+    "definitions": _definitions,
     "namespace": _attributes,
     "patches": _patches,
     "secret": _secret,

@@ -434,17 +434,6 @@ def attribute_with_a_computed_name_is_added(compile):
         return compile(lambda x, name: x * (2 if hasattr(helper, f"use_{name}") else 3))(x(), "boost")
 
 
-@case(why="settings.boost was added")
-def attribute_that_raised_is_added(compile):
-    def boosted(x, settings):
-        try:
-            return x * settings.boost
-        except AttributeError:
-            return x + 1
-
-    return compile(boosted)(x(), type("Settings", (), {"boost": 3} if CHANGED else {})())
-
-
 @case(why="__init__")
 def constructor_added(compile):
     return compile(lambda x: x * _Settings().gain)(x())

@@ -1,7 +1,10 @@
 """Questions that Dynamo answers without a guard, mostly about something that was not there. The answer changes."""
 
+import argparse
 import collections
+import functools
 import inspect
+import operator
 import os
 import sys
 import types
@@ -99,26 +102,160 @@ class Slotted:
     __slots__ = ("gain",)
 
 
+def with_added(owner):
+    if CHANGED:
+        owner.gain = 3
+    return owner
+
+
+def scaled_by_gain(compile, owner, read=lambda owner: owner.gain):
+    return scaled_by(compile, read, owner, absent=AttributeError)
+
+
 @case(why=".gain was added")
 def slot_is_filled(compile):
-    def scaled(x, settings):
-        try:
-            return x * settings.gain
-        except AttributeError:
-            return x + 1
+    return scaled_by_gain(compile, with_added(Slotted()))
 
-    settings = Slotted()
+
+@case(why=".gain was added")
+def attribute_that_raised_is_added(compile):
+    return scaled_by_gain(compile, with_added(types.SimpleNamespace()))
+
+
+@case(why=".gain was added")
+def attribute_that_raised_is_added_to_the_class(compile):
+    return scaled_by_gain(compile, with_added(type("Settings", (), {}))())
+
+
+@case(why=".gain was added")
+def attribute_that_raised_is_added_to_the_class_of_a_new_object(compile):
+    return scaled_by_gain(compile, with_added(type("Settings", (), {})), lambda cls: cls().gain)
+
+
+@case(why=".gain was added")
+def buffer_that_raised_is_added(compile):
+    layer = nn.Identity()
+    layer.register_buffer("gain" if CHANGED else "other", torch.tensor(3.0))
+    return scaled_by_gain(compile, layer)
+
+
+@case(why=".gain was added")
+def attribute_that_raised_in_a_getter_is_added(compile):
+    return scaled_by_gain(compile, with_added(nn.Identity()), lambda layer: operator.attrgetter("gain")(layer))
+
+
+@case(why=".gain was added")
+def attribute_that_a_partial_asked_for_is_added(compile):
+    function = with_added(lambda: None)
+    return scaled_by_gain(compile, function, lambda owner: functools.partial(getattr, owner)("GAIN".lower(), 2))
+
+
+@case(why=".gain was added")
+def name_that_failed_to_import_is_added(compile):
+    def read():
+        from optional import gain
+
+        return gain
+
+    with mock.patch.dict(sys.modules, optional=with_added(types.ModuleType("optional"))):
+        return scaled_by(compile, read, absent=(ImportError, AttributeError))
+
+
+@case(why=".gain was added")
+def argument_comes_to_be_in_a_namespace(compile):
+    return scaled_by(compile, lambda arguments: 3 if "gain" in arguments else 2, with_added(argparse.Namespace()))
+
+
+class Defaults:
     if CHANGED:
-        settings.gain = 3
-    return compile(scaled)(x(), settings)
+        gain = 3
 
 
-# Earlier releases break the graph there.
+class Options(Defaults):
+    pass
+
+
+@case(why=".gain was added")
+def inherited_name_comes_to_be_in_dir(compile):
+    return scaled_by(compile, lambda: 3 if "gain" in dir(Options) else 2)
+
+
+class Abstract:
+    def gain(self):
+        raise NotImplementedError
+
+
+class Scaler(Abstract):
+    if CHANGED:
+
+        def gain(self):
+            return 3
+
+        def check(self):
+            raise ValueError(3)
+
+    else:
+
+        def check(self):
+            raise ValueError(2)
+
+    hook = None if CHANGED else check
+
+
+@case(why="Scaler.gain")
+def method_that_raised_is_overridden(compile):
+    return scaled_by(compile, lambda scaler: scaler.gain(), Scaler(), absent=NotImplementedError)
+
+
+@case(why="Scaler.check")
+def method_that_raises_is_edited(compile):
+    def scaled(x, scaler):
+        try:
+            scaler.check()
+        except ValueError as error:
+            return x * error.args[0]
+
+    return compile(scaled)(x(), Scaler())
+
+
+@case(why=".hook")
+def method_that_is_never_called_becomes_none(compile):
+    return scaled_by(compile, lambda scaler: 3 if scaler.hook is None else 2, Scaler())
+
+
+# Earlier releases break the graph there, or let the exception through.
 if torch.__version__ >= "2.14":
 
     @case(why="LATE_GAIN was added")
     def global_is_defined(compile):
         return scaled_by(compile, lambda: LATE_GAIN, absent=NameError)
+
+    class Masked:
+        __init__ = (lambda self, mask: None) if CHANGED else (lambda self: None)
+
+    @case(why="Masked.__init__")
+    def argument_that_did_not_fit_is_accepted(compile):
+        return scaled_by(compile, lambda: Masked(mask=True) and 3, absent=TypeError)
+
+    def gain_of(level):
+        return 3
+
+    gain_of.__defaults__ = (1,) if CHANGED else None
+
+    @case(why="gain_of")
+    def argument_that_was_missing_gets_a_default(compile):
+        return scaled_by(compile, lambda: gain_of(), absent=TypeError)
+
+    class Level:
+        __slots__ = ("level",) if CHANGED else ()
+
+    @case(why="__slots__")
+    def assignment_that_raised_gets_a_slot(compile):
+        def assign(owner):
+            owner.level = 1
+            return 3
+
+        return scaled_by_gain(compile, Level(), assign)
 
 
 def annotated(size: float if CHANGED else int):

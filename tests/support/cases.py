@@ -2,12 +2,18 @@
 
 import ast
 
+import torch
+
 from tests.support.project import ROOT
 
 
 def names_in(module):
-    tree = ast.parse((ROOT / "tests" / "cases" / f"{module}.py").read_text())
-    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
+    """Without running the file. A case may stand under a condition on torch's release."""
+    nodes = ast.parse((ROOT / "tests" / "cases" / f"{module}.py").read_text()).body
+    for block in [node for node in nodes if isinstance(node, ast.If)]:
+        if (condition := ast.unparse(block.test)).startswith("torch.__version__") and eval(condition, {"torch": torch}):
+            nodes += block.body
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
     return [f.name for f in functions if any(ast.unparse(d).startswith("case") for d in f.decorator_list)]
 
 
