@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.cases import assert_graph_hit, assert_hit, assert_right, assert_stored, names_in
 
-CHANGES = names_in("changed") + names_in("missing")
+CHANGES = names_in("changed") + names_in("missing") + names_in("resolution")
 
 
 def changes(project, **settings):
-    return project.cases("changed", **settings) | project.cases("missing", **settings)
+    return project.cases("changed", **settings) | project.cases("missing,resolution", **settings)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Questions about an object that Dynamo leaves unguarded: an attribute that was missing, and how the object prints."""
+"""Reads of an object that Dynamo leaves unguarded: attributes that are missing or have no source, and its text."""
 
 import argparse
 import contextlib
@@ -8,6 +8,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -16,39 +17,55 @@ from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import builtin
+from torch._dynamo.variables import SuperVariable, builtin
 
-from magicache.keys.names import is_library_file
+from magicache.keys.names import home, is_library, is_library_file
 
 HOLDERS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)  # library classes with the user's attributes
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
-_QUESTIONS = ((hasattr, 2), (getattr, 3))  # with their number of arguments
 _NAME_IS_IN_SOURCE = "attr" not in inspect.signature(GuardBuilder.HASATTR).parameters  # torch 2.11
 _DYNAMO = torch._dynamo.__path__[0]
 
-Lookup = tuple[object, str]  # the owner, where Dynamo holds the real one, and the name
+
+@dataclass
+class Reads:
+    # Accesses that failed, and the user's questions: the owner, where Dynamo holds the real one, and the name.
+    asked: list[tuple[object, str]] = field(default_factory=list)
+    named: set[str] = field(default_factory=set)  # given to `getattr` or `hasattr`, so perhaps spelt in no code
+    printed: list[Any] = field(default_factory=list)  # sources of holders that were given to `str` or `repr`
+    # Classes, functions and modules whose attribute Dynamo took for a constant, as it knew no source for it.
+    baked: list[tuple[object, str]] = field(default_factory=list)
+
+    def clear(self) -> None:
+        self.asked, self.named, self.printed, self.baked = [], set(), [], []
 
 
 @contextlib.contextmanager
-def guarding_attributes(lookups: list[Lookup], printed: list[Any]) -> Iterator[None]:
-    """Adds to `lookups` each access that failed and each name that the user's code asks for, and to `printed`
-    the source of each holder that is given to `str` or `repr`."""
+def guarding_attributes(reads: Reads) -> Iterator[None]:
     load_builtin = InstructionTranslatorBase.load_builtin_from_argval
 
     def note(owner: Any, name: str) -> None:
-        lookups.append((getattr(owner, "value", None), name))
+        reads.asked.append((getattr(owner, "value", None), name))
         if owner.source:
             _guard_presence(owner.source, name)
+        elif not is_library(home(holder := _holder(owner))):
+            reads.baked.append((holder, name))
+
+    def note_if_baked(tx: Any, owner: Any, name: str, results: list[Any]) -> None:
+        if not any(result.source for result in results) and _has_value(tx, _holder(owner), name):
+            reads.baked.append((_holder(owner), name))
 
     def watch_instruction(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def on_instruction(tx: Any, instruction: Any) -> None:
-            owner = tx.stack[-1]
+            before = tx.stack[-4:]
             try:
                 run(tx, instruction)
             except ObservedAttributeError:
-                note(owner, instruction.argval)
+                note(before[-1], instruction.argval)
                 raise
+            results = [new for new in tx.stack[-2:] if not any(new is old for old in before)]
+            note_if_baked(tx, before[-1], instruction.argval, results)
 
         return on_instruction
 
@@ -62,16 +79,20 @@ def guarding_attributes(lookups: list[Lookup], printed: list[Any]) -> Iterator[N
                     note(args[0], args[1].as_python_constant())
                 raise
             if function in (str, repr) and args and isinstance(getattr(args[0], "value", None), HOLDERS):
-                printed.extend([args[0].source] if args[0].source else [])
-            elif (function, len(args)) in _QUESTIONS and args[1].is_python_constant() and _is_users(tx):
-                note(args[0], args[1].as_python_constant())
+                reads.printed.extend([args[0].source] if args[0].source else [])
+            elif function in (hasattr, getattr) and args[1].is_python_constant() and _is_users(tx):
+                name = args[1].as_python_constant()
+                reads.named.add(name)
+                note_if_baked(tx, args[0], name, [result])
+                if function is hasattr or len(args) > 2:
+                    note(args[0], name)
             return result
 
         return on_call
 
     def on_undefined(tx: Any, name: str) -> Any:
         if name not in tx.f_builtins:  # a global, whose NameError may be caught
-            lookups.append((sys.modules.get(tx.f_globals.get("__name__")), name))
+            reads.asked.append((sys.modules.get(tx.f_globals.get("__name__")), name))
         return load_builtin(tx, name)
 
     with contextlib.ExitStack() as patches:
@@ -86,6 +107,27 @@ def guarding_attributes(lookups: list[Lookup], printed: list[Any]) -> Iterator[N
             if name.endswith("BuiltinVariable") and "call_function" in vars(cls):
                 patches.enter_context(mock.patch.object(cls, "call_function", watch_builtin(cls.call_function)))
         yield
+
+
+def _holder(owner: Any) -> Any:
+    """The class, function or module that Dynamo's variable stands for, or else its class."""
+    fields = vars((owner.objvar if isinstance(owner, SuperVariable) else owner).unwrap())
+    value = fields.get("value", fields.get("fn"))
+    return value if issubclass(type(value), type | types.FunctionType | types.ModuleType) else type(value)
+
+
+def _has_value(tx: Any, holder: Any, name: str) -> bool:
+    """Whether the user may have put a value there. A method or a property is none: those are traced."""
+    if not isinstance(holder, type):
+        return name in vars(holder) and not is_library(home(holder))
+    for base in (base for base in holder.__mro__ if name in vars(base)):
+        attribute = vars(base)[name]
+        if is_library(home(base)):
+            if type(attribute) in (bool, int, float) and _is_users(tx):
+                return True
+        elif isinstance(attribute, staticmethod) or not hasattr(type(attribute), "__get__"):
+            return True
+    return False
 
 
 def _is_users(tx: Any) -> bool:

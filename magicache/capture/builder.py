@@ -100,10 +100,10 @@ class TableBuilder:
         """Of the environment. Only a hash of its value is stored."""
         self.require(self.source(escaped(f"module('os').environ._data.get({name!r})")), "secret")
 
-    def require_names(self, kind: str, names: set[str], among: type) -> None:
-        """Pin which of these names each of the user's objects has, of those that are instances of `among`."""
+    def require_names(self, kind: str, names: set[str], sources: list[int]) -> None:
+        """Pin which of these names each of the sources has."""
         self._table.names[kind] = sorted(names)
-        for source in self.users_objects(among) if names else ():
+        for source in sources if names else ():
             self.require(source, kind, None, KINDS[kind].observe(self.values[source], names))
 
     def users_objects(self, among: type | tuple[type, ...]) -> list[int]:

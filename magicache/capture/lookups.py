@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from magicache.capture.attribute_reads import HOLDERS, Lookup
+from magicache.capture.attribute_reads import HOLDERS
 from magicache.capture.builder import TableBuilder, escaped
 from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
@@ -42,7 +42,7 @@ _OF_DEFINITION = {
 def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses_offsets: bool) -> None:
     for variable in sorted(trace.variables):
         table.require_variable(variable)
-    for printed in trace.printed:
+    for printed in trace.attributes.printed:
         with table.covering(printed.name):
             table.require(table.source("repr({0})", guards.source(printed)), "fact")
     codes = [code for code in trace.code if not is_library_file(code.co_filename)]
@@ -60,17 +60,14 @@ def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses
                 table.require(table.source(_OF_TENSOR[name], source), "fact")
         # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
         table.require(table.nowhere(), "patches", sorted(mentioned.intersection(dir(torch.Tensor))))
-        asked = {name for _, name in trace.lookups}
+        asked = {name for _, name in trace.attributes.asked}
         if not mentioned.isdisjoint(("isinstance", "issubclass")):
             classes = [value for _, value in values if isinstance(value, type)]
             _pin_virtual_subclasses(table, classes)
             asked |= {name for cls in classes for name in _protocol_members(cls)}
-        _pin_module_lookups(table, trace.lookups)
-        # An object that was made while tracing takes no guard, so its class stands in.
-        table.require_names("attributes", asked, among=object)
+        _pin_module_lookups(table, trace.attributes.asked)
+        _pin_resolution(table, asked, mentioned | trace.attributes.named)
         _pin_introspection(table, trace, mentioned)
-        plain_names = {name for name in mentioned | asked if not name.startswith("__")}
-        table.require_names("definitions", plain_names, among=type)
 
 
 def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
@@ -90,13 +87,27 @@ def _protocol_members(cls: type) -> set[str]:
     return {name for base in bases for name in (*base, *base.get("__annotations__", ())) if not name.startswith("__")}
 
 
-def _pin_module_lookups(table: TableBuilder, lookups: list[Lookup]) -> None:
+def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) -> None:
     """As in `hasattr(torch.ops.vendor, "gemm")`. A lazy module can only be asked, as its dict does not tell."""
     for owner, name in lookups:
         if isinstance(owner, torch._ops._OpNamespace):
             table.require(table.source(f"getattr(torch.ops, {owner.name!r})"), "offers", name)
         elif isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
             table.require(table.source(f"module({owner.__name__!r})"), "offers", name)
+
+
+def _pin_resolution(table: TableBuilder, asked: set[str], read: set[str]) -> None:
+    """Dynamo guards the value that it found for a name, but not that the search would end there again."""
+    objects = table.users_objects(object)
+    # An object that was made while tracing takes no guard, so its class stands in.
+    table.require_names("attributes", asked, objects)
+    plain = {name for name in read | asked if not name.startswith("__")}
+    table.require_names("definitions", plain, table.users_objects(type))
+    table.require_names("shadows", plain, [source for source in objects if _has_fallback(type(table.values[source]))])
+
+
+def _has_fallback(cls: type) -> bool:
+    return any("__getattr__" in vars(base) and not is_library(home(base)) for base in cls.__mro__)
 
 
 def _pin_introspection(table: TableBuilder, trace: Trace, mentioned: set[str]) -> None:

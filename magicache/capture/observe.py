@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
@@ -12,7 +12,7 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import ObservedException
 from torch._dynamo.variables import functions
 
-from magicache.capture.attribute_reads import Lookup, guarding_attributes
+from magicache.capture.attribute_reads import Reads, guarding_attributes
 from magicache.capture.dict_reads import guarding_dicts
 
 
@@ -27,9 +27,11 @@ class Trace:
     alias_guards: list[Any] = field(default_factory=list)
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
-    lookups: list[Lookup] = field(default_factory=list)  # attributes that were asked for, or missing
+    closures: set[FunctionType] = field(
+        default_factory=set
+    )  # inlined functions whose cells and defaults have no guards
+    attributes: Reads = field(default_factory=Reads)
     variables: set[bytes] = field(default_factory=set)  # of the environment
-    printed: list[Any] = field(default_factory=list)  # sources of objects that were given to str or repr
     # assume_constant_result functions, with their arguments if all are constants
     constant_calls: list[tuple[Any, list[Any] | None]] = field(default_factory=list)
 
@@ -65,9 +67,9 @@ def observing(code: CodeType) -> Iterator[Trace]:
             return translate(self)
         trace.started = True
         trace.constant_calls.clear()
-        trace.lookups.clear()
+        trace.attributes.clear()
         trace.variables.clear()
-        trace.printed.clear()
+        trace.closures.clear()
         try:
             return translate(self)
         except BaseException:  # the frame may get skipped, and then no guards are built
@@ -82,6 +84,9 @@ def observing(code: CodeType) -> Iterator[Trace]:
             parent.output.traced_code.append(function.get_code())
             raise
         parent.output.traced_code.append(callee.f_code)
+        function = vars(function).get("im_func", function)  # from torch 2.16, a method only holds its function
+        if not function.source and isinstance(function, functions.UserFunctionVariable):
+            trace.closures.add(function.fn)
         return callee
 
     def on_constant_call(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -94,7 +99,7 @@ def observing(code: CodeType) -> Iterator[Trace]:
         mock.patch.object(translator, "run", on_translate),
         mock.patch.object(inliner, "build_inline_tracer", staticmethod(on_inline)),
         mock.patch.object(functions, "invoke_and_store_as_constant", on_constant_call),
-        guarding_attributes(trace.lookups, trace.printed),
+        guarding_attributes(trace.attributes),
         guarding_dicts(trace.variables),
     ):
         yield trace

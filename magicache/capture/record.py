@@ -62,6 +62,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         guards.translate(with_sizes=True)
         places = unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
         unguarded.pin_constant_calls(builder, trace)
+        unguarded.pin_baked_attributes(builder, trace)
         unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
         pin_lookups(builder, guards, trace, any(graph.reliance and graph.reliance.uses_offsets for graph in graphs))

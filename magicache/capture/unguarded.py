@@ -13,7 +13,7 @@ from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
 from magicache.keys import operators
-from magicache.keys.names import codes_in, functions_in, home, is_library, is_stdlib_file, reference, resolve
+from magicache.keys.names import captured, codes_in, functions_in, home, is_library, is_stdlib_file, reference, resolve
 from magicache.lookup import place_of
 
 _DYNAMO = torch._dynamo.__path__[0]
@@ -23,6 +23,7 @@ def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: 
     """Pin all code that was traced, and give the file and line of each function by its qualified name."""
     traced = {id(code): code for code in trace.code if not code.co_filename.startswith(_DYNAMO)}
     pinned = list(codes_in(frame.f_code))
+    closures = {function for function in trace.closures if not is_library(home(function)) and captured(function)}
     places = {}
     for value in table.guarded_code():
         code = getattr(value, "__code__", value)
@@ -39,13 +40,15 @@ def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: 
                 if any(id(code) in traced for code in codes_in(function.__code__)):
                     table.require(source, "method", name)
                     pinned += codes_in(function.__code__)
+                    if function in closures:
+                        table.require(source, "closure", name)
                     if not is_library(home(function)):
                         places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
     known = set(map(id, pinned))
     for code in traced.values():
         if id(code) not in known:
             with table.covering(f"{code.co_qualname} ({place_of(code)})"):
-                known.update(map(id, _pin_by_name(table, code)))
+                known.update(map(id, _pin_by_name(table, code, any(f.__code__ is code for f in closures))))
     return places
 
 
@@ -60,6 +63,13 @@ def pin_constant_calls(table: TableBuilder, trace: Trace) -> None:
             else:
                 for source in _locate(table, function):
                     table.require(source, "behaviour")
+
+
+def pin_baked_attributes(table: TableBuilder, trace: Trace) -> None:
+    """As of a class that Dynamo met in a closure, or in torch 2.11 of any class."""
+    for owner, name in trace.attributes.baked:
+        with table.covering(f"{getattr(owner, '__name__', owner)}.{name}"):
+            table.require(_locate(table, owner)[0], "constant", name)
 
 
 def pin_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
@@ -92,13 +102,15 @@ def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, 
 
 
 def _classes(table: TableBuilder) -> dict[type, int]:
-    """The Python classes that the sources lead to, or to instances of which they lead."""
+    """The Python classes that the sources lead to, or to instances of which they lead, and the user's metaclasses."""
     found: dict[type, int] = {}
     for index, value in enumerate(list(table.values)):
         cls = value if isinstance(value, type) else type(value)
         if cls not in found and _is_written_in_python(cls):
             known = table.class_source(cls)
             found[cls] = table.type_of(index) if known is None else known
+            if not is_library(home(type(cls))):
+                found.setdefault(type(cls), table.type_of(found[cls]))
     return found
 
 
@@ -113,7 +125,7 @@ def _methods(cls: type) -> Iterable[tuple[str, types.FunctionType]]:
             yield from ((name, function) for function in functions_in(attribute))
 
 
-def _pin_by_name(table: TableBuilder, code: types.CodeType) -> list[types.CodeType]:
+def _pin_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool) -> list[types.CodeType]:
     path = code.co_qualname.partition(".<locals>")[0]
     for name, module in list(sys.modules.items()):
         if getattr(module, "__dict__", {}).get("__file__") == code.co_filename or name == "__main__":
@@ -122,7 +134,8 @@ def _pin_by_name(table: TableBuilder, code: types.CodeType) -> list[types.CodeTy
             except AttributeError:
                 continue
             if any(inner is code for inner in found):
-                table.require(table.source(f"resolve({name!r}, {path!r})"), "code")
+                for kind in ("code", "closure") if with_cells else ("code",):
+                    table.require(table.source(f"resolve({name!r}, {path!r})"), kind)
                 return found
     if is_stdlib_file(code.co_filename):  # Dynamo's own choice, such as the Python twin of a C function
         return []
@@ -132,8 +145,10 @@ def _pin_by_name(table: TableBuilder, code: types.CodeType) -> list[types.CodeTy
 def _locate(table: TableBuilder, value: object) -> list[int]:
     """The sources that lead to an object: a guard's, and its own name, by which a stored graph calls it."""
     sources = [index for index, known in enumerate(table.values) if known is value][:1]
-    if named := reference(value):
+    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        sources.append(table.source(f"module({value.__name__!r})"))
+    elif named := reference(value):
         sources.append(table.source(f"resolve{named!r}"))
     if not sources:
-        raise Unportable("the compiler runs it, and no name leads to it")
+        raise Unportable("the compiler uses it, and no name leads to it")
     return sources

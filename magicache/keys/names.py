@@ -86,6 +86,11 @@ def cell_values(function: types.FunctionType) -> Iterator[Any]:
             yield None
 
 
+def captured(function: types.FunctionType) -> list[Any]:
+    """The values that a function holds: in its cells, and as defaults."""
+    return [*cell_values(function), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
 def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
     """The Python functions behind a class attribute: through descriptors and decorators."""
     inner: list[Any] = []

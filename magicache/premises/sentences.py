@@ -181,6 +181,10 @@ def _definitions(name: str, argument: Any, before: dict[str, str], now: dict[str
     return f"{_owner(name)}.{attribute}: {arrow(before[attribute], now[attribute])}"
 
 
+def _closure(name: str, method: str | None, before: str, now: str) -> str:
+    return f"{_owner(name)}{f'.{method}' if method else ''}: a default or a value in its closure changed"
+
+
 def _owner(name: str) -> str:
     return name.removeprefix("global ").replace("'s type", "")
 
@@ -202,7 +206,10 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "contains": _contains,
     "attributes": _attributes,
     "definitions": _definitions,
+    "shadows": _attributes,
     "namespace": _attributes,
+    "closure": _closure,
+    "constant": lambda name, attribute, before, now: f"{_owner(name)}.{attribute}: {arrow(before, now)}",
     "patches": _patches,
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache.errors import is_fatal
-from magicache.premises.kinds import KINDS, one_check
+from magicache.premises.kinds import KINDS
+from magicache.premises.members import one_check
 from magicache.premises.scope import scope_of
 from magicache.premises.state import portable_state
 

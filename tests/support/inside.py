@@ -92,13 +92,14 @@ def _run_case(name, log):
     report(case=name, error=error, stats=stats, traced=captured, log=list(log), numbers=numbers, facts=facts)
 
 
-def main(module, *names):
+def main(modules, *names):
     log = []
     handler = logging.Handler()
     handler.emit = lambda record: log.append(record.getMessage())
     logging.getLogger("magicache").addHandler(handler)
     os.environ["MAGICACHE_LOG"] = "info"
-    importlib.import_module(f"tests.cases.{module}")
+    for module in modules.split(","):
+        importlib.import_module(f"tests.cases.{module}")
     for name in names or CASES:
         _run_case(name, log)
 

@@ -1,0 +1,130 @@
+"""Observe what a class, a function or an object defines, for the premises that Dynamo has no guard for."""
+
+import contextlib
+import contextvars
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from magicache.keys.names import captured, class_name, functions_in, home, is_library
+from magicache.keys.values import describe_function, digest, outline
+from magicache.premises.objects import fingerprint
+
+# Dynamo acts on these without tracing or guarding the class's definition of them.
+_PROTOCOL = frozenset(
+    """__call__ _call_impl _wrapped_call_impl __getattr__ __getattribute__ __setattr__ __delattr__ __getitem__
+    __setitem__ __missing__ __iter__ __next__ __len__ __bool__ __contains__ __eq__ __ne__ __hash__ __new__ __get__
+    __set__ __enter__ __exit__ __lt__ __gt__ __slots__ __class_getitem__ __instancecheck__ __subclasscheck__
+    __subclasshook__ __torch_function__ __torch_dispatch__ _missing_ apply setup_context vmap
+    jvp""".split()  # noqa: SIM905
+)
+_NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subclass__"}
+
+
+@contextlib.contextmanager
+def one_check() -> Iterator[None]:
+    """Within one check, what many classes inherit from one base is read once."""
+    token = _inherited.set({})
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
+
+
+_inherited: contextvars.ContextVar[dict[tuple[int, str], str]] = contextvars.ContextVar("inherited")
+
+
+def method(cls: type, name: str) -> str:
+    """Every definition along the MRO, since `super()` reaches them and a new override hides them."""
+    known = _inherited.get({})
+    slots = {(id(base), name): base for base in cls.__mro__ if name in vars(base)}
+    for slot in slots.keys() - known.keys():
+        known[slot] = digest(class_name(slots[slot]), code_of(vars(slots[slot])[name]))
+    return f"code #{digest([known[slot] for slot in slots])}"
+
+
+def protocol(cls: type, _: None) -> dict[str, str]:
+    """Any other special method counts by being there: if it was called, it was traced."""
+    own = [vars(base) for base in cls.__mro__ if not is_library(home(base))]
+    special = [name for space in own for name in space if name.startswith("__") and callable(space[name])]
+    defined = {name for base in cls.__mro__ if base is not object for name in _PROTOCOL & vars(base).keys()}
+    if issubclass(cls, enum.Enum):  # its members are constants to Dynamo, which runs their methods untraced
+        return {name: method(cls, name) for name in sorted({*defined, *special})}
+    return {
+        name: method(cls, name) if name in defined else "defined"
+        for name in sorted({*defined, *special} - _NOT_PROTOCOL)
+    }
+
+
+def attributes(value: Any, names: set[str]) -> list[str]:
+    if isinstance(value, type):
+        return sorted({name for base in value.__mro__ for name in names & vars(base).keys()})
+    if isinstance(value, types.ModuleType):
+        if type(value) is not types.ModuleType or "__getattr__" in vars(value):
+            return []  # a lazy module has whatever has been asked of it so far
+        # A package gains a submodule whenever anyone imports it.
+        return sorted(
+            name for name in names & vars(value).keys() if not isinstance(vars(value)[name], types.ModuleType)
+        )
+    cls = type(value)
+    found = names & vars(value).keys() if cls.__dictoffset__ else set()
+    for space in (vars(base) for base in cls.__mro__ if vars(base).get("__slots__")):
+        slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
+        found.update(name for name in slots if hasattr(value, name))
+    return sorted(found)
+
+
+def namespace(value: Any, _: None) -> list[str]:
+    """All of an object's attributes, but for those that Python and Dynamo give it."""
+    owners = [base for base in value.__mro__ if not is_library(home(base))] if isinstance(value, type) else [value]
+    names = (name for owner in owners for name in vars(owner))
+    return attributes(value, {name for name in names if isinstance(name, str) and not name.startswith("__")})
+
+
+def definitions(cls: type, names: set[str]) -> dict[str, str]:
+    """A method or a property of the class wins over a submodule, and over what an assignment would store.
+
+    One that is looked at but never run, as in `self.hook is None`, leaves no other premise.
+    """
+    own = [base for base in reversed(cls.__mro__) if not is_library(home(base))]
+    found = {name: base for base in own for name in names & vars(base).keys()}
+    return {name: f"{_sort_of(found[name], name)} of {found[name].__name__}" for name in sorted(found)}
+
+
+def _sort_of(cls: type, name: str) -> str:
+    attribute = vars(cls)[name]
+    if isinstance(attribute, property):
+        return "a property" if attribute.fset else "a read-only property"
+    if isinstance(attribute, types.FunctionType | staticmethod | classmethod):
+        return f"a {type(attribute).__name__}"
+    # Dynamo guards the values of other classes, and in later releases those of a named tuple.
+    return outline(attribute) if issubclass(cls, type | tuple) else "a value"
+
+
+def constant(owner: Any, name: str) -> str:
+    """Every definition along a class's MRO, since `super()` reaches them."""
+    spaces = map(vars, owner.__mro__ if isinstance(owner, type) else [owner])
+    found = (space[name] for space in spaces if name in space)
+    return ", ".join(map(_definition, found)) or "missing"
+
+
+def _definition(attribute: Any) -> str:
+    if isinstance(attribute, staticmethod):
+        return fingerprint(attribute.__func__)
+    return f"a {type(attribute).__name__}" if hasattr(type(attribute), "__get__") else fingerprint(attribute)
+
+
+def closure(owner: Any, name: str | None) -> str:
+    """What a function holds, or with a name what every definition of a class's method does."""
+    found = [vars(base)[name] for base in owner.__mro__ if name in vars(base)] if name else [owner]
+    functions = (f for attribute in found for f in functions_in(attribute) if not is_library(home(f)))
+    return f"#{digest([[fingerprint(value) for value in captured(f)] for f in functions])}"
+
+
+def code_of(attribute: object) -> list[object]:
+    functions = [
+        (describe_function(f), [outline(d) for d in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())])
+        for f in functions_in(attribute)
+    ]
+    return [type(attribute).__name__, *functions] if functions else [outline(attribute)]

@@ -1,0 +1,130 @@
+"""A name comes to mean something else on a class or an object, in a way that none of Dynamo's guards sees."""
+
+import enum
+
+import torch
+from torch import nn
+
+from tests.support.inside import CHANGED, case
+
+GAIN = 3 if CHANGED else 2
+
+
+def scaled_by(compile, read, *values):
+    return compile(lambda x: x * read(*values))(torch.randn(2, 4))
+
+
+def returning(value):
+    return lambda self: value
+
+
+class Base(nn.Module):
+    gain = 2
+
+
+class Derived(Base):
+    if CHANGED:
+        gain = 3
+
+
+@case(why="gain")
+def value_that_getattr_finds_is_overridden(compile):
+    return scaled_by(compile, lambda layer: getattr(layer, "GAIN".lower()), Derived())
+
+
+class Wrapper(nn.Module):
+    def __getattr__(self, name):
+        return 2 if name == "gain" else super().__getattr__(name)
+
+
+@case(why=".gain was added")
+def attribute_comes_to_hide_a_fallback(compile):
+    layer = Wrapper()
+    if CHANGED:
+        layer.gain = 3
+    return scaled_by(compile, lambda layer: layer.gain, layer)
+
+
+class Counter:
+    def count(*arguments):
+        return 2 + len(arguments)
+
+    if CHANGED:
+        count = staticmethod(count)
+
+
+@case(why="count")
+def method_becomes_static(compile):
+    return scaled_by(compile, lambda counter: counter.count(), Counter())
+
+
+class Settings:
+    gain = GAIN
+    held = returning(GAIN)
+    activation = staticmethod(torch.sin if CHANGED else torch.cos)
+
+    def default(self, table={"gain": GAIN}):  # noqa: B006
+        return table["gain"]
+
+
+class Inheriting(Settings):
+    def inherited(self):
+        return super().gain
+
+
+@case(why=".gain: 2 → 3")
+def constant_of_a_class_changed(compile):
+    return scaled_by(compile, lambda: Settings.gain)
+
+
+@case(why=".gain: 2 → 3")
+def constant_that_a_new_object_inherits_changed(compile):
+    return scaled_by(compile, lambda: Inheriting().inherited())
+
+
+@case(why="a value in its closure changed")
+def closure_of_a_method_of_a_new_object_changed(compile):
+    return scaled_by(compile, lambda: Settings().held())
+
+
+@case(why="Settings.default")
+def default_of_a_method_of_a_new_object_changed(compile):
+    return scaled_by(compile, lambda: Settings().default())
+
+
+@case(why=".activation")
+def static_function_of_a_new_object_changed(compile):
+    return compile(lambda x: Settings().activation(x))(torch.randn(2, 4))
+
+
+class Meta(type):
+    gain = GAIN
+
+
+class Configured(metaclass=Meta):
+    pass
+
+
+@case(why="gain")
+def constant_of_a_metaclass_changed(compile):
+    return scaled_by(compile, lambda: Configured.gain)
+
+
+class Level(enum.Enum):
+    LOW = 1
+
+    __format__ = (lambda self, spec: "3") if CHANGED else (lambda self, spec: "2")
+
+
+@case(why="Level.__format__")
+def special_method_of_an_enum_is_edited(compile):
+    return scaled_by(compile, lambda level: int(f"{level}"), Level.LOW)
+
+
+class Ranked:
+    __lt__ = (lambda self, other: True) if CHANGED else (lambda self, other: False)
+
+
+@case(why="Ranked.__lt__")
+def order_of_objects_is_edited(compile):
+    return scaled_by(compile, lambda items: 2 + (sorted(items)[0] is items[0]), [Ranked(), Ranked()])
