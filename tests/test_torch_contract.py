@@ -43,6 +43,7 @@ USED = {
     "torch._library.custom_ops": "OPDEFS",
     "torch.fx._symbolic_trace": "is_fx_symbolic_tracing",
     "torch.library": "_impls",
+    "torch.utils._contextlib": "_DecoratorContextManager",
 }
 # Fields of AOTAutograd's metadata that capture/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs

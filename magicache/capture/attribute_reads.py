@@ -1,10 +1,12 @@
 """Reads of an object that Dynamo leaves unguarded: attributes that are missing or have no source, and its text."""
 
 import argparse
+import collections
 import contextlib
 import dis
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -17,8 +19,9 @@ from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import SuperVariable, builtin
+from torch._dynamo.variables import SuperVariable, TupleVariable
 
+from magicache.capture import builtin_calls
 from magicache.keys.names import home, is_library, is_library_file
 
 HOLDERS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)  # library classes with the user's attributes
@@ -33,7 +36,7 @@ class Reads:
     # Accesses that failed, and the user's questions: the owner, where Dynamo holds the real one, and the name.
     asked: list[tuple[object, str]] = field(default_factory=list)
     named: set[str] = field(default_factory=set)  # given to `getattr` or `hasattr`, so perhaps spelt in no code
-    printed: list[Any] = field(default_factory=list)  # sources of holders that were given to `str` or `repr`
+    printed: list[Any] = field(default_factory=list)  # sources of objects whose text was taken
     # Classes, functions and modules whose attribute Dynamo took for a constant, as it knew no source for it.
     baked: list[tuple[object, str]] = field(default_factory=list)
 
@@ -69,7 +72,7 @@ def guarding_attributes(reads: Reads) -> Iterator[None]:
 
         return on_instruction
 
-    def watch_builtin(call: Callable[..., Any]) -> Callable[..., Any]:
+    def watch_builtin(call: builtin_calls.Call) -> builtin_calls.Call:
         def on_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             function = self.as_python_constant()
             try:  # by the end of the call Dynamo has looked at the arguments, so looking adds no guard
@@ -78,8 +81,8 @@ def guarding_attributes(reads: Reads) -> Iterator[None]:
                 if function in (getattr, setattr, delattr) and args[1].is_python_constant():
                     note(args[0], args[1].as_python_constant())
                 raise
-            if function in (str, repr) and args and isinstance(getattr(args[0], "value", None), HOLDERS):
-                reads.printed.extend([args[0].source] if args[0].source else [])
+            if function in (str, repr, operator.mod) and args:
+                reads.printed += _printed(args[-1].unwrap())
             elif function in (hasattr, getattr) and args[1].is_python_constant() and _is_users(tx):
                 name = args[1].as_python_constant()
                 reads.named.add(name)
@@ -103,10 +106,16 @@ def guarding_attributes(reads: Reads) -> Iterator[None]:
                 for opcode, run in enumerate(cls.dispatch_table)
             ]
             patches.enter_context(mock.patch.object(cls, "dispatch_table", table))
-        for name, cls in vars(builtin).items():  # later releases have a class for each of the common builtins
-            if name.endswith("BuiltinVariable") and "call_function" in vars(cls):
-                patches.enter_context(mock.patch.object(cls, "call_function", watch_builtin(cls.call_function)))
+        patches.enter_context(builtin_calls.wrapping(watch_builtin))
         yield
+
+
+def _printed(variable: Any) -> list[Any]:
+    """Dynamo asks these for their text itself, and traces nothing of it."""
+    if type(variable) is TupleVariable:
+        return [source for item in variable.items for source in _printed(item.unwrap())]
+    is_untraced = issubclass(type(vars(variable).get("value")), (*HOLDERS, collections.OrderedDict))
+    return [variable.source] if is_untraced and variable.source else []
 
 
 def _holder(owner: Any) -> Any:

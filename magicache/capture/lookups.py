@@ -5,6 +5,7 @@ import sys
 import types
 
 import torch
+from torch.utils._contextlib import _DecoratorContextManager
 
 from magicache.capture.attribute_reads import HOLDERS
 from magicache.capture.builder import TableBuilder, escaped
@@ -24,6 +25,8 @@ _OF_TENSOR = {
     "grad_fn": "({0}.grad_fn is None)",
     "retains_grad": "{0}.retains_grad",
     "storage_offset": "{0}.storage_offset()",
+    "_version": "{0}._version",
+    "untyped_storage": "{0}.untyped_storage().size()",
     "_base": "{0}._is_view()",
     "_is_view": "{0}._is_view()",
 }
@@ -68,6 +71,7 @@ def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses
         _pin_module_lookups(table, trace.attributes.asked)
         _pin_resolution(table, asked, mentioned | trace.attributes.named)
         _pin_introspection(table, trace, mentioned)
+        _pin_decorators(table)
 
 
 def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
@@ -106,6 +110,13 @@ def _pin_resolution(table: TableBuilder, asked: set[str], read: set[str]) -> Non
     table.require_names("shadows", plain, [source for source in objects if _has_fallback(type(table.values[source]))])
 
 
+def _pin_decorators(table: TableBuilder) -> None:
+    """`@torch.no_grad()` and its like keep a bound method of their context, of which Dynamo guards only the type."""
+    for source, method in table.instances(types.MethodType):
+        if isinstance(method.__self__, _DecoratorContextManager):
+            table.require(source, "context")
+
+
 def _has_fallback(cls: type) -> bool:
     return any("__getattr__" in vars(base) and not is_library(home(base)) for base in cls.__mro__)
 
@@ -118,6 +129,10 @@ def _pin_introspection(table: TableBuilder, trace: Trace, mentioned: set[str]) -
         for source, value in table.instances(object):
             if type(value).__dictoffset__ and (isinstance(value, HOLDERS) or not is_library(home(value))):
                 table.require(source, "namespace")
+        for source in table.users_objects(type) if torch.__version__ < "2.12" else ():  # nor a class's values
+            for name, value in vars(table.values[source]).items():
+                if type(value) in (bool, int, float, str) and not name.startswith("__"):
+                    table.require(source, "constant", name)
     for template in dict.fromkeys(_OF_DEFINITION[name] for name in sorted(mentioned & _OF_DEFINITION.keys())):
         for source in table.users_objects((types.FunctionType, type)):
             table.require(table.source(template, source), "fact")

@@ -11,7 +11,7 @@ import torch
 from magicache.errors import Unportable
 from magicache.keys import distributed, machine
 from magicache.keys.behaviour import behaviour, operator_behaviour
-from magicache.keys.names import home, is_library
+from magicache.keys.names import class_name, home, is_library
 from magicache.keys.patches import patches
 from magicache.keys.values import describe, describe_class, digest, outline
 from magicache.premises import members, registries
@@ -114,6 +114,10 @@ def shared_storage(tensors: Any, mutated: list[int]) -> list[list[int]]:
     ]
 
 
+def _context(method: types.MethodType, _: None) -> str:
+    return f"{class_name(type(method.__self__))}({getattr(method.__self__, 'mode', '')})"
+
+
 def _library_call(function: types.FunctionType, arguments: list[Any]) -> str:
     if not is_library(home(function)):
         raise Unportable("it is no longer torch's own")
@@ -154,6 +158,7 @@ KINDS: dict[str, Kind] = {
     "contents": Kind(lambda v, a: f"#{behaviour(v)}", "value", "{v} == {c}", lambda v, a: dict(v)),
     "registered": Kind(registries.entry, "code"),
     "optimizer": Kind(prepare_state, "value"),
+    "context": Kind(_context, "code"),
     "fact": Kind(lambda v, a: describe(v), "value"),
     "attributes": Kind(members.attributes, "structure"),
     "shadows": Kind(members.attributes, "structure"),  # an attribute of its own hides what `__getattr__` gave

@@ -42,5 +42,5 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
 def _tensor_type(tensor: torch.Tensor) -> str:
     cls = type(tensor)
     name = cls.__name__ if cls in (torch.Tensor, torch.nn.Parameter) else describe_class(cls)
-    hiding = [own for own in vars(tensor) if hasattr(torch.Tensor, own)]
+    hiding = [own for own in vars(tensor) if own == "_is_param" or hasattr(torch.Tensor, own)]
     return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name

@@ -209,6 +209,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "shadows": _attributes,
     "namespace": _attributes,
     "closure": _closure,
+    "context": lambda name, argument, before, now: f"{name.partition('.__closure__')[0]}: {arrow(before, now)}",
     "constant": lambda name, attribute, before, now: f"{_owner(name)}.{attribute}: {arrow(before, now)}",
     "patches": _patches,
     "secret": _secret,

@@ -8,6 +8,7 @@ import operator
 import os
 import sys
 import types
+import weakref
 from unittest import mock
 
 import torch
@@ -89,6 +90,36 @@ def merged_dict_has_other_keys(compile):
 @case(why="'gain'")
 def dict_is_no_longer_empty(compile):
     return scaled_by(compile, lambda table: table.popitem()[1], {"gain": 3} if CHANGED else {})
+
+
+FILLED = {"gain": 3} if CHANGED else {}
+
+
+@case(why="'gain'")
+def truth_of_a_dict_changed(compile):
+    return scaled_by(compile, lambda table: 2 + bool(table), FILLED)
+
+
+@case(why="'gain'")
+def unpacked_dict_gains_a_key(compile):
+    return scaled_by(compile, lambda table: 2 + len([*table]), FILLED)
+
+
+@case(why="'gain'")
+def dict_that_became_a_set_gains_a_key(compile):
+    return scaled_by(compile, lambda table: 2 + len(set(table)), FILLED)
+
+
+@case(why="'gain'")
+def printed_dict_gains_a_key(compile):
+    return scaled_by(compile, lambda table: len(repr(table)), FILLED)
+
+
+@case(why=".data")
+def weak_dict_gains_a_key(compile):
+    owner = Options()
+    table = weakref.WeakKeyDictionary({owner: 3} if CHANGED else {})
+    return scaled_by(compile, lambda table, owner: table.get(owner, 2), table, owner)
 
 
 @case(why=".gain was added")

@@ -1,4 +1,4 @@
-"""A name comes to mean something else on a class or an object, in a way that none of Dynamo's guards sees."""
+"""A class or an object comes to answer differently, in a way that none of Dynamo's guards sees."""
 
 import enum
 
@@ -125,6 +125,32 @@ class Ranked:
     __lt__ = (lambda self, other: True) if CHANGED else (lambda self, other: False)
 
 
+RANKING = [Ranked(), Ranked()]
+
+
 @case(why="Ranked.__lt__")
 def order_of_objects_is_edited(compile):
-    return scaled_by(compile, lambda items: 2 + (sorted(items)[0] is items[0]), [Ranked(), Ranked()])
+    return compile(lambda x: x * (2 + (sorted(RANKING)[0] is RANKING[0])))(torch.randn(2, 4))
+
+
+@(torch.enable_grad if CHANGED else torch.no_grad)()
+def doubled(x):
+    return x * 2
+
+
+@case(why="doubled")
+def decorator_of_a_helper_changed(compile):
+    return compile(lambda x: doubled(x) + 1)(torch.randn(2, 4, requires_grad=True))
+
+
+@case(why="_is_param")
+def tensor_comes_to_count_as_a_parameter(compile):
+    weight = torch.ones(1)
+    if CHANGED:
+        weight._is_param = True
+    return scaled_by(compile, lambda weight: 2 + isinstance(weight, nn.Parameter), weight)
+
+
+@case(why="untyped_storage")
+def storage_under_a_view_grew(compile):
+    return scaled_by(compile, lambda view: view.untyped_storage().size(), torch.ones(GAIN + 2)[:2])
