@@ -158,7 +158,7 @@ def attribute_that_raised_is_added_to_the_class(compile):
     return scaled_by_gain(compile, with_added(type("Settings", (), {}))())
 
 
-@case(why=".gain was added")
+@case(why="values[0].gain")
 def attribute_that_raised_is_added_to_the_class_of_a_new_object(compile):
     return scaled_by_gain(compile, with_added(type("Settings", (), {})), lambda cls: cls().gain)
 
