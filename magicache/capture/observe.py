@@ -27,9 +27,7 @@ class Trace:
     alias_guards: list[Any] = field(default_factory=list)
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
-    closures: set[FunctionType] = field(
-        default_factory=set
-    )  # inlined functions whose cells and defaults have no guards
+    closures: set[FunctionType] = field(default_factory=set)  # inlined, with no guards on cells and defaults
     attributes: Reads = field(default_factory=Reads)
     variables: set[bytes] = field(default_factory=set)  # of the environment
     # assume_constant_result functions, with their arguments if all are constants
