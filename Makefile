@@ -1,10 +1,17 @@
 # Each target makes the virtual environment that it needs. TORCH=2.16.0 or PYTHON=python3.13 picks another.
 PYTHON ?= python3
-VENV := .venv$(if $(TORCH),-torch$(TORCH))$(if $(filter-out python3,$(PYTHON)),-$(notdir $(PYTHON)))
+SUFFIX := $(if $(filter-out python3,$(PYTHON)),-$(notdir $(PYTHON)))
+VENV := .venv$(if $(TORCH),-torch$(TORCH))$(SUFFIX)
 BIN := $(VENV)/bin
+# constraints.txt names a release that may be a build for the CPU. The CUDA targets need a build for CUDA 13.
+CUDA_TORCH := $(or $(TORCH),2.14.1)
+CUDA_VENV := .venv-torch$(CUDA_TORCH)$(SUFFIX)
+DOUBLE := tests/cuda/double/run $(CUDA_VENV)/bin/python
+CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: test test-slow test-zoo test-distributed test-gpu lint fuzz demo bench bench-all bench-gpu clean
+.PHONY: test test-slow test-zoo test-distributed test-cuda test-gpu lint fuzz demo
+.PHONY: bench bench-all bench-cuda bench-gpu wheels clean
 
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow and not zoo and not distributed and not gpu"
@@ -18,12 +25,33 @@ test-zoo: $(VENV)/.models
 test-distributed: $(VENV)/.ready
 	$(BIN)/python -m pytest tests/distributed
 
-# These two use the Python that is there, with its torch, and install nothing.
-test-gpu:
-	$(PYTHON) -m pytest tests/test_gpu.py
+test-cuda:
+	$(MAKE) $(CUDA_VENV)/.ready TORCH=$(CUDA_TORCH)
+	$(DOUBLE) -m pytest tests/cuda
 
-bench-gpu:
-	$(PYTHON) -m benchmarks --all --gpu
+bench-cuda:
+	$(MAKE) $(CUDA_VENV)/.models TORCH=$(CUDA_TORCH)
+	$(DOUBLE) -m benchmarks cuda
+
+# These two use the Python that is there, with its torch and Triton, and need no network.
+test-gpu: build/carried
+	$(CARRIED) -c "import torch; torch.cuda.init()"
+	$(CARRIED) -m pytest tests/cuda
+
+bench-gpu: build/carried
+	$(CARRIED) -m benchmarks --gpu cuda stability
+
+# What those two need besides, for a machine with this release of Python. Run it where there is a network.
+WHEELS_FOR ?= 3.12
+wheels:
+	rm -rf wheels
+	$(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+	    | grep -v '^torch' | $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+	    --python-version $(WHEELS_FOR) --requirement /dev/stdin pytest
+
+build/carried: $(wildcard wheels/*.whl)
+	rm -rf $@ && mkdir -p $@
+	for wheel in $^; do $(PYTHON) -m zipfile --extract $$wheel $@ || exit; done
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check
@@ -43,7 +71,7 @@ bench-all: $(VENV)/.models
 	$(BIN)/python -m benchmarks --all
 
 clean:
-	rm -rf .venv .venv-* .servers build benchmarks/results
+	rm -rf .venv .venv-* .servers build wheels benchmarks/results
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

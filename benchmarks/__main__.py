@@ -7,14 +7,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import harness, report, stability, start, steady, throughput
+from benchmarks import cuda, harness, report, stability, start, steady, throughput
 
-SUITES = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
+USUAL = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
+SUITES = USUAL | {"cuda": cuda}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all but cuda by default")
     parser.add_argument(
         "--all", action="store_true", help="also start Llama training, a diffusion model and 120 layers"
     )
@@ -26,12 +27,12 @@ def main():
     machine = harness.machine()
     if unknown := set(flags.suites) - SUITES.keys():
         parser.error(f"no suite is called {unknown.pop()}")
-    if flags.gpu and not machine["gpu"]:
+    if (flags.gpu or "cuda" in flags.suites) and not machine["gpu"]:
         parser.error("torch sees no CUDA device")
     print(", ".join(f"{name} {value}" for name, value in machine.items() if value), flush=True)
     flags.out.mkdir(parents=True, exist_ok=True)
     verdicts = []
-    for name in flags.suites or SUITES:
+    for name in flags.suites or USUAL:
         with tempfile.TemporaryDirectory() as scratch:
             result = SUITES[name].main(Path(scratch), flags.all)
         bars = [dataclasses.asdict(bar) | {"verdict": bar.verdict} for bar in result.bars]

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+IS_DOUBLE = bool(os.environ.get("CUDA_DOUBLE"))  # tests/cuda/double, under which only the host does any work
 TOLERANCE = 1e-3  # largest difference from eager, relative to the largest value
 
 
@@ -46,7 +47,7 @@ def run(arguments, folder, **settings):
     unwanted = ("MAGICACHE_", "MAGI_", "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     environment |= {
-        "PYTHONPATH": ROOT,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "OMP_NUM_THREADS": 1,  # threads that spin for a busy core would be most of the noise
         "HF_HUB_OFFLINE": 1,
         "MAGICACHE_DIR": folder / "store",
@@ -91,7 +92,7 @@ def machine():
     return {
         "cpu": names[0].partition(":")[2].strip() if names else platform.processor(),
         "cores": os.cpu_count(),
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "gpu": "a double of " * IS_DOUBLE + torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
         **{name: installed.get(name) for name in ("torch", "transformers", "diffusers", "triton")},
     }

@@ -6,40 +6,51 @@ import sys
 
 from benchmarks.harness import TOLERANCE, Bar, Result, child, summary
 
-REPEATS = {"two_ops": 500, "llama": 3}
+REPEATS = {"two_ops": 500, "llama": 3, "plain": 3}
 
 
 def main(folder, everything):
     result = Result()
-    for name in REPEATS:
+    for name in ("two_ops", "llama"):
         for run in ("cold", "warm"):
-            facts = child("steady", name, folder=folder / name)
-            times = {tool: summary([1e6 * s for s in samples]) for tool, samples in facts["samples"].items()}
-            result.rows += [{"case": f"{name}, {run}, µs", "tool": tool, **figures} for tool, figures in times.items()]
-            result.bars.append(Bar(f"{name}, {run}: difference from eager", facts["difference"], TOLERANCE))
-            rounds = zip(facts["samples"]["magicache"], facts["samples"]["torch_compile"], strict=True)
-            ratio = summary([ours / theirs for ours, theirs in rounds])
-            undecided = ratio["low"] <= 1 < ratio["high"]
-            result.bars.append(Bar(f"{name}, {run}: times torch.compile's call", ratio["median"], 1, noisy=undecided))
+            compare(result, f"{name}, {run}", name, "inference", folder / name)
     return result
 
 
-def measure(name):
+def compare(result, title, name, task, folder, **settings):
+    facts = child("steady", name, task, folder=folder, **settings)
+    times = {tool: summary([1e6 * s for s in samples]) for tool, samples in facts["samples"].items()}
+    result.rows += [{"case": f"{title}, µs", "tool": tool, **figures} for tool, figures in times.items()]
+    result.bars.append(Bar(f"{title}: difference from eager", facts["difference"], TOLERANCE))
+    rounds = zip(facts["samples"]["magicache"], facts["samples"]["torch_compile"], strict=True)
+    ratio = summary([ours / theirs for ours, theirs in rounds])
+    undecided = ratio["low"] <= 1 < ratio["high"]
+    result.bars.append(Bar(f"{title}: times torch.compile's call", ratio["median"], 1, noisy=undecided))
+
+
+def measure(name, task):
     import torch
 
     import magicache
     from benchmarks import models
     from benchmarks.timing import interleaved
 
-    torch.set_grad_enabled(False)
+    def step(call, model, inputs):
+        output = models.tensor_of(call(*inputs))
+        if train:
+            model.zero_grad()
+            output.square().mean().backward()
+        return output
+
+    torch.set_grad_enabled(train := task == "training")
     tools = {"magicache": functools.partial(magicache.compile, aot=True), "torch_compile": torch.compile}
     calls = {}
     for tool, wrap in {**tools, "eager": lambda model: model}.items():
-        model, inputs = models.build(name, 12)
-        calls[tool] = functools.partial(wrap(model), *inputs)
-    difference = (models.tensor_of(calls["magicache"]()) - models.tensor_of(calls["eager"]())).abs().max().item()
+        model, inputs = models.build(name, 12, train)
+        calls[tool] = functools.partial(step, wrap(model), model, inputs)
+    difference = (calls["magicache"]() - calls["eager"]()).abs().cpu().max().item()
     print(json.dumps({"samples": interleaved(calls, 300, REPEATS[name]), "difference": difference}))
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1])
+    measure(*sys.argv[1:])

@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from benchmarks.harness import IS_DOUBLE
 from benchmarks.models import DEVICE
 
 
@@ -13,7 +14,7 @@ def interleaved(calls, rounds, repeats=1):
     for call in calls.values():
         for _ in range(3):
             call()
-    timer = _gpu_timer() if DEVICE == "cuda" else _cpu_seconds
+    timer = _gpu_timer() if DEVICE == "cuda" and not IS_DOUBLE else _cpu_seconds
     samples = {name: [] for name in calls}
     chance = random.Random(0)
     for _ in range(rounds):

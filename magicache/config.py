@@ -42,6 +42,7 @@ class Settings:
     dir: str = field(default_factory=_default_dir)
     mode: Mode = "readwrite"
     on_miss: Literal["compile", "error"] = "compile"
+    direct_load: bool = True
     max_size: int = 10 * 10**9
     lock_timeout: float = 600.0
     trust: bool = False
@@ -236,6 +237,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
         _one_of("readwrite", "readonly", "refresh", "off", "eager", rw="readwrite", ro="readonly"),
     ),
     "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error")),
+    "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
     "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
     "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),
     "MAGICACHE_LOG": ("log", _level),

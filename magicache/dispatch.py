@@ -95,11 +95,11 @@ class Dispatcher:
         self._bindings[id(code)] += 1
         refresh = self.settings.mode == "refresh"
         replay = self.aot and not refresh and self._bindings[id(code)] <= _MOST_BINDINGS
-        lookup = Lookup(self.store, key, call.tag).run(frame, replay)
+        lookup = Lookup(self.store, self.settings, key, call.tag).run(frame, replay)
         if not lookup.answer and not lookup.holding and not refresh and self.settings.on_miss == "compile":
             self._get_compiler()  # seconds of imports, which need not wait for the lock
             with self.store.lock(key.digest, call.tag):
-                lookup = Lookup(self.store, key, call.tag, fault=lookup.fault).run(frame, replay)
+                lookup = Lookup(self.store, self.settings, key, call.tag, fault=lookup.fault).run(frame, replay)
                 if not lookup.answer and not lookup.holding:
                     return compile_(lookup)
         return lookup.answer or compile_(lookup)

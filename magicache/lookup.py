@@ -1,15 +1,14 @@
 """Find the stored variant whose premises hold for a frame, or else the reason why there is none."""
 
-import contextlib
 import marshal
 import os
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from magicache import frame_hook, report
 from magicache.collector import collector_paused
-from magicache.errors import Damaged, is_fatal
+from magicache.config import Settings
+from magicache.faults import faults_caught
 from magicache.keys.factors import Key
 from magicache.premises import binding
 from magicache.premises.explain import Reason, explain_factors, explain_premise
@@ -21,8 +20,8 @@ from magicache.store import Event, Store, Variant
 class Lookup:
     """One pass over a key's variants, oldest first, so that the same calls pick the same ones."""
 
-    def __init__(self, store: Store, key: Key, tag: str, fault: Reason | None = None) -> None:
-        self.store, self.key, self.tag, self.fault = store, key, tag, fault
+    def __init__(self, store: Store, settings: Settings, key: Key, tag: str, fault: Reason | None = None) -> None:
+        self.store, self.settings, self.key, self.tag, self.fault = store, settings, key, tag, fault
         self.answer: frame_hook.Answer | None = None
         self.holding: list[Variant] = []  # they hold, but were not replayed
         self.others: list[tuple[Variant, Check]] = []
@@ -57,7 +56,7 @@ class Lookup:
         recheck = binding.bind(table, code, values, frame)
         if not recheck(frame.f_locals):
             raise RuntimeError("its premises held once and then did not")
-        answer = frame_hook.run_instead(frame, load_frame(self.store, variant, frame, values), recheck)
+        answer = frame_hook.run_instead(frame, load_frame(self.store, self.settings, variant, frame, values), recheck)
         tier = self.store.used(variant)
         message = f"loaded {variant.frame} from the {tier} store"
         report.log.info("%s: %s", self.tag, message)
@@ -88,27 +87,3 @@ class Lookup:
 
 def place_of(code: CodeType) -> str:
     return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-
-
-@contextlib.contextmanager
-def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[list[Reason]]:
-    """The one place where a failure to load a variant, or to save one, becomes a warning.
-
-    Gives a list that holds the reason afterwards. A variant that fails is discarded, so that it gets replaced.
-    """
-    faults: list[Reason] = []
-    try:
-        yield faults
-    except Exception as error:
-        if is_fatal(error):
-            raise
-        what = (
-            "could not be stored" if variant is None else "is damaged" if isinstance(error, Damaged) else "did not load"
-        )
-        subject = "the compiled code" if variant is None else f"stored variant {variant.id[:12]}"
-        faults.append(Reason("damaged", f"{subject} {what} ({type(error).__name__}: {error})"))
-        report.log.debug("cache fault", exc_info=True)
-        report.warn_once(f"{tag}: {faults[0].text}")
-        store.note(Event("error", tag, faults[0].text, "damaged" if variant else "save"))
-        if variant is not None:
-            store.discard(variant)

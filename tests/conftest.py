@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.project import Project
 
+pytest.register_assert_rewrite("tests.support.cases", "tests.cuda.outside")
+
 
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):

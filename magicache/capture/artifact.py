@@ -1,64 +1,146 @@
 """Write a lowered graph as the blobs that replay.graphs loads."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from magicache import report
+from magicache.artifacts import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
 from magicache.capture.graph_identity import held_tensors
-from magicache.capture.lowering import Lowered
+from magicache.capture.lowering import Lowered, Output
 from magicache.capture.plan import plan_of, rewrites_inputs
 from magicache.capture.summary import summary_blob
-from magicache.capture.tuning import kernel_folders
-from magicache.capture.wrapper import program_of
+from magicache.capture.triton_kernels import Collected, Tuners
+from magicache.capture.wrapper import ParsedWrapper
 from magicache.errors import Unportable
+from magicache.keys.values import digest
 from magicache.replay import pickling
-from magicache.replay.graphs import kernel_role
-from magicache.replay.through_torch import FxOutput
+from magicache.replay.through_torch import FxOutput, outputs_of
+
+_PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets"}
+_CPU_LIBRARIES = re.compile(r"\b(mkl|mkldnn|onednn)[._]")  # their ops are chosen for the CPU at hand
+# Text that torch keeps only for its debug logs.
+_LOGS = ("runnable_graph_str", "inductor_post_grad_graph_str")
+_ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
 
 
 @dataclass(frozen=True)
 class Artifact:
     contents: dict[str, bytes]  # by role
     path: str  # how it loads
+    indirect: str  # why it loads through torch
     mutated: list[int]  # inputs that it writes to
+    computes_on_host: bool  # with code that is specific to this CPU
+    untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
 def artifact_of(lowered: Lowered, backend: Any, inputs: int) -> Artifact:
-    stored = _stored(lowered, backend)
-    stored["kernels"] = {source: entry_point for source, (entry_point, _) in lowered.kernels.items()}
-    stored["tuned"] = any(map(kernel_folders, lowered.entries()))
-    contents = {kernel_role(source): binary for source, (_, binary) in lowered.kernels.items()}
-    contents |= {"graph": pickling.dumps(stored), "summary": summary_blob(lowered.forward, lowered.backward)}
-    return Artifact(contents, stored["path"], _mutated(lowered, inputs))
+    writer = _Writer(backend)
+    best, for_torch = writer.forms(lowered)
+    cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
+    contents = {kernel_role(source): binary for source, (_, binary) in lowered.cpp_kernels.items()}
+    contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward)}
+    contents["graph"] = pickling.dumps(StoredGraph(best, cpp, writer.triton.kernels))
+    if for_torch is not best:
+        contents["torch graph"] = pickling.dumps(StoredGraph(for_torch, cpp, writer.triton.kernels))
+    on_host = bool(cpp) or writer.computes_on_host
+    return Artifact(contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), on_host, writer.untuned)
 
 
-def _stored(lowered: Lowered, backend: Any) -> dict[str, Any]:
-    entry = lowered.entry
-    if (lowered.pieces or backend.compiler_name == "eager") and held_tensors(lowered.module):
-        raise Unportable("it keeps live tensors as attributes")
-    if lowered.pieces:
-        pieces = {name: (_stored(piece, backend), single) for name, (piece, single) in lowered.pieces.items()}
-        children = dict(lowered.module.named_children()) | dict.fromkeys(pieces, torch.nn.Identity())
-        return {
-            "path": "buckets",
-            "module": fx.GraphModule(children, copy.deepcopy(lowered.module.graph)),
-            "pieces": pieces,
-        }
-    if backend.compiler_name == "eager":
-        return {"path": "fx", "module": _without_kernels(lowered.module)}
-    if entry is None:
-        raise Unportable("AOTAutograd made no cache entry for it")
-    if entry.runtime_metadata.tokens:
-        raise Unportable("it has operators with ordered side effects")
-    stored = _direct(entry) or _through_torch(entry, backend, lowered.tag)
-    programs = [stored[part] for part in ("forward", "backward") if isinstance(stored.get(part), dict)]
-    if any(source not in lowered.kernels for program in programs for source in program["kernels"].values()):
-        raise Unportable("a kernel binary could not be read from torch's cache folder")
-    return stored
+class _Writer:
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.triton = Collected()
+        self.untuned: list[tuple[Output, Tuners]] = []
+        self.indirect = ""
+        self.computes_on_host = False
+
+    def forms(self, lowered: Lowered) -> tuple[Form, Form]:
+        """The form that loads quickest, and the one that loads through torch. They may be one."""
+        entry = lowered.entry
+        if (lowered.pieces or self.backend.compiler_name == "eager") and held_tensors(lowered.module):
+            raise Unportable("it keeps live tensors as attributes")
+        if lowered.pieces:
+            return self._bucketed(lowered)
+        if self.backend.compiler_name == "eager":
+            plain = FxGraph(_without_kernels(lowered.module))
+            return plain, plain
+        if entry is None:
+            raise Unportable("AOTAutograd made no cache entry for it")
+        if entry.runtime_metadata.tokens:
+            raise Unportable("it has operators with ordered side effects")
+        entry.pre_save()  # from here on it holds copies of the graphs that this process runs
+        for name in _ENTRY_LOGS:
+            setattr(entry, name, None)
+        parts = [self._parse(lowered, output) for output in outputs_of(entry)]
+        settings = getattr(self.backend, "config", {})
+        cudagraphs = settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+        for_torch = TorchGraph(entry, cudagraphs, lowered.tag)
+        try:
+            return self._direct(entry, parts, cudagraphs), for_torch
+        except Unportable as error:
+            self.indirect = self.indirect or str(error)
+            return for_torch, for_torch
+
+    def _bucketed(self, lowered: Lowered) -> tuple[Form, Form]:
+        both = {name: self.forms(piece) for name, (piece, _) in lowered.pieces.items()}
+        children = dict(lowered.module.named_children()) | dict.fromkeys(both, torch.nn.Identity())
+        module = fx.GraphModule(children, copy.deepcopy(lowered.module.graph))
+        best, for_torch = ({name: (both[name][i], one) for name, (_, one) in lowered.pieces.items()} for i in (0, 1))
+        return BucketedGraph(module, best), BucketedGraph(module, for_torch)
+
+    def _parse(self, lowered: Lowered, graph: Any) -> fx.GraphModule | ParsedWrapper | Unportable:
+        """Collect the kernels of a forward or a backward, and take them out of the copy that torch would load."""
+        is_fx = isinstance(graph, FxOutput)
+        self.computes_on_host |= bool(_CPU_LIBRARIES.search(graph.module.code if is_fx else graph.source_code))
+        if is_fx:
+            return _without_kernels(graph.module)
+        vars(graph).update(dict.fromkeys(_LOGS, ""))
+        try:
+            wrapper = ParsedWrapper(graph)
+        except Unportable as error:  # torch will run the whole wrapper, and build whatever that builds
+            self.computes_on_host = True
+            return error
+        if not set(wrapper.cpp.values()) <= lowered.cpp_kernels.keys():
+            raise Unportable("a kernel binary could not be read from torch's cache folder")
+        if wrapper.triton:
+            self._take_triton_kernels(wrapper, lowered.outputs[graph.cache_key])
+        return wrapper
+
+    def _take_triton_kernels(self, wrapper: ParsedWrapper, output: Output) -> None:
+        from torch._inductor.codecache import get_hash
+
+        tuners = {}
+        for variable, (name, source) in wrapper.triton.items():
+            tuners[digest(source)] = output.scope[variable]
+            self.triton.add(name, source, output.scope[variable], output.triton_cache)
+        if untuned := {source: tuner for source, tuner in tuners.items() if self.triton.kernels[source].needs_tuning}:
+            self.untuned.append((output, untuned))
+        graph = wrapper.graph
+        graph.source_code, graph.cache_linemap, graph.kernel_sources = wrapper.for_torch(), [], {}
+        graph.cache_key = get_hash(graph.source_code)
+        # torch's copy of Triton's cache files saves a compile only where Triton has to launch a kernel.
+        if graph._triton_bundle and not self.triton.refusals.keys().isdisjoint(tuners):
+            graph._triton_bundle = type(graph._triton_bundle)(graph._triton_bundle.kernel_artifacts, [])
+        else:
+            graph._triton_bundle = None
+
+    def _direct(self, entry: Any, parts: list[Any], cudagraphs: bool) -> DirectGraph:
+        programs = []
+        for part in parts:
+            if isinstance(part, Unportable):
+                raise part
+            if isinstance(part, ParsedWrapper):
+                if cudagraphs and "cuda" in part.graph.device_types:
+                    raise Unportable("it uses CUDA graphs")
+                part = part.direct()
+                for kernel in self.triton.refusals.keys() & part.kernels.values():
+                    raise Unportable(self.triton.refusals[kernel])
+            programs.append(part)
+        return DirectGraph(plan_of(entry), programs[0], programs[1] if entry.compiled_bw else None)
 
 
 def _mutated(lowered: Lowered, inputs: int) -> list[int]:
@@ -68,28 +150,6 @@ def _mutated(lowered: Lowered, inputs: int) -> list[int]:
     if rewrites_inputs(lowered.entry):
         return list(range(inputs))
     return [index for index, info in enumerate(lowered.entry.runtime_metadata.input_info) if info.mutates_data]
-
-
-def _direct(entry: Any) -> dict[str, Any] | None:
-    try:
-        plan = plan_of(entry)._asdict()
-        backward = entry.compiled_bw and _program(entry.compiled_bw.result)
-        return {"path": "direct", "plan": plan, "forward": _program(entry.compiled_fw.result), "backward": backward}
-    except Unportable as error:
-        report.log.debug("a graph will load through torch: %s", error)
-        return None
-
-
-def _program(output: Any) -> Any:
-    return _without_kernels(output.module) if isinstance(output, FxOutput) else program_of(output)
-
-
-def _through_torch(entry: Any, backend: Any, tag: str) -> dict[str, Any]:
-    if isinstance(entry.compiled_fw.result, FxOutput):
-        _without_kernels(entry.compiled_fw.result.module)
-    entry.pre_save()
-    cudagraphs = getattr(backend, "config", {}).get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
-    return {"path": "torch", "entry": entry, "cudagraphs": cudagraphs, "tag": tag}
 
 
 def _without_kernels(module: fx.GraphModule) -> fx.GraphModule:

@@ -39,7 +39,7 @@ def lower_in_buckets(
         if hasattr(child, "unwrap_singleton_tuple"):
             piece = pieces[id(child.submod)]
             whole.pieces[name] = (piece, child.unwrap_singleton_tuple)
-            whole.kernels |= piece.kernels
+            whole.cpp_kernels |= piece.cpp_kernels
             whole.forward += piece.forward
             whole.backward = piece.backward + whole.backward
     return whole

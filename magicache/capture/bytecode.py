@@ -8,6 +8,8 @@ from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
 
+from magicache.artifacts import Global, GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
+from magicache.capture.graphs import Graph
 from magicache.capture.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys.names import cell_values, reference
@@ -22,17 +24,19 @@ _WRAPPERS = {
 }
 
 
-def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Any, held: list[int]) -> bytes:
-    """`graph` is what our backend returned, and `held` the sources of the tensors that it holds."""
+def frame_blob(
+    code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Graph | None, held: list[int]
+) -> bytes:
+    """`held` are the sources of the tensors that the graph holds."""
     trace = guards.trace
     written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
-    installed = {}
+    installed: dict[str, Global] = {}
     for name in _globals_used(code):
         is_module = name not in written and isinstance(frame.f_globals.get(name), types.ModuleType)
         if is_module or name in trace.installed:
             value = frame.f_globals[name]
             source = guards.table.class_source(value) if isinstance(value, type) else None
-            installed[name] = _installed(name, value, frame, graph, held) if source is None else ("source", source)
+            installed[name] = _installed(name, value, frame, graph, held) if source is None else SourceGlobal(source)
         elif name not in written:
             raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
     _check_constants(code, frame)
@@ -47,25 +51,35 @@ def frame_blob(code: types.CodeType, frame: Any, guards: GuardTranslator, graph:
     orders = {name: keys for name, keys in orders.items() if name.rpartition(".")[2] in code.co_names}
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
-    place = {"file": frame.f_code.co_filename, "line": frame.f_code.co_firstlineno}
-    return pickling.dumps({"code": code, "globals": installed, "orders": orders, **place}, frame.f_globals)
+    place = (frame.f_code.co_filename, frame.f_code.co_firstlineno)
+    return pickling.dumps(StoredFrame(code, installed, orders, uses_streams(code, graph), *place), frame.f_globals)
+
+
+def uses_streams(code: types.CodeType, graph: Graph | None) -> bool:
+    """Whether a frame needs what Dynamo's bytecode offers its graph: streams, events and other such objects."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_")]
+    # An offer asks for the current stream once. If it is asked for again, the frame keeps or returns it.
+    is_kept = names.count("get_current_stream") > names.count("store_user_object_weakrefs")
+    is_only_offered = names.count("get_current_stream") == 1 and not is_kept
+    takes_offer = bool(graph and graph.reliance and graph.reliance.uses_streams)
+    return is_kept or takes_offer or ("store_user_object_weakrefs" in names and not is_only_offered)
 
 
 def _globals_used(code: types.CodeType) -> list[str]:
     return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
 
 
-def _installed(name: str, value: Any, frame: Any, graph: Any, held: list[int]) -> tuple[Any, ...]:
+def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: list[int]) -> Global:
     if isinstance(value, types.ModuleType):
-        return "module", value.__name__
+        return ModuleGlobal(value.__name__)
     if value is frame.f_builtins:
-        return ("builtins",)
-    if name.startswith("__compiled_fn"):
-        return "graph", held, _inlined(value, graph)
+        return ObjectGlobal(None)
+    if graph and name.startswith("__compiled_fn"):
+        return GraphGlobal(held, _inlined(value, graph.run))
     if name.startswith("__resume_at"):
-        return "resume", *_resume(value, frame)
+        return _resume(value, frame)
     if value is frame.f_globals or (isinstance(value, type) and reference(value)):
-        return "object", value
+        return ObjectGlobal(value)
     if name.startswith("__gen_rand_values"):
         raise Unportable("it calls Python's random module")
     raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
@@ -82,7 +96,7 @@ def _inlined(installed: Any, graph: Any) -> list[str]:
     return [*_inlined(wrapped, graph), _WRAPPERS[inner.__name__]]
 
 
-def _resume(value: Any, frame: Any) -> tuple[Any, ...]:
+def _resume(value: Any, frame: Any) -> ResumeGlobal:
     if isinstance(value, types.CodeType):
         code, form, scope = value, "code", frame.f_globals
     elif value.__code__.co_name == "_make_fn":  # makes the function once its closure is known
@@ -96,7 +110,9 @@ def _resume(value: Any, frame: Any) -> tuple[Any, ...]:
         raise Unportable("the code after its graph break refers to other code that Dynamo made")
     if not _has_name(scope, frame):
         raise Unportable("it breaks the graph in a function that belongs to no module")
-    return code, form, scope, {name: scope[name].__name__ for name in used if name.startswith("__import_")}
+    return ResumeGlobal(
+        code, form, scope, {name: scope[name].__name__ for name in used if name.startswith("__import_")}
+    )
 
 
 def _check_constants(code: types.CodeType, frame: Any) -> None:

@@ -17,10 +17,11 @@ from magicache.capture.observe import Trace, observing
 from magicache.capture.record import Record, frame_record, skip_record
 from magicache.config import Settings
 from magicache.errors import CacheMissError
+from magicache.faults import faults_caught
 from magicache.keys import compiler_config, pass_state
 from magicache.keys.factors import frame_name
 from magicache.keys.values import digest
-from magicache.lookup import Lookup, faults_caught
+from magicache.lookup import Lookup
 from magicache.options import Options
 from magicache.premises.binding import Recheck
 from magicache.premises.explain import Reason

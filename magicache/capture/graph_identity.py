@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import graph_bytecode_inputs
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from magicache.errors import Unportable
@@ -39,6 +40,7 @@ class Reliance:
     torch_names: list[str] = field(default_factory=list)  # through which it will call torch
     devices: list[str] = field(default_factory=list)
     uses_offsets: bool = False  # of its inputs in their storage, which Dynamo does not guard
+    uses_streams: bool = False  # or other objects that the bytecode leaves in a table of Dynamo's
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
 
 
@@ -58,10 +60,12 @@ def identify(module: fx.GraphModule) -> Reliance:
     for node in module.graph.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(getattr(node, "_dynamo_source", None) if is_tensor else None)
-    context: list[object] = [patches(names), [machine.device(device) for device in devices], portable_state()]
+    context: list[object] = [patches(names), [machine.traits(device) for device in devices], portable_state()]
     # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
     context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
-    return Reliance(digest(parts, context), list(reader.code.values()), names, devices, reader.uses_offsets, sources)
+    code = list(reader.code.values())
+    streams = reader.uses_streams or len(graph_bytecode_inputs.index_to_external_object_weakref) > 1
+    return Reliance(digest(parts, context), code, names, devices, reader.uses_offsets, streams, sources)
 
 
 class _Reader:
@@ -70,7 +74,7 @@ class _Reader:
         self.names: set[str] = set()
         self.devices: set[str] = set()
         self.offsets: list[object] = []
-        self.uses_offsets = False
+        self.uses_offsets = self.uses_streams = False
         self._objects: dict[int, tuple[object, str]] = {}
 
     def graph(self, module: fx.GraphModule) -> list[object]:
@@ -99,6 +103,7 @@ class _Reader:
                 list(held_tensors(module)).index(node.target) if isinstance(value, torch.Tensor) else self.object(value)
             )
         self.uses_offsets |= "as_strided" in str(node.target)
+        self.uses_streams |= _is_about_streams(node)
         if node.op == "call_method":
             self.names |= {node.target, *_names_reached(vars(torch.Tensor).get(node.target))}
         elif node.op == "call_function":
@@ -164,6 +169,15 @@ class _Reader:
             is_named = isinstance(value, type | types.FunctionType)
             name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
             raise Unportable(f"the compiler runs {name}, and {error}") from None
+
+
+def _is_about_streams(node: fx.Node) -> bool:
+    is_stream = isinstance(node.meta.get("example_value"), torch.Stream | torch.Event)
+    is_operator = isinstance(node.target, operators.OPERATORS) and operators.name_of(node.target).startswith(
+        "streams::"
+    )
+    is_lookup = home(node.target) in (graph_bytecode_inputs.__name__, "torch._dynamo.variables.streams")
+    return is_stream or is_operator or is_lookup or "stream" in (node.meta.get("custom") or ())
 
 
 def _names_reached(target: Any) -> set[str]:

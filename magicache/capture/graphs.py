@@ -16,12 +16,13 @@ from magicache.capture.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph_identity import Reliance, held_tensors, identify
 from magicache.capture.lowering import Lowered, lower, torch_backend
 from magicache.capture.shape_guards import ShapeGuards
-from magicache.capture.tuning import kernel_folders, saving_tuning
+from magicache.capture.triton_kernels import save_when_tuned
 from magicache.config import Settings
 from magicache.errors import CacheMissError, Unportable, is_fatal
+from magicache.faults import faults_caught
+from magicache.keys import machine
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
-from magicache.lookup import faults_caught
 from magicache.options import STORED_BACKENDS, Options
 from magicache.premises.explain import Reason
 from magicache.premises.kinds import shared_storage
@@ -101,8 +102,6 @@ class CachingBackend:
                 except Unportable as error:
                     graph.refusal = f"its graph cannot be stored: {error}"
             graph.refusal = faults[0].text if faults else graph.refusal
-        if graph.variant and (folders := [name for entry in lowered.entries() for name in kernel_folders(entry)]):
-            return saving_tuning(lowered.run, self.store, graph.variant, folders)
         return lowered.run
 
     def _key(self, graph: Graph, module: fx.GraphModule) -> Key | None:
@@ -142,8 +141,10 @@ class CachingBackend:
         for variant in self.store.variants(key.digest):
             with faults_caught(self.store, variant, self.job.tag):
                 details = variant.details
+                if details["host"] not in ({}, machine.traits("cpu")):
+                    continue
                 if guards.hold(details["guards"]) and shared_storage(inputs, details["mutated"]) == details["storage"]:
-                    loaded = load_graph(self.store, variant)
+                    loaded = load_graph(self.store, self.settings, variant)
                     guards.install(details["guards"])
                     tier = self.store.used(variant)
                     saved = variant.compile_seconds
@@ -163,7 +164,9 @@ class CachingBackend:
     ) -> None:
         artifact = artifact_of(lowered, self.backend, len(inputs))
         digests = {role: blob_digest(content) for role, content in artifact.contents.items()}
+        is_on_host = artifact.computes_on_host or not (graph.reliance and graph.reliance.devices)
         conditions = {
+            "host": machine.traits("cpu") if is_on_host else {},
             "guards": guards.expression(),
             "mutated": artifact.mutated,
             "storage": shared_storage(inputs, artifact.mutated),
@@ -178,7 +181,9 @@ class CachingBackend:
             created=time.time(),
             blobs=digests,
             compile_seconds=seconds,
-            details={**conditions, "path": artifact.path},
+            details={**conditions, "path": artifact.path, "indirect": artifact.indirect},
         )
         if guards.are_expressible():
             self.store.publish(graph.variant, graph.blobs)
+        for output, tuners in artifact.untuned:
+            save_when_tuned(output, tuners, self.store, graph.variant)

@@ -26,8 +26,7 @@ _OF_STATE = frozenset(
     """GRAD_MODE DETERMINISTIC_ALGORITHMS FSDP_TRAINING_STATE GLOBAL_STATE TORCH_FUNCTION_STATE DEFAULT_DEVICE
     DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()  # noqa: SIM905
 )
-# Dynamo's own code is pinned by torch's build, and its settings by the key.
-_IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo|G\['__import_torch'\]\._dynamo")
+_IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo")
 _ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
@@ -47,20 +46,29 @@ class GuardTranslator:
     def translate(self, with_sizes: bool) -> None:
         for guard in sorted(self.trace.guards, key=_order):
             kind = guard.create_fn_name()
-            if kind in _OF_STATE or _IN_DYNAMO.search(guard.name):
-                continue
-            if with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV"):
+            if kind not in _OF_STATE and (with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV")):
                 with self.table.covering(guard.name or "a shape guard"):
-                    self._translate(kind, guard)
+                    if not self.is_in_dynamo(guard.originating_source):
+                        self._translate(kind, guard)
         for source in self.trace.ordered:
-            if not _IN_DYNAMO.search(source.name):
-                with self.table.covering(source.name):
+            with self.table.covering(source.name):
+                if not self.is_in_dynamo(source):
                     self.keys(self.source(source), None)
         for guard in self.trace.alias_guards:
             with self.table.covering("inputs that the graph writes to"):
                 if not hasattr(guard, "input_source_a"):
                     raise Unportable("they overlap in memory")
                 self.table.require_same(self.source(guard.input_source_a), self.source(guard.input_source_b))
+
+    def is_in_dynamo(self, source: Any) -> bool:
+        """Dynamo's own code is pinned by torch's build, and its settings by the key. Looking would import it."""
+        if _IN_DYNAMO.search(source.name):
+            return True
+        while "._dynamo" in source.name and isinstance(source, ChainedSource):
+            if getattr(source, "member", "") == "_dynamo" and self.table.values[self.source(source.base)] is torch:
+                return True
+            source = source.base
+        return False
 
     def _translate(self, kind: str, guard: Any) -> None:
         source = guard.originating_source
@@ -247,7 +255,7 @@ class GuardTranslator:
 
     def duplicate(self, source: int, guard: Any) -> None:
         other = _keywords(guard)["source_b"]
-        if not _IN_DYNAMO.search(other.name) and self.table.values[source] is self.table.values[self.source(other)]:
+        if not self.is_in_dynamo(other) and self.table.values[source] is self.table.values[self.source(other)]:
             self.table.require_same(source, self.source(other))
 
 

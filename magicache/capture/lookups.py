@@ -17,6 +17,7 @@ from magicache.keys.names import home, is_library, is_library_file, is_stdlib_fi
 _OF_PROCESS = {
     "is_available": "[torch.cuda.is_available(), torch.xpu.is_available(), torch.accelerator.is_available()]",
     "device_count": "torch.accelerator.device_count()",
+    "get_num_threads": "torch.get_num_threads()",
     "hash": "hash('a string')",
 }
 _OF_DEVICE = ("get_device_properties", "get_device_capability", "get_device_name")
@@ -57,7 +58,7 @@ def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses
         for name in sorted(mentioned & _OF_PROCESS.keys()):
             table.require(table.source(_OF_PROCESS[name]), "fact")
         if not mentioned.isdisjoint(_OF_DEVICE) and torch.cuda.is_available():
-            table.require(table.nowhere(), "device", "cuda")
+            table.require(table.nowhere(), "machine", "cuda")
         for name in sorted(mentioned & _OF_TENSOR.keys()):
             for source in (source for source, value in values if isinstance(value, torch.Tensor)):
                 table.require(table.source(_OF_TENSOR[name], source), "fact")

@@ -1,10 +1,8 @@
 """Run a backend on one graph so that its result can be taken whole, with torch's own graph caches out of the way."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,25 +12,33 @@ from torch._dynamo.backends import debugging
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
 
+from magicache.capture.cpp_kernels import Built, keeping
 from magicache.capture.summary import summarize
 from magicache.errors import ConfigError
 from magicache.options import Options
 from magicache.replay import through_torch
 
 
+@dataclass(frozen=True)
+class Output:
+    """What Inductor made of a forward or a backward graph, as this process runs it."""
+
+    graph: Any  # its CompiledFxGraph
+    scope: dict[str, Any]  # the globals of its wrapper
+    triton_cache: str  # the folder at that time: `force_disable_caches` makes a new one for each graph
+
+
 @dataclass
 class Lowered:
     module: fx.GraphModule
-    tag: str = ""  # torch's cache_key_tag, which the names of its tuning results depend on
+    tag: str = ""  # torch's cache_key_tag
     run: Any = None
     entry: Any = None  # AOTAutograd's bundled cache entry
-    kernels: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # source digest -> entry point, binary
+    outputs: dict[str, Output] = field(default_factory=dict)  # Inductor's, by their cache key
+    cpp_kernels: Built = field(default_factory=dict)
     forward: list[dict[str, Any]] = field(default_factory=list)  # nodes, as `summary` has them
     backward: list[dict[str, Any]] = field(default_factory=list)
     pieces: dict[str, tuple["Lowered", bool]] = field(default_factory=dict)  # and whether each has one output
-
-    def entries(self) -> list[Any]:
-        return [self.entry] if self.entry else [entry for piece, _ in self.pieces.values() for entry in piece.entries()]
 
 
 def torch_backend(options: Options) -> Any:
@@ -60,7 +66,7 @@ def lower(
 
     with _own_keys(lowered.tag):
         if name == "inductor":
-            with _bundling(), _watching_inductor(on_graph), _keeping_kernels(lowered.kernels):
+            with _bundling(), _watching_inductor(on_graph, lowered.outputs), keeping(lowered.cpp_kernels):
                 lowered.run = backend(module, inputs)
         elif name == "aot_eager":
             with _bundling():
@@ -107,34 +113,21 @@ def _bundling() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watching_inductor(on_graph: Callable[[fx.GraphModule], None]) -> Iterator[None]:
+def _watching_inductor(on_graph: Callable[[fx.GraphModule], None], outputs: dict[str, Output]) -> Iterator[None]:
     from torch._inductor import compile_fx
+    from torch._inductor.runtime.runtime_utils import triton_cache_dir
 
     generate = compile_fx.fx_codegen_and_compile
 
     def watched(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         on_graph(graph)
-        return generate(graph, *args, **kwargs)
+        compiled = generate(graph, *args, **kwargs)
+        if scope := getattr(getattr(compiled, "current_callable", None), "__globals__", None):
+            outputs[compiled.cache_key] = Output(compiled, scope, triton_cache_dir(0))
+        return compiled
 
     with mock.patch.object(compile_fx, "fx_codegen_and_compile", watched):
         yield
-
-
-def _keeping_kernels(kernels: dict[str, tuple[str, bytes]]) -> contextlib.AbstractContextManager[None]:
-    def keep(source: str, build: through_torch.Build) -> Callable[[], through_torch.Kernel]:
-        wait = build()
-
-        def finish() -> through_torch.Kernel:
-            kernel: Any = wait()
-            # An unreadable binary is no reason to fail the compile; storing the graph then reports it.
-            with contextlib.suppress(OSError):
-                if source not in kernels:
-                    kernels[source] = (kernel.__name__, Path(inspect.getfile(kernel.__self__)).read_bytes())
-            return kernel
-
-        return finish
-
-    return through_torch.intercept_builds(keep)
 
 
 def _fx_compiler(on_graph: Callable[[fx.GraphModule], None]) -> Callable[..., Any]:

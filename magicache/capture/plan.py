@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
 
+from magicache.artifacts import Plan, Training
 from magicache.errors import Unportable
-from magicache.replay.direct import Plan, Training
 
 _FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
 # Metadata that asks for something that only torch's runtime does.
 _NEEDS_TORCH = (
     "is_rng_op_functionalized",
-    "num_graphsafe_rng_states",
     "num_opaque_objects_saved_for_bw",
     "num_backward_tokens",
     "act_input_indices",
@@ -33,8 +32,11 @@ def plan_of(entry: Any) -> Plan:
     needs += ["merged inputs"] * rewrites_inputs(entry)
     needs += ["set_()"] * any(meta.input_info[i].mutates_storage_metadata for i in meta.mutated_inp_runtime_indices)
     needs += ["backward hooks"] * bool(entry.compiled_bw and entry.compiled_bw.backward_state_indices)
+    needs += ["streams"] * any(index is not None for index in getattr(meta, "mutated_inp_stream_indices", None) or ())
+    is_cuda = torch.device(getattr(meta, "graphsafe_rng_device", None) or "cuda").type == "cuda"
+    needs += ["random generators"] * bool(meta.num_graphsafe_rng_states and not is_cuda)
     if needs:
-        raise Unportable(f"it needs {needs[0]}")
+        raise Unportable(f"it needs torch's runtime for {needs[0]}")
     written = [(index, meta.input_info[index]) for index in meta.mutated_inp_runtime_indices]
     outputs = list(enumerate(meta.output_info))
     propagates = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
@@ -49,7 +51,7 @@ def plan_of(entry: Any) -> Plan:
         dynamic_mark="_dynamo_propagated_dynamic_indices" if propagates else "_dynamo_weak_dynamic_indices",
         grad_mode_after=meta.grad_enabled_mutation,
         autocast=torch._C._is_any_autocast_enabled(),
-        training=_training(entry)._asdict() if entry.compiled_bw else None,
+        training=_training(entry) if entry.compiled_bw else None,
     )
 
 
@@ -98,6 +100,7 @@ def _training(entry: Any) -> Training:
         ],
         deterministic=meta.deterministic,
         backward_writes_inputs=bool(meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw),
+        generators=[meta.graphsafe_rng_state_index] * meta.num_graphsafe_rng_states,
     )
 
 

@@ -2,6 +2,7 @@
 
 import marshal
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from magicache import frame_hook
 from magicache.capture import shapes, unguarded
 from magicache.capture.builder import TableBuilder
-from magicache.capture.bytecode import frame_blob
+from magicache.capture.bytecode import frame_blob, uses_streams
 from magicache.capture.graphs import Graph
 from magicache.capture.guards import GuardTranslator
 from magicache.capture.lookups import pin_lookups
@@ -58,6 +59,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
     if not is_storable(state):
         builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
     with torch._C.DisableTorchFunction():
+        host = _pin_machine(builder, answer.guarded_code.code, graphs)
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
         places = unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
@@ -71,15 +73,30 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
     recheck = None
     if aot and not builder.problems:
         with builder.covering("its bytecode"):
-            blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0].run if graphs else None, held)
+            blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0] if graphs else None, held)
         with builder.covering("its premises"):
             recheck = _verified(contents["premises"], checks, frame)
         if not builder.problems:
             contents["frame"] = blob
-    details = {"places": places, "inputs": _signature(table)}
-    details["paths"] = [graph.variant.details["path"] for graph in graphs if graph.variant]
+    stored = [graph.variant.details for graph in graphs if graph.variant]
+    details = {"places": places, "inputs": _signature(table), "host": host}
+    details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
     fallback = builder.problems[0] if aot and builder.problems else ""
     return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
+
+
+def _pin_machine(builder: TableBuilder, code: CodeType, graphs: list[Graph]) -> dict[str, str]:
+    """Require the devices that the graphs run on, and give the host's traits if it is one of them.
+
+    These premises come first, so that another machine's variant is turned down at once.
+    """
+    devices = [device for graph in graphs if graph.reliance for device in graph.reliance.devices]
+    if torch.accelerator.is_available() and uses_streams(code, graphs[0] if graphs else None):
+        devices.append(str(torch.accelerator.current_accelerator()))
+    for device in devices:
+        builder.require(builder.nowhere(), "machine", device)
+    needs_host = any(graph.variant and graph.variant.details["host"] for graph in graphs)
+    return builder.require(builder.nowhere(), "machine", "cpu") if needs_host else {}
 
 
 def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:

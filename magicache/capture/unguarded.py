@@ -93,8 +93,6 @@ def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, 
                     table.require(source, "behaviour", None, f"code #{fingerprint}")
     with table.covering("a function patched into torch"):
         table.require(table.nowhere(), "patches", reliance.torch_names)
-    for device in reliance.devices:
-        table.require(table.nowhere(), "device", device)
     if mutated:
         with table.covering("inputs that the graph writes to"):
             inputs = [table.expression(guards.source(source)) if source else "None" for source in reliance.sources]

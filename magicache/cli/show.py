@@ -65,11 +65,13 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
         "reason": variant.reason,
         "fallback": variant.fallback,
         "loads": variant.details.get("paths", []),
+        "loads_because": variant.details.get("indirect", []),
+        "host": variant.details.get("host", {}),
         "inputs": variant.details.get("inputs", []),
         "placements": {name: {"placements": layout[0], "mesh": layout[1]} for name, layout in layouts.items()},
         "sources": variant.details.get("places", {}),
         "kernels": [{"sha256": sha, "size": view.inventory.blob_bytes.get(sha)} for sha in kernels.values()],
-        "factors": contents.plain_factors(variant),
+        "factors": contents.plain_factors(variant) | variant.details.get("host", {}),
     }
 
 
@@ -92,6 +94,7 @@ def _print_head(data: dict[str, Any]) -> None:
             ("last used", display.age(data["last_used"])),
             ("size", display.size(data["size"])),
             ("graph loads", "; ".join(_PATHS.get(path, path) for path in data["loads"])),
+            ("not directly as", "; ".join(data["loads_because"])),
         ]
     )
 
@@ -113,9 +116,11 @@ def _print_parts(data: dict[str, Any]) -> None:
         display.heading(f"Kernels ({len(data['kernels'])})")
         sizes = ((kernel["sha256"][:12], kernel["size"]) for kernel in data["kernels"])
         display.fields((name, "missing" if size is None else display.size(size)) for name, size in sizes)
-    if data["factors"]:
-        display.heading(f"Key {data['key'][:8]}")
-        display.fields((name, wording.with_short_digests(text)) for name, text in data["factors"].items())
+    of_key = {name: text for name, text in data["factors"].items() if name not in data["host"]}
+    for heading, factors in (("Host", data["host"]), (f"Key {data['key'][:8]}", of_key)):
+        if factors:
+            display.heading(heading)
+            display.fields((name, wording.with_short_digests(text)) for name, text in factors.items())
 
 
 def _print_graphs(graphs: dict[str, Any]) -> None:

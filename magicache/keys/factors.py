@@ -1,7 +1,8 @@
 """The key: an ordered list of named factors, all known before tracing.
 
 Left out: paths, line numbers and host names, so that a checkout may move; weights, which are graph
-inputs; the model's tag; and whether AOT is on, as both modes share the store.
+inputs; the model's tag; whether AOT is on, as both modes share the store; and the host's CPU, which
+is a premise of only those graphs that compute on it.
 """
 
 import re
@@ -17,7 +18,7 @@ from magicache.keys.values import code_digest, describe, digest
 from magicache.options import Options
 
 # Of what capture/ writes and replay/ reads. A release that cannot read an older one raises it.
-ARTIFACT_FORMAT = 2
+ARTIFACT_FORMAT = 3
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
 Factors = dict[str, str]
@@ -64,10 +65,6 @@ def _software(frame: Any, options: Options) -> Factors:
     return {"python": machine.python_build(), "torch": machine.torch_build(), **machine.backend_flags()}
 
 
-def _host(frame: Any, options: Options) -> Factors:
-    return {"cpu": machine.cpu(), "C libraries": machine.c_libraries()}
-
-
 def _arguments(frame: Any, options: Options) -> Factors:
     backend = options.backend
     return {
@@ -100,7 +97,7 @@ def _tensors(frame: Any, options: Options) -> Factors:
         for name, tensor in distributed.tensors_in(value, argument):
             factors[f"{name}: placements"] = distributed.layout(tensor)
             if tensor.is_cuda and f"device {tensor.device}" not in factors:
-                factors[f"device {tensor.device}"] = machine.device(str(tensor.device))
+                factors |= machine.traits(str(tensor.device))
     return factors
 
 
@@ -108,7 +105,6 @@ _PARTS: tuple[Callable[[Any, Options], Factors], ...] = (
     _frame,
     _model,
     _software,
-    _host,
     _arguments,
     _compiler,
     _ranks,

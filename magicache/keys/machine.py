@@ -1,8 +1,10 @@
 """What compiled code assumes about the machine and its software."""
 
 import functools
+import importlib.util
 import os
 import platform
+import re
 import sys
 
 import torch
@@ -21,18 +23,19 @@ def torch_build() -> str:
 
 
 @functools.cache
-def cpu() -> str:
+def _cpu() -> str:
     """All feature flags, as kernels are built with -march=native."""
     flags = platform.processor() if sys.platform != "linux" else ""
     if sys.platform == "linux":
         with open("/proc/cpuinfo") as file:
             lines = (line for line in file if line.lower().startswith(("flags", "features", "isa")))
             flags = " ".join(sorted(next(lines, "").partition(":")[2].split()))
-    return f"{sys.platform} {os.uname().machine} {torch.backends.cpu.get_cpu_capability()} #{digest(flags)}"
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{sys.platform} {os.uname().machine} {capability} #{digest(flags, os.environ.get('ATEN_CPU_CAPABILITY'))}"
 
 
 @functools.cache
-def c_libraries() -> str:
+def _c_libraries() -> str:
     """The releases of the C and C++ runtimes that stored kernels were linked against."""
     if sys.platform != "linux":
         return platform.release()
@@ -42,18 +45,39 @@ def c_libraries() -> str:
     return f"{glibc}, {standard}"
 
 
-def device(name: str) -> str:
-    """An accelerator, with the software that builds its kernels. Graphs hold the index, so it counts too."""
-    place = torch.device(name)
-    if place.type in ("cpu", "meta"):
-        return place.type
+def traits(device: str) -> dict[str, str]:
+    """What code for this device assumes: the host for `cpu`, else an accelerator and its software."""
+    place = torch.device(device)
+    if place.type == "cpu":
+        return {"cpu": _cpu(), "C libraries": _c_libraries(), "num_threads": str(torch.get_num_threads())}
     runtime = torch.get_device_module(place.type)
-    current = runtime.current_device() if hasattr(runtime, "current_device") else 0
-    traits = runtime.get_device_properties(place) if hasattr(runtime, "get_device_properties") else None
+    properties = runtime.get_device_properties(place) if hasattr(runtime, "get_device_properties") else None
     named = ("name", "major", "minor", "gcnArchName", "multi_processor_count")
-    model = " ".join(str(getattr(traits, trait)) for trait in named if hasattr(traits, trait))
-    toolkit = torch.version.cuda or torch.version.hip
-    return f"{place} (current {current}) {model}, toolkit {toolkit}, Triton {_triton_release()}"
+    if place.type == "cuda":
+        _settle_attention_order()
+    return {
+        f"device {place}": " ".join(str(getattr(properties, name)) for name in named if hasattr(properties, name)),
+        "current device": str(runtime.current_device() if hasattr(runtime, "current_device") else 0),
+        "GPU toolkit": str(torch.version.cuda or torch.version.hip),
+        "Triton": _triton_release(),
+        "order of attention backends": str([int(backend) for backend in torch._C._get_sdp_priority_order()]),
+    }
+
+
+@functools.cache
+def _settle_attention_order() -> None:
+    """Have torch choose an attention backend once. On some GPUs its first choice reorders them for good.
+
+    A cold process would do that while it traces, and a warm one never, so their keys would part from there on.
+    """
+    had_math = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)  # so that there is something to choose
+    try:
+        with torch.utils._python_dispatch._disable_current_modes():
+            query = torch.empty(0, 1, 1, 8, device="cuda")
+            torch._fused_sdp_choice(query, query, query)
+    finally:
+        torch.backends.cuda.enable_math_sdp(had_math)
 
 
 def backend_flags() -> dict[str, str]:
@@ -68,7 +92,6 @@ def backend_flags() -> dict[str, str]:
             backends.cuda.math_sdp_enabled(),
             backends.cuda.cudnn_sdp_enabled(),
             backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
-            [int(backend) for backend in torch._C._get_sdp_priority_order()],
         ),
         "fp32_precision": [
             torch._C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
@@ -84,8 +107,9 @@ def backend_flags() -> dict[str, str]:
 
 @functools.cache
 def _triton_release() -> str:
-    try:
-        import triton
-    except ImportError:
+    """Read from its source, as importing Triton takes longer than a whole hit."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
         return "none"
-    return triton.__version__
+    with open(spec.origin, encoding="utf-8") as file:
+        return " ".join(re.findall(r"^__version__ *= *['\"](.+)['\"]", file.read(), re.MULTILINE))

@@ -8,8 +8,8 @@ from magicache.premises.table import Difference, Missing
 _FACTOR_CAUSES = {
     "code": "code",
     **dict.fromkeys(("rank", "process groups"), "ranks"),
-    **dict.fromkeys(("format", "torch", "python"), "software"),
-    **dict.fromkeys(("cpu", "C libraries"), "machine"),
+    **dict.fromkeys(("format", "torch", "python", "Triton", "GPU toolkit"), "software"),
+    "current device": "machine",
 }
 _TRAIT_CAUSES = {"placements": "placements", "size": "shape", "stride": "shape"}
 

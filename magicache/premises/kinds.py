@@ -174,7 +174,7 @@ KINDS: dict[str, Kind] = {
     "operator": Kind(lambda v, a: f"code #{operator_behaviour(a)}", "code"),
     "patches": Kind(lambda v, a: patches(a), "code"),
     "result": Kind(_library_call, "value"),
-    "device": Kind(lambda v, a: machine.device(a), "machine"),
+    "machine": Kind(lambda v, a: machine.traits(a), "machine"),
     "storage": Kind(shared_storage, "aliasing"),
     "tensorless": Kind(lambda v, a: not has_tensors(v), "value"),
 }

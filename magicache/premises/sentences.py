@@ -104,6 +104,8 @@ def premise_change(table: Premises, premise: Sequence[Any], now: Any, places: Ma
 
 def unreachable(table: Premises, premise: Sequence[Any], why: str) -> str:
     source, kind, argument, _ = premise
+    if kind == "machine":
+        return f"this machine has no device {argument}"
     name = f"custom op {argument}" if kind == "operator" else readable(table.expression(source))
     is_gone = why.startswith(("KeyError", "AttributeError", "IndexError", "NameError"))
     return f"{name} no longer exists" if is_gone else f"{name} cannot be reached: {why}"
@@ -223,5 +225,6 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "marks": lambda name, argument, before, now: f"{name}: other dims are marked dynamic or static",
     "storage": lambda name, argument, before, now: "inputs that the graph writes to share memory in another way",
     "registered": lambda name, argument, before, now: f"{name}: what is registered for it changed",
-    "device": lambda name, argument, before, now: f"device {arrow(before, now)}",
+    "machine": lambda name, argument, before, now: factor_change(changed_trait(before, now), before, now, ""),
+    "device": lambda name, argument, before, now: f"device {arrow(before, now)}",  # of older releases
 }

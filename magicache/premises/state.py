@@ -15,6 +15,7 @@ _DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 
 def portable_state() -> dict[str, Any]:
     state = json.loads(_Guard().__getstate__())
+    del state["num_threads"]  # a trait of the host, on which a GPU's code does not depend
     autocast = state.pop("autocast_state")
     enabled = zip(autocast["dtype"], autocast["enabled"], strict=True)
     state["autocast"] = [

@@ -1,1 +1,1 @@
-"""A hit: stored bytecode, graph loaders and the kernel runtime. Only `through_torch` imports the compiler."""
+"""A hit: stored bytecode, graph loaders and kernels. A graph that loads directly imports no compiler."""

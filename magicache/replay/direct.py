@@ -4,48 +4,22 @@ A lowered graph is pure. Around it, writes to inputs are applied, outputs that a
 views again, and for training the graph and its backward become one autograd function.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from magicache import frame_hook
+from magicache.artifacts import Plan, Training
 
 Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
-
-
-class Plan(NamedTuple):
-    """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
-
-    written_in_graph: list[int]  # inputs whose version counters are to be raised
-    written_after: list[tuple[int, bool, bool, bool]]  # input, its data changes, its shape changes, it is a leaf
-    outputs: int
-    views: list[tuple[int, str, int, bool, Any]]  # output, kind of base, base, requires grad, view steps
-    dynamic_dims: list[tuple[int, set[int]]]  # output, dims: a hint for the frame after a graph break
-    dynamic_mark: str
-    grad_mode_after: bool | None
-    autocast: bool
-    training: dict[str, Any] | None  # the fields of Training
-
-
-class Training(NamedTuple):
-    detached: list[int]  # inputs that get no gradient
-    returns: int
-    saved: slice
-    saved_unchecked: slice  # tensors that may be written to before backward
-    saved_sizes: slice
-    hidden: list[int]  # returns that autograd must not see, as they only describe a view
-    unsafe_views: list[int]
-    constant: list[int]  # returns with no gradient
-    tangents: list[tuple[int, Any, Any, Any]]  # return, and the memory format or size and stride of its gradient
-    deterministic: bool | None
-    backward_writes_inputs: bool
 
 
 def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[..., Any]:
     if plan.autocast:
         forward, backward = _without_autocast(forward), backward and _without_autocast(backward)
-    call = _inference(forward) if backward is None else _training(Training(**plan.training or {}), forward, backward)
+    call = _training(plan.training, forward, backward) if plan.training and backward else _inference(forward)
     written, has_epilogue = plan.written_in_graph, bool(plan.written_after or plan.views)
 
     def run(*inputs: Any) -> Sequence[Any]:
@@ -136,10 +110,14 @@ def _training(plan: Training, forward: Program, backward: Program) -> Program:
 
 
 def _autograd_function(plan: Training, forward: Program, backward: Program) -> Any:
+    generators = functools.cache(lambda: _new_generators(plan.generators))
+
     class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
-            results = forward(list(inputs))
+            # Backward recomputes random ops, and must draw what this call is about to draw.
+            ctx.generators = [generator.clone_state() for generator in generators()]
+            results = forward([*inputs, *generators()])
             # A saved view would keep the graph of its base alive.
             given = set(map(id, inputs))
             ctx.save_for_backward(
@@ -161,6 +139,7 @@ def _autograd_function(plan: Training, forward: Program, backward: Program) -> A
             _check_backward_may_run(plan)
             inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
             inputs += [_tangent(gradients[index], *layout) for index, *layout in plan.tangents]
+            inputs += [generator.clone_state() for generator in ctx.generators]
             ctx.maybe_clear_saved_tensors()
             if torch.is_grad_enabled():
                 return _OnceDifferentiable.apply(backward, torch.empty(0, requires_grad=True), *inputs)
@@ -168,6 +147,16 @@ def _autograd_function(plan: Training, forward: Program, backward: Program) -> A
 
     frame_hook.shield(CompiledFunction.backward.__code__)
     return CompiledFunction
+
+
+def _new_generators(devices: list[int]) -> list[torch.Generator]:
+    """Seeded as torch seeds them, so that one `manual_seed` gives the same numbers in a cold and a warm process."""
+    if not devices:
+        return []
+    with torch.utils._python_dispatch._disable_current_modes():
+        seeds = torch.randint(0, torch.iinfo(torch.int64).max, (len(devices),), device="cpu").tolist()
+    defaults = torch.cuda.default_generators
+    return [defaults[device].clone_state().manual_seed(seed) for device, seed in zip(devices, seeds, strict=True)]
 
 
 def _check_backward_may_run(plan: Training) -> None:

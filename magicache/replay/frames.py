@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from magicache import frame_hook
+from magicache.artifacts import GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
+from magicache.config import Settings
 from magicache.keys.names import load_module
 from magicache.keys.values import code_digest
 from magicache.replay import pickling
@@ -17,43 +19,43 @@ from magicache.replay.helpers import DynamoModule
 from magicache.store import Store, Variant
 
 _bindings = itertools.count()
-_graphs: dict[tuple[str, str], Callable[..., Any]] = {}
+_graphs: dict[tuple[str, str, bool], Callable[..., Any]] = {}
 # Variants that break at one place share the code that resumes there, and so its compiled entries.
 _resumes: dict[tuple[int, str, str], types.CodeType] = {}
 
 
-def load_frame(store: Store, variant: Variant, frame: Any, values: list[Any]) -> types.CodeType:
+def load_frame(store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]) -> types.CodeType:
     """The code to run in place of `frame`. `values` are those of the variant's sources."""
-    stored = pickling.loads(store.read(variant, "frame"), frame.f_globals)
+    stored: StoredFrame = pickling.loads(store.read(variant, "frame"), frame.f_globals)
 
     def placed(code: types.CodeType) -> types.CodeType:
-        return _moved(code, stored["file"], frame.f_code.co_filename, frame.f_code.co_firstlineno - stored["line"])
+        return _moved(code, stored.file, frame.f_code.co_filename, frame.f_code.co_firstlineno - stored.line)
 
     installed: dict[str, object] = {}
-    for name, (kind, *parts) in stored["globals"].items():
-        if kind == "graph":
-            held, inlined = parts
-            installed[name] = _entry(_graph(store, variant), tuple(values[i] for i in held), inlined)
-        elif kind == "resume":
-            installed[name] = _resume(placed(parts[0]), *parts[1:])
-        elif kind == "source":
-            installed[name] = values[parts[0]]
-        elif kind == "module":
-            is_dynamo = parts[0].startswith("torch._dynamo")
-            installed[name] = DynamoModule(parts[0], stored["orders"]) if is_dynamo else load_module(parts[0])
-        else:
-            installed[name] = frame.f_builtins if kind == "builtins" else parts[0]
+    for name, record in stored.globals.items():
+        match record:
+            case GraphGlobal(held, inlined):
+                installed[name] = _entry(_graph(store, settings, variant), tuple(values[i] for i in held), inlined)
+            case ResumeGlobal(code, form, scope, imports):
+                installed[name] = _resume(placed(code), form, scope, imports)
+            case SourceGlobal(source):
+                installed[name] = values[source]
+            case ModuleGlobal(module):
+                is_dynamo = module.startswith("torch._dynamo")
+                installed[name] = DynamoModule(module, stored) if is_dynamo else load_module(module)
+            case ObjectGlobal(value):
+                installed[name] = frame.f_builtins if value is None else value
     # Dynamo's names are counters of the process that made them, and would collide with this one's.
     prefix = f"__magicache_{next(_bindings)}"
     frame.f_globals.update({prefix + name: value for name, value in installed.items()})
-    code = placed(stored["code"])
+    code = placed(stored.code)
     return code.replace(co_names=tuple(prefix + name if name in installed else name for name in code.co_names))
 
 
-def _graph(store: Store, variant: Variant) -> Callable[..., Any]:
-    place = (variant.key, variant.blobs["graph"])
+def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
+    place = (variant.key, variant.blobs["graph"], settings.direct_load)
     if place not in _graphs:
-        _graphs[place] = load_graph(store, variant)
+        _graphs[place] = load_graph(store, settings, variant)
     return _graphs[place]
 
 

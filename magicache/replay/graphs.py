@@ -6,43 +6,40 @@ from typing import Any
 
 import torch
 
+from magicache.artifacts import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, Wrapper
+from magicache.config import Settings
 from magicache.replay import direct, pickling
-from magicache.replay.kernels import load_kernel
+from magicache.replay.cpp_kernels import Kernel, load_cpp_kernel
+from magicache.replay.triton_kernels import TritonKernels
 from magicache.store import Store, Variant
 
-Kernels = dict[str, Callable[..., Any]]
 _ALIGNMENT = 16
 
 
-def kernel_role(source_digest: str) -> str:
-    return f"kernel-{source_digest}"
-
-
-def load_graph(store: Store, variant: Variant) -> Callable[..., Any]:
+def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
     """A callable that takes the tensors that the graph holds on to, and then its inputs."""
+    role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
     with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        stored = pickling.loads(store.read(variant, "graph"))
-    kernels = {source: _kernel(store, variant, source, entry) for source, entry in stored["kernels"].items()}
-    if stored["tuned"]:
-        from magicache.replay.tuning import restore_tuning
-
-        restore_tuning(store, variant.blobs["graph"])
-    return _callable(stored, kernels)
+        stored: StoredGraph = pickling.loads(store.read(variant, role))
+    cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
+    return _callable(stored.form, cpp, TritonKernels(store, settings, variant, stored.triton_kernels))
 
 
-def _callable(stored: dict[str, Any], kernels: Kernels) -> Callable[..., Any]:
-    if stored["path"] == "buckets":
-        for name, (piece, has_one_output) in stored["pieces"].items():
-            run = _callable(piece, kernels)
-            vars(stored["module"])[name] = _only_output(run) if has_one_output else run
-    if stored["path"] in ("fx", "buckets"):
-        return stored["module"].forward
-    if stored["path"] == "direct":
-        backward = stored["backward"] and _program(stored["backward"], kernels)
-        return direct.runtime(direct.Plan(**stored["plan"]), _program(stored["forward"], kernels), backward)
-    from magicache.replay import through_torch
+def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
+    match form:
+        case DirectGraph(plan, forward, backward):
+            return direct.runtime(plan, _program(forward, cpp, triton), backward and _program(backward, cpp, triton))
+        case TorchGraph():
+            from magicache.replay import through_torch
 
-    return through_torch.load(stored["entry"], stored["cudagraphs"], stored["tag"], kernels)
+            return through_torch.load(form, cpp, triton)
+        case BucketedGraph(module, pieces):
+            for name, (piece, has_one_output) in pieces.items():
+                run = _callable(piece, cpp, triton)
+                vars(module)[name] = _only_output(run) if has_one_output else run
+            return module.forward
+        case FxGraph(module):
+            return module.forward
 
 
 def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,22 +50,19 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
     return first
 
 
-def _kernel(store: Store, variant: Variant, source: str, entry: str) -> Callable[..., Any]:
-    role = kernel_role(source)
-    return load_kernel(variant.blobs[role], entry, lambda: store.read(variant, role))
-
-
-def _program(stored: Any, kernels: Kernels) -> direct.Program:
-    """One lowered graph: an FX module, or the part of Inductor's wrapper that a call runs."""
-    if isinstance(stored, torch.fx.GraphModule):
+def _program(stored: Wrapper | torch.fx.GraphModule, cpp: dict[str, Kernel], triton: TritonKernels) -> direct.Program:
+    """One lowered graph, forward or backward."""
+    if not isinstance(stored, Wrapper):
         return stored.forward
-    for name in stored["operators"]:
+    for name in stored.operators:
         pickling.operator(name)
-    scope = {name: kernels[source] for name, source in stored["kernels"].items()} | stored["helpers"]
-    scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored["extern_kernels"])}
-    exec(stored["code"], scope)
-    scope.update(stored["constants"])
-    return _aligning(scope["call"], stored["aligned"], stored["mutated"]) if stored["aligned"] else scope["call"]
+    scope: dict[str, Any] = {name: cpp.get(source) or triton.find(source) for name, source in stored.kernels.items()}
+    scope |= stored.helpers
+    scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored.extern_kernels)}
+    exec(stored.code, scope)
+    scope.update(stored.constants)
+    call = triton.saving(scope["call"])
+    return _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
 
 
 def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> direct.Program:
@@ -85,8 +79,8 @@ def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> d
                 if index in mutated:
                     copies.append((given, inputs[index]))
         outputs = call(inputs)
-        for given, copy in copies:
-            given.copy_(copy)
+        if copies:
+            torch._foreach_copy_(*zip(*copies, strict=True))
         return outputs
 
     return run

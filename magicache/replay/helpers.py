@@ -6,6 +6,7 @@ import types
 from typing import Any
 
 from magicache import frame_hook
+from magicache.artifacts import StoredFrame
 from magicache.keys.names import load_module
 from magicache.premises import registries
 
@@ -33,11 +34,15 @@ def _set_plainly(target: object, name: str, value: object) -> None:
     base.__getattribute__(target, "__dict__")[name] = value  # type: ignore[arg-type]
 
 
+def _nothing(*unused: object) -> None:
+    pass
+
+
 _STAND_INS: dict[str, Any] = {
     "_create_nested_fn": _nested_function,
     "object_setattr_ignore_descriptor": _set_plainly,
-    "record_pregraph_bytecode_enter": lambda: None,  # these two only mark a span for the profiler
-    "record_pregraph_bytecode_exit": lambda span: None,
+    "record_pregraph_bytecode_enter": _nothing,  # these two only mark a span for the profiler
+    "record_pregraph_bytecode_exit": _nothing,
     "call_size": lambda tensor, dim: tensor.size(dim),
     "call_stride": lambda tensor, dim: tensor.stride(dim),
     "call_storage_offset": lambda tensor: tensor.storage_offset(),
@@ -51,10 +56,12 @@ _STAND_INS: dict[str, Any] = {
 class DynamoModule:
     """Stands for a module of `torch._dynamo`, and imports it only for a name that has no stand-in."""
 
-    def __init__(self, name: str, orders: dict[str, list[object]]) -> None:
-        """`orders` has the keys that each registry had when the bytecode was made."""
+    def __init__(self, name: str, frame: StoredFrame) -> None:
         self.__name = name
-        self.__orders = {id(registries.table(registry)): keys for registry, keys in orders.items()}
+        self.__orders = {id(registries.table(registry)): keys for registry, keys in frame.orders.items()}
+        if not frame.uses_streams:
+            # On a machine with a GPU, Dynamo has every frame offer the current stream to its graph, even on the CPU.
+            self.get_current_stream = self.store_user_object_weakrefs = _nothing
 
     def dict_keys_getitem(self, mapping: dict[object, object], index: int) -> object:
         return next(itertools.islice(self.__orders.get(id(mapping)) or dict.keys(mapping), index, None))

@@ -1,21 +1,19 @@
-"""Load a graph as torch's bundled AOTAutograd entry: for tensor subclasses, accelerators and the like."""
+"""Load a graph as torch's bundled AOTAutograd entry: for tensor subclasses, CUDA graphs and the like."""
 
-import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
-from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.output_code import OutputCode
+from torch._inductor.runtime import autotune_cache
 
-from magicache.keys.values import digest
-
-Kernel = Callable[..., Any]
-Build = Callable[[], Callable[[], Kernel]]  # starts a build, and gives a function that waits for it
+from magicache.artifacts import TorchGraph
+from magicache.replay.cpp_kernels import Build, Kernel, intercept_builds
+from magicache.replay.triton_kernels import TritonKernels
 
 
 @dataclasses.dataclass
@@ -40,30 +38,36 @@ class FxOutput(OutputCode):  # type: ignore[misc]
         """The module is ready to run."""
 
 
-def source_digest(argtypes: Any, code: str, kernel_code: str | None = None) -> str:
-    return digest(list(argtypes), code, kernel_code)
+_kernels_of_load: contextvars.ContextVar[TritonKernels] = contextvars.ContextVar("kernels")
 
 
-@contextlib.contextmanager
-def intercept_builds(handle: Callable[[str, Build], Callable[[], Kernel]]) -> Iterator[None]:
-    """Send each C++ kernel that a wrapper asks for to `handle`, by the digest of its source."""
-    original = CppPythonBindingsCodeCache.load_pybinding_async.__func__
-
-    def load(cls: type, argtypes: Any, main_code: str, *args: Any, **kwargs: Any) -> Callable[[], Kernel]:
-        source = source_digest(argtypes, main_code, kwargs.get("kernel_code"))
-        return handle(source, lambda: original(cls, argtypes, main_code, *args, **kwargs))
-
-    with compile_lock, mock.patch.object(CppPythonBindingsCodeCache, "load_pybinding_async", classmethod(load)):
-        yield
+def triton_kernel(source: str) -> Any:
+    """Stored wrappers call this, by name, where Inductor's had the source of a Triton kernel."""
+    return _kernels_of_load.get().find(source)
 
 
-def load(entry: Any, cudagraphs: bool, tag: str, kernels: dict[str, Kernel]) -> Callable[..., Any]:
+def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
     def stored(source: str, build: Build) -> Callable[[], Kernel]:
-        return (lambda: kernels[source]) if source in kernels else build()
+        return (lambda: cpp[source]) if source in cpp else build()
 
-    with (
-        intercept_builds(stored),
-        torch._inductor.config.patch({"triton.cudagraphs": cudagraphs}),
-        torch.compiler.config.patch(cache_key_tag=tag),
-    ):
-        return deserialize_bundled_cache_entry(entry)
+    token = _kernels_of_load.set(triton)
+    try:
+        with (
+            intercept_builds(stored),
+            torch._inductor.config.patch({"triton.cudagraphs": graph.cudagraphs}),
+            torch.compiler.config.patch(cache_key_tag=graph.tag),
+            # This only keys torch's remote cache of tuning results, but it starts Triton, which needs a C compiler.
+            mock.patch.object(autotune_cache, "inductor_meta_from_config", dict),
+        ):
+            run = deserialize_bundled_cache_entry(graph.entry)
+    finally:
+        _kernels_of_load.reset(token)
+    for output in outputs_of(graph.entry):
+        if not isinstance(output, FxOutput):
+            output.current_callable = triton.saving(output.current_callable)
+    return run
+
+
+def outputs_of(entry: Any) -> list[Any]:
+    """The lowered forward of a bundled entry, and its backward if it has one."""
+    return [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part]

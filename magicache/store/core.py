@@ -201,5 +201,5 @@ _stores: dict[Settings, Store] = {}
 
 def open_store(settings: Settings) -> Store:
     """This process's store for `settings`. Touches no disk until it is used."""
-    settings = replace(settings, aot=False, on_miss="compile")  # these make no difference to a store
+    settings = replace(settings, aot=False, on_miss="compile", direct_load=True)  # these make no difference to a store
     return _stores.get(settings) or _stores.setdefault(settings, Store(settings))

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from magicache.cli.doctor.device import judge
 from magicache.store import Event
 from tests.cli.records import data, missed
 from tests.store.samples import SIGNING_KEY, files
@@ -71,6 +72,32 @@ def test_doctor_warns_of_an_untested_torch_and_of_locks_that_keep_nobody_out(cli
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert "No locks available" in checks(cli("doctor", "--json"))["locking"][1]
+
+
+def test_doctor_names_a_device_that_torch_does_not_know(cli):
+    status, message = checks(cli("doctor", "--json", "--device", "cudda", code=1))["device"]
+    assert status == "fail" and "device string: cudda" in message
+
+
+@pytest.mark.slow
+def test_doctor_stores_loads_and_compares_a_model(cli, tmp_path):
+    assert checks(cli("doctor", "--json", "--device", " CPU"))["device"][0] == "ok"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("warm", "status", "words"),
+    [
+        ({"difference": 0.5}, "fail", "MAGICACHE_DIRECT_LOAD=off"),
+        ({"difference": float("nan")}, "fail", "nan"),
+        ({"stats": {"hits": 0, "errors": 0}, "log": "the reason"}, "fail", "the reason"),
+        ({"imported": ["triton"]}, "warn", "not directly"),
+    ],
+)
+def test_doctor_does_not_pass_a_wrong_or_slow_load(warm, status, words):
+    good = {"difference": 0.0, "stats": {"hits": 1, "errors": 0}, "imported": []}
+    verdict = judge("cuda", good, good | warm)
+    assert verdict[0] == status and words in verdict[1]
 
 
 def test_doctor_tries_the_remote_and_prints_no_secret(cli, remote, tmp_path):

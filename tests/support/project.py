@@ -50,7 +50,7 @@ class Project:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MAGICACHE_", "MAGI_"))}
         fresh = {"PATH": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": self.folder / f"inductor-{self.runs}"}
         chosen = {
-            "PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), str(ROOT), os.environ.get("PYTHONPATH")])),
             "PYTHONHASHSEED": self.runs,
             "PYTHONDONTWRITEBYTECODE": 1,
             "OMP_NUM_THREADS": 1,

@@ -9,14 +9,16 @@ import click
 from magicache import config
 from magicache.cli import display, failures
 from magicache.cli.doctor.checks import CHECKS
+from magicache.cli.doctor.device import check_device
 from magicache.config import Settings
 from magicache.errors import ConfigError, MagicacheError
 from magicache.store.remote.redact import public_url
 
 
 @click.command()
+@click.option("--device", help="Also store, load and compare a small model on this device, such as cuda or cpu.")
 @display.json_option
-def doctor(as_json: bool) -> None:
+def doctor(device: str | None, as_json: bool) -> None:
     """Show the settings, and check that the cache can work."""
     given = config.review(os.environ)
     wrong = {name: error for name, error in given.items() if isinstance(error, ConfigError)}
@@ -31,6 +33,8 @@ def doctor(as_json: bool) -> None:
         checks = {name: check for name, check in CHECKS.items() if name != "remote"}
     if settings.mode in ("off", "eager"):
         results.append(("settings", "warn", f"MAGICACHE_MODE is {settings.mode}, so nothing is cached"))
+    if device:
+        checks["device"] = lambda settings: check_device(device.strip().lower())
     for name, check in checks.items():
         try:
             results.append((name, *check(settings)))

@@ -1,28 +1,60 @@
 """Load Inductor's C++ kernels, which are Python extension modules, from their stored bytes."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_loaded: dict[str, Callable[..., Any]] = {}
+from magicache.artifacts import kernel_role
+from magicache.keys.values import digest
+from magicache.store import Store, Variant
+
+Kernel = Callable[..., Any]
+Build = Callable[[], Callable[[], Kernel]]  # starts a build, and gives a function that waits for it
+
+_loaded: dict[str, Kernel] = {}
 _loading = threading.Lock()
 
 
-def load_kernel(sha: str, entry: str, read: Callable[[], bytes]) -> Callable[..., Any]:
-    """The function `entry` of the binary with this SHA-256, which is read only if it is not loaded yet."""
+def load_cpp_kernel(store: Store, variant: Variant, source: str, entry: str) -> Kernel:
+    """The function `entry` of a kernel's binary, which is read only if it is not loaded yet."""
+    sha = variant.blobs[kernel_role(source)]
     with _loading:
         if sha not in _loaded:
             # A kernel reads the address of this function of torch's when it is imported.
             pointer = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr
             os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(pointer)
-            _loaded[sha] = getattr(_import_bytes(f"magicache_{sha}.{entry}", read()), entry)
+            binary = store.read(variant, kernel_role(source))
+            _loaded[sha] = getattr(_import_bytes(f"magicache_{sha}.{entry}", binary), entry)
         return _loaded[sha]
+
+
+def source_digest(argtypes: Any, code: str, kernel_code: str | None = None) -> str:
+    return digest(list(argtypes), code, kernel_code)
+
+
+@contextlib.contextmanager
+def intercept_builds(handle: Callable[[str, Build], Callable[[], Kernel]]) -> Iterator[None]:
+    """Send each C++ kernel that a wrapper asks Inductor for to `handle`, by the digest of its source."""
+    from unittest import mock
+
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    original = CppPythonBindingsCodeCache.load_pybinding_async.__func__
+
+    def load(cls: type, argtypes: Any, main_code: str, *args: Any, **kwargs: Any) -> Callable[[], Kernel]:
+        source = source_digest(argtypes, main_code, kwargs.get("kernel_code"))
+        return handle(source, lambda: original(cls, argtypes, main_code, *args, **kwargs))
+
+    with compile_lock, mock.patch.object(CppPythonBindingsCodeCache, "load_pybinding_async", classmethod(load)):
+        yield
 
 
 def _import_bytes(name: str, binary: bytes) -> Any:

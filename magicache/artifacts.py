@@ -1,0 +1,172 @@
+"""What `capture/` writes and `replay/` reads. The blobs of a variant are pickles of these records.
+
+They are named tuples because a hit pays for defining them, and a dataclass takes ten times as long.
+"""
+
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import fx
+
+# Kernels. Within a graph each is known by the digest of its source.
+
+
+def kernel_role(name: str) -> str:
+    """The role of the blob that holds a kernel's machine code."""
+    return f"kernel-{name}"
+
+
+class Launch(NamedTuple):
+    """How to start one cubin with torch's static launcher."""
+
+    cubin: str  # its SHA-256
+    function: str
+    device: int
+    warps: int
+    shared_bytes: int
+    types: str  # a letter for each argument
+    null_pointers: int  # that follow the arguments, for scratch memory that the kernel does not use
+    flags: tuple[bool, ...]  # trailing arguments of the launcher
+    code: CodeType  # defines `run`, which takes the wrapper's arguments, works out the grid and calls `runner`
+
+
+class Choice(NamedTuple):
+    """One configuration of a Triton kernel: its block sizes, warps and so on."""
+
+    config: bytes  # a pickled triton.Config
+    launch: Launch | None  # None if only Triton can launch it
+
+
+class TritonKernel(NamedTuple):
+    name: str
+    source: str
+    first: Choice  # the first of its candidates
+    needs_tuning: bool  # else `first` is the only one
+
+
+# Graphs
+
+
+class Wrapper(NamedTuple):
+    """The part of Inductor's Python wrapper that a call runs."""
+
+    code: CodeType
+    kernels: dict[str, str]  # variable -> kernel
+    helpers: dict[str, Any]
+    extern_kernels: dict[str, Any]
+    operators: list[str]
+    constants: dict[str, Any]
+    aligned: list[int]  # inputs that must be copied if they are not aligned
+    mutated: list[int]
+
+
+class Plan(NamedTuple):
+    """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
+
+    written_in_graph: list[int]  # inputs whose version counters are to be raised
+    written_after: list[tuple[int, bool, bool, bool]]  # input, its data changes, its shape changes, it is a leaf
+    outputs: int
+    views: list[tuple[int, str, int, bool, Any]]  # output, kind of base, base, requires grad, view steps
+    dynamic_dims: list[tuple[int, set[int]]]  # output, dims: a hint for the frame after a graph break
+    dynamic_mark: str
+    grad_mode_after: bool | None
+    autocast: bool
+    training: "Training | None"
+
+
+class Training(NamedTuple):
+    detached: list[int]  # inputs that get no gradient
+    returns: int
+    saved: slice
+    saved_unchecked: slice  # tensors that may be written to before backward
+    saved_sizes: slice
+    hidden: list[int]  # returns that autograd must not see, as they only describe a view
+    unsafe_views: list[int]
+    constant: list[int]  # returns with no gradient
+    tangents: list[tuple[int, Any, Any, Any]]  # return, and the memory format or size and stride of its gradient
+    deterministic: bool | None
+    backward_writes_inputs: bool
+    generators: list[int]  # the CUDA device of each random op that backward recomputes
+
+
+class DirectGraph(NamedTuple):
+    """Runs on magicache's own runtime."""
+
+    plan: Plan
+    forward: Wrapper | fx.GraphModule
+    backward: Wrapper | fx.GraphModule | None
+
+
+class TorchGraph(NamedTuple):
+    """Runs on torch's runtime."""
+
+    entry: Any  # AOTAutograd's bundled cache entry
+    cudagraphs: bool
+    tag: str  # torch's cache_key_tag
+
+
+class FxGraph(NamedTuple):
+    """A graph of the `eager` backend, which needs no runtime."""
+
+    module: fx.GraphModule
+
+
+class BucketedGraph(NamedTuple):
+    """A graph that was cut at DDP's gradient buckets."""
+
+    module: fx.GraphModule  # calls the pieces
+    pieces: dict[str, tuple["Form", bool]]  # and whether each has one output
+
+
+Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph
+
+
+class StoredGraph(NamedTuple):
+    """The blob `graph`. Where its form is direct, the blob `torch graph` has the same for torch's runtime."""
+
+    form: Form
+    cpp_kernels: dict[str, str]  # kernel -> its entry point
+    triton_kernels: dict[str, TritonKernel]
+
+
+# Frames. The first five are the kinds of global that Dynamo installs for its bytecode.
+
+
+class GraphGlobal(NamedTuple):
+    held: list[int]  # sources of the tensors that the graph holds
+    inlined: list[str]  # kinds of __torch_function__ that the graph already holds
+
+
+class ResumeGlobal(NamedTuple):
+    """The rest of a function, after a graph break."""
+
+    code: CodeType
+    form: str  # the bytecode wants `code`, a `function`, or a `factory` that takes the closure
+    scope: dict[str, Any]
+    imports: dict[str, str]
+
+
+class ModuleGlobal(NamedTuple):
+    name: str
+
+
+class SourceGlobal(NamedTuple):
+    source: int
+
+
+class ObjectGlobal(NamedTuple):
+    value: Any  # None stands for the frame's builtins
+
+
+Global = GraphGlobal | ResumeGlobal | ModuleGlobal | SourceGlobal | ObjectGlobal
+
+
+class StoredFrame(NamedTuple):
+    """The blob `frame`."""
+
+    code: CodeType
+    globals: dict[str, Global]
+    orders: dict[str, list[object]]  # the keys that each of the libraries' registries had
+    uses_streams: bool
+    file: str
+    line: int

@@ -1,0 +1,257 @@
+"""Programs for a CUDA device. Each builds its tensors, and says what to compile and what one step does with it.
+
+They share a process, in this order. Those that import a part of the compiler themselves come last.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+PROGRAMS = {}
+GROUPS = {}  # name of a group -> names of its programs
+
+
+@dataclass
+class Program:
+    target: object
+    step: Callable  # takes the compiled target, and gives tensors
+    keywords: dict = field(default_factory=dict)
+
+
+def program(group, imports=(), because=""):
+    """`imports` are the modules that a hit may have imported. `because` is why the graph loads through torch."""
+
+    def register(build):
+        build.imports, build.because = imports, because
+        PROGRAMS[build.__name__] = build
+        GROUPS.setdefault(group, []).append(build.__name__)
+        return build
+
+    return register
+
+
+def inference(target, *inputs, **keywords):
+    return Program(target, torch.no_grad()(lambda compiled: compiled(*inputs)), keywords)
+
+
+def training(model, *batches, **keywords):
+    """Every batch goes through forward before the one backward."""
+
+    def step(compiled):
+        model.zero_grad()
+        outputs = [compiled(x) for x in batches]
+        sum(output.float().square().mean() for output in outputs).backward()
+        return outputs, [parameter.grad for parameter in model.parameters()]
+
+    return Program(model, step, keywords)
+
+
+def layers(device="cuda"):
+    return nn.Sequential(nn.Linear(128, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 128)).to(device)
+
+
+def batch(rows=64, device="cuda"):
+    return torch.randn(rows, 128, device=device)
+
+
+def heads(length=128, dtype=torch.bfloat16):
+    return torch.randn(2, 4, length, 64, device="cuda", dtype=dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(64, 3 * 64)
+
+    def forward(self, x):
+        return x + functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=True)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+@program("direct")
+def mlp():
+    return inference(layers(), batch())
+
+
+@program("direct")
+def dropout_training():
+    return training(layers().append(nn.Dropout(0.1)), batch())
+
+
+@program("direct")
+def late_backward():
+    return training(nn.Sequential(nn.Linear(128, 512, bias=False), nn.Tanh()).cuda(), batch(), batch())
+
+
+@program("direct")
+def recomputed_dropout():
+    return training(Checkpointed(nn.Linear(128, 128, bias=False), nn.Dropout(0.5), nn.Tanh()).cuda(), batch(), batch())
+
+
+@program("direct")
+def dynamic_shapes():
+    batches = [batch(rows) for rows in (40, 50, 3000)]
+    return Program(layers(), torch.no_grad()(lambda compiled: [compiled(x) for x in batches]), {"dynamic": True})
+
+
+@program("direct")
+def reductions():
+    return inference(lambda x: (x.softmax(1), x.amax(0), x.cumsum(1)), torch.randn(256, 8192, device="cuda"))
+
+
+@program("direct")
+def autocast():
+    plain = inference(layers(), batch())
+    return Program(plain.target, torch.autocast("cuda", torch.bfloat16)(plain.step))
+
+
+@program("direct")
+def attention_at_two_lengths():
+    """torch reorders its attention backends when it first chooses one, which is between these two compiles."""
+    queries = [heads(128), heads(256)]
+
+    def attend(q):
+        return functional.scaled_dot_product_attention(q, q, q) + 1
+
+    return Program(attend, lambda compiled: [compiled(q) for q in queries], {"dynamic": False})
+
+
+@program("direct")
+def attention_training():
+    return training(Attention().cuda().bfloat16(), heads())
+
+
+@program("direct")
+def random_numbers():
+    return inference(lambda x: x + torch.rand_like(x) * torch.randn_like(x), batch())
+
+
+@program("direct")
+def written_and_misaligned_inputs():
+    def add_to(total, x):
+        return total.add_(x.sin()) * 2
+
+    flat = torch.randn(2 * 8192 + 4, device="cuda")
+    pairs = [(flat[:8192].clone(), flat[:8192].clone()), (flat.clone()[1:8193], flat[3:8195])]
+    return Program(add_to, lambda compiled: [(compiled(*pair), pair[0]) for pair in pairs])
+
+
+@program("direct")
+def branches():
+    def choose(flag, x):
+        return torch.cond(flag, lambda x: x.sin().sum(1), lambda x: x.cos().amax(1), (x,))
+
+    flags, x = [torch.tensor(value).cuda() for value in (True, False)], batch()
+    return Program(choose, lambda compiled: [compiled(flag, x) for flag in flags])
+
+
+@program("direct")
+def cpu_and_cuda():
+    def across(x, y):
+        return (x.sin() * 2).cuda() + y.relu(), y.sum(1).cpu().exp()
+
+    return inference(across, batch(device="cpu"), batch())
+
+
+@program("direct")
+def side_stream():
+    plain, stream = inference(layers()[:3], batch()), torch.cuda.Stream()
+
+    def step(compiled):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            result = plain.step(compiled)
+        torch.cuda.current_stream().wait_stream(stream)
+        return result
+
+    return Program(plain.target, step)
+
+
+@program("direct")
+def matmul_template():
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.LayerNorm(32)).cuda().half()
+    options = {"max_autotune": True, "coordinate_descent_tuning": True, "max_autotune_gemm_backends": "TRITON"}
+    return inference(model, torch.randn(32, 32, device="cuda").half(), options=options)
+
+
+@program("direct")
+def cpu_model():
+    return inference(layers("cpu"), batch(device="cpu"))
+
+
+@program("direct", imports=("sympy",))
+def flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(q):
+        return flex_attention(q, q, q, score_mod=lambda score, batch, head, row, column: score + (row - column) / 64)
+
+    return inference(attend, heads(dtype=torch.float16))
+
+
+@program("direct", imports=("sympy", "triton"))
+def user_kernels():
+    from tests.cuda import kernels
+
+    return inference(kernels.scaled_twice, batch())
+
+
+_ALL = ("sympy", "triton", "torch._dynamo", "torch._inductor")
+
+
+@program("traced", imports=_ALL)
+def optimizer_step():
+    model = nn.Linear(128, 128).cuda()
+    adam = torch.optim.AdamW(model.parameters())
+    model(batch()).sum().backward()
+    return Program(lambda: adam.step(), lambda compiled: compiled() or list(model.parameters()))
+
+
+@program("needs Triton", imports=_ALL, because="needs a cooperative grid")
+def cooperative_reduction():
+    options = {"triton.cooperative_reductions": True, "triton.force_cooperative_reductions": True}
+    return inference(lambda x: x.sum(1), torch.randn(4, 1 << 16, device="cuda"), options=options)
+
+
+@program("needs Triton", imports=_ALL, because="takes TMA descriptors")
+def host_descriptors():
+    from tests.cuda import kernels
+
+    return inference(kernels.doubled_through_descriptors, batch())
+
+
+@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+def reduce_overhead():
+    return inference(layers(), batch(), mode="reduce-overhead")
+
+
+@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+def reduce_overhead_training():
+    return training(layers()[1:3], torch.randn(64, 256, device="cuda"), mode="reduce-overhead")
+
+
+@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+def max_autotune():
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.LayerNorm(32)).cuda().half()
+    return inference(model, torch.randn(32, 32, device="cuda").half(), mode="max-autotune")
+
+
+@program("apart")
+def two_devices():
+    batches = [batch(device=f"cuda:{index}") for index in (1, 0)]
+    return Program(lambda x: x.softmax(1) + 1, lambda compiled: [compiled(x) for x in batches])
+
+
+@program("apart")
+def backward_if_asked():
+    """Without BACKWARD, the backward is compiled and stored but never run."""
+    plain, x = late_backward(), batch()
+    return plain if os.environ.get("BACKWARD") else Program(plain.target, lambda compiled: compiled(x))

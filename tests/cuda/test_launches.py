@@ -1,0 +1,150 @@
+"""A process on a new machine, with other weights, does on the GPU just what torch.compile does."""
+
+import pytest
+import torch
+
+from tests.cuda import outside
+from tests.cuda.outside import BARE, IS_DOUBLE, WARM, assert_hit, assert_like, cli, cubins, needs_double, run, start
+from tests.cuda.programs import GROUPS, PROGRAMS
+
+pytestmark = outside.needs_cuda
+DIRECT, TRACED, NEED_TRITON, GRAPHS = (GROUPS[name] for name in ("direct", "traced", "needs Triton", "CUDA graphs"))
+EVERY = DIRECT + TRACED + NEED_TRITON + GRAPHS
+OTHER_GPU = {"CUDA_DOUBLE_NAME": "NVIDIA A100", "CUDA_DOUBLE_CAPABILITY": "8.0", "CUDA_DOUBLE_PROCESSORS": 108}
+OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": 2}
+
+
+@pytest.fixture(scope="module")
+def project(new_project):
+    return new_project()
+
+
+@pytest.fixture(scope="module")
+def first(project):
+    """The outcomes under torch.compile, and under magicache with an empty store."""
+    plain, cold = {}, {}
+    for names in (DIRECT + TRACED + NEED_TRITON, GRAPHS):
+        waits = start(project, "torch", names, RUN=2), start(project, "magicache", names)
+        plain |= waits[0]()
+        cold |= waits[1]()
+    return plain, cold
+
+
+@pytest.fixture(scope="module")
+def plain(first):
+    return first[0]
+
+
+@pytest.fixture(scope="module")
+def warm(project, first):
+    waits = [start(project, "magicache", names, **WARM, **BARE) for names in (DIRECT + TRACED, GRAPHS)]
+    waits.append(start(project, "magicache", NEED_TRITON, **WARM))
+    return {name: outcome for wait in waits for name, outcome in wait().items()}
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_warm_process_launches_what_torch_compile_launches(first, warm, name):
+    plain, cold = first
+    outside.assert_stored(cold[name])
+    assert_like(warm[name], plain[name])
+    if IS_DOUBLE:
+        assert cubins(plain[name].steps[-1]) or name == "cpu_model"
+        assert_like(cold[name], plain[name])
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_hit_imports_no_compiler_and_writes_to_no_cache_folder(warm, name):
+    assert_hit(warm[name])
+    assert set(warm[name].report["imported"]) <= set(PROGRAMS[name].imports)
+    assert warm[name].report["files"] == []
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_hit_with_cuda_graphs_compiles_no_kernel(warm, name):
+    assert_hit(warm[name])
+    assert not [file for file in warm[name].report["files"] if file.endswith((".cubin", ".so"))]
+    assert not IS_DOUBLE or any(line.startswith("graph\treplay") for line in warm[name].steps[-1])
+
+
+@pytest.mark.parametrize("name", NEED_TRITON)
+def test_a_kernel_that_needs_triton_still_hits_with_its_tuning(warm, name):
+    assert_hit(warm[name])
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_frame_that_is_traced_at_each_start_loads_its_graph_with_no_c_compiler(warm, name):
+    assert warm[name].report["traced"] and warm[name].report["stats"]["graph_hits"]
+    outside.assert_untuned(warm[name])
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_show_says_how_a_graph_loads_and_why(project, first, name):
+    shown, because = cli(project, "show", name), PROGRAMS[name].because
+    assert shown["loads"] == ["torch" if because else "direct"]
+    assert because in "".join(shown["loads_because"]) if because else not shown["loads_because"]
+
+
+def test_one_setting_sends_stored_graphs_through_torch_with_their_tuning(project, plain):
+    names = ["dropout_training", "matmul_template", "user_kernels"]
+    outcomes = start(project, "magicache", names, **WARM, MAGICACHE_DIRECT_LOAD="off")()
+    for name in names:
+        assert_hit(outcomes[name])
+        assert_like(outcomes[name], plain[name])
+    report = outcomes[names[0]].report
+    assert "torch._inductor" in report["imported"] and any(file.endswith(".cubin") for file in report["files"])
+
+
+def test_a_host_with_another_cpu_shares_only_graphs_without_cpp_kernels(project, plain):
+    settings = {**WARM, **OTHER_CPU, "MAGICACHE_ON_MISS": "error"}
+    waits = [start(project, "magicache", [name], **settings) for name in ("dropout_training", "cpu_and_cuda")]
+    outcome = waits[0]()["dropout_training"]
+    assert_hit(outcome)
+    assert_like(outcome, plain["dropout_training"])
+    assert "CacheMissError" in (error := waits[1](check=False).stderr.splitlines()[-1]) and ": cpu" in error
+
+
+def test_a_cpu_model_does_not_start_cuda(project, first):
+    outcome = run(project, "cpu_model", **WARM, **BARE)
+    assert_hit(outcome)
+    assert not outcome.report["has_context"] and outcome.report["imported"] == []
+
+
+def test_a_cpu_model_that_was_stored_beside_a_gpu_hits_without_one(project, plain):
+    outcome = run(project, "cpu_model", **WARM, **BARE, CUDA_DOUBLE_DEVICES=0, CUDA_VISIBLE_DEVICES="")
+    assert_hit(outcome)
+    assert outcome.report["imported"] == []
+    outside.assert_close(*(torch.load(each.results)[0] for each in (outcome, plain["cpu_model"])))
+
+
+@needs_double
+def test_another_gpu_misses_and_explain_names_both(project, first):
+    refused = start(project, "magicache", ["mlp"], **OTHER_GPU, MAGICACHE_ON_MISS="error")(check=False)
+    assert "CacheMissError" in refused.stderr
+    words = " ".join(project.run("-m", "magicache", "explain", "mlp").stdout.split())
+    assert "device cuda:0 NVIDIA H100 80GB HBM3 9 0 132 → NVIDIA A100 8 0 108" in words
+
+
+def test_an_edited_triton_kernel_is_a_miss(project, first):
+    outside.assert_stored(run(project, "user_kernels", **WARM, KERNEL_GAIN=3))
+
+
+@needs_double
+def test_each_device_gets_its_own_copy_of_a_kernel(project):
+    waits = [start(project, tool, ["two_devices"], CUDA_DOUBLE_DEVICES=2) for tool in ("torch", "magicache")]
+    plain, _ = (wait()["two_devices"] for wait in waits)
+    outcome = run(project, "two_devices", **WARM, **BARE, CUDA_DOUBLE_DEVICES=2)
+    assert_hit(outcome)
+    assert_like(outcome, plain)
+    assert [launch[3] for launch in cubins(outcome.steps[-1])] == ["cuda:1", "cuda:0"]
+
+
+def test_the_comparison_of_numbers_tells_rounding_from_a_wrong_result():
+    x = torch.linspace(-3, 3, 100)
+    outside.assert_close(x * (1 + 1e-5), x)
+    with pytest.raises(AssertionError):
+        outside.assert_close(x.roll(1), x)
+
+
+def test_doctor_checks_the_device(project):
+    checks = {check["name"]: check for check in cli(project, "doctor", "--device", "cuda")["checks"]}
+    assert checks["device"]["status"] == "ok", checks["device"]
