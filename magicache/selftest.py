@@ -9,20 +9,11 @@ from torch import nn
 import magicache
 
 
-class Block(nn.Module):  # type: ignore[misc]
-    """Has pointwise kernels, reductions, matrix products and attention."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm, self.qkv = nn.LayerNorm(64), nn.Linear(64, 3 * 64)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x + nn.functional.scaled_dot_product_attention(*self.qkv(self.norm(x)).chunk(3, -1))).tanh()
-
-
 def _step(device: str, is_compiled: bool) -> list[torch.Tensor]:
     torch.manual_seed(0)
-    model, x = Block().to(device), torch.randn(2, 4, 32, 64).to(device)
+    # It has pointwise kernels, reductions, matrix products and attention.
+    model = nn.TransformerEncoderLayer(64, 2, 128, dropout=0.0, activation="gelu", batch_first=True, norm_first=True)
+    model, x = model.to(device), torch.randn(2, 32, 64).to(device)
     output = (magicache.compile(model, aot=True) if is_compiled else model)(x)
     output.square().sum().backward()
     return [tensor.detach().cpu() for tensor in (output, *(parameter.grad for parameter in model.parameters()))]

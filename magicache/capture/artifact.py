@@ -136,9 +136,10 @@ class _Writer:
             if isinstance(part, ParsedWrapper):
                 if cudagraphs and "cuda" in part.graph.device_types:
                     raise Unportable("it uses CUDA graphs")
+                for _, source in part.triton.values():
+                    if refusal := self.triton.refusals.get(digest(source)):
+                        raise Unportable(refusal)
                 part = part.direct()
-                for kernel in self.triton.refusals.keys() & part.kernels.values():
-                    raise Unportable(self.triton.refusals[kernel])
             programs.append(part)
         return DirectGraph(plan_of(entry), programs[0], programs[1] if entry.compiled_bw else None)
 

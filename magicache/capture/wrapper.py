@@ -11,10 +11,14 @@ from magicache.capture import cpp_kernels, triton_kernels
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, home, load_module
 from magicache.keys.values import digest
+from magicache.replay.direct import new_seeds
 from magicache.replay.pickling import FunctionByValue
 
 _INJECTED = {"extern_kernels"}
 _NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
+_COMPILERS_OPERATORS = ("prims.inductor_", "streams.")  # importing Inductor or Dynamo defines these
+# A random op that backward recomputes passes one of them as an argument.
+_SEEDS, _SEEDS_STAND_IN = "torch.ops.prims.inductor_seeds.default", "_magicache_seeds"
 _SCAFFOLDING = ("async_compile.wait(", "del async_compile", "if __name__ ==", "triton_helpers.set_driver_to_gpu(")
 
 
@@ -71,7 +75,11 @@ class ParsedWrapper:
             raise Unportable("it holds script objects or frozen weights")
         if getattr(graph, "_wrap_compiled_regions", False):
             raise Unportable("it is wrapped as a region")
-        statements, helpers = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton}), {}
+        statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
+        helpers: dict[str, Any] = {_SEEDS_STAND_IN: new_seeds}
+        for call in (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call)):
+            if call.args and ".".join(_dotted(call.args[0])) == _SEEDS:
+                call.args[0] = ast.copy_location(ast.Name(_SEEDS_STAND_IN, ast.Load()), call.args[0])
         for statement in list(statements):
             if isinstance(statement, ast.ImportFrom) and _is_compiler(module := statement.module or ""):
                 name = statement.names[0].name
@@ -80,6 +88,9 @@ class ParsedWrapper:
             elif isinstance(statement, ast.Import) and _is_compiler(statement.names[0].name):
                 raise Unportable(f"its wrapper needs {statement.names[0].name}")
         paths = _paths(statements)
+        operators = sorted(filter(None, map(_operator, paths)))
+        if defined_by_compiler := [name for name in operators if name.startswith(_COMPILERS_OPERATORS)]:
+            raise Unportable(f"its wrapper needs torch.ops.{defined_by_compiler[0]}")
         externs = sorted(path[1] for path in paths if path[0] in _INJECTED)
         mutated = list(graph.mutated_input_idxs)
         # From torch 2.13 the wrapper itself aligns the inputs that it only reads.
@@ -89,7 +100,7 @@ class ParsedWrapper:
             kernels=self.cpp | {variable: digest(source) for variable, (_, source) in self.triton.items()},
             helpers=helpers,
             extern_kernels={name: _by_value(getattr(extern_kernels, name), f"Inductor's {name}") for name in externs},
-            operators=sorted(filter(None, map(_operator, paths))),
+            operators=operators,
             constants=dict(graph.constants or {}),
             aligned=[index for index in graph.inputs_to_check if index in mutated or not aligns_itself],
             mutated=mutated,

@@ -53,10 +53,12 @@ def traits(device: str) -> dict[str, str]:
     runtime = torch.get_device_module(place.type)
     properties = runtime.get_device_properties(place) if hasattr(runtime, "get_device_properties") else None
     named = ("name", "major", "minor", "gcnArchName", "multi_processor_count")
+    name, major, minor, architecture, processors = (getattr(properties, trait, "") for trait in named)
+    model = f"{name} ({architecture if torch.version.hip else f'sm_{major}{minor}'}, {processors} processors)"
     if place.type == "cuda":
         _settle_attention_order()
     return {
-        f"device {place}": " ".join(str(getattr(properties, name)) for name in named if hasattr(properties, name)),
+        f"device {place}": model,
         "current device": str(runtime.current_device() if hasattr(runtime, "current_device") else 0),
         "GPU toolkit": str(torch.version.cuda or torch.version.hip),
         "Triton": _triton_release(),

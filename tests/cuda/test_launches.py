@@ -121,7 +121,7 @@ def test_another_gpu_misses_and_explain_names_both(project, first):
     refused = start(project, "magicache", ["mlp"], **OTHER_GPU, MAGICACHE_ON_MISS="error")(check=False)
     assert "CacheMissError" in refused.stderr
     words = " ".join(project.run("-m", "magicache", "explain", "mlp").stdout.split())
-    assert "device cuda:0 NVIDIA H100 80GB HBM3 9 0 132 → NVIDIA A100 8 0 108" in words
+    assert "cuda:0 NVIDIA H100 80GB HBM3 (sm_90, 132 processors) → NVIDIA A100 (sm_80, 108 processors)" in words
 
 
 def test_an_edited_triton_kernel_is_a_miss(project, first):
