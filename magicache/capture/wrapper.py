@@ -11,14 +11,11 @@ from magicache.capture import cpp_kernels, triton_kernels
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, home, load_module
 from magicache.keys.values import digest
-from magicache.replay.direct import new_seeds
-from magicache.replay.pickling import FunctionByValue
+from magicache.replay.pickling import FunctionByValue, operator
 
 _INJECTED = {"extern_kernels"}
 _NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
 _COMPILERS_OPERATORS = ("prims.inductor_", "streams.")  # importing Inductor or Dynamo defines these
-# A random op that backward recomputes passes one of them as an argument.
-_SEEDS, _SEEDS_STAND_IN = "torch.ops.prims.inductor_seeds.default", "_magicache_seeds"
 _SCAFFOLDING = ("async_compile.wait(", "del async_compile", "if __name__ ==", "triton_helpers.set_driver_to_gpu(")
 
 
@@ -76,10 +73,7 @@ class ParsedWrapper:
         if getattr(graph, "_wrap_compiled_regions", False):
             raise Unportable("it is wrapped as a region")
         statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
-        helpers: dict[str, Any] = {_SEEDS_STAND_IN: new_seeds}
-        for call in (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call)):
-            if call.args and ".".join(_dotted(call.args[0])) == _SEEDS:
-                call.args[0] = ast.copy_location(ast.Name(_SEEDS_STAND_IN, ast.Load()), call.args[0])
+        helpers = _take_primitives(statements)
         for statement in list(statements):
             if isinstance(statement, ast.ImportFrom) and _is_compiler(module := statement.module or ""):
                 name = statement.names[0].name
@@ -105,6 +99,20 @@ class ParsedWrapper:
             aligned=[index for index in graph.inputs_to_check if index in mutated or not aligns_itself],
             mutated=mutated,
         )
+
+
+def _take_primitives(statements: list[ast.stmt]) -> dict[str, Any]:
+    """Replace each of Inductor's own operators that is passed as an argument with the function that implements it.
+
+    A random op that backward recomputes passes the one that draws seeds.
+    """
+    helpers = {}
+    for call in (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call) and node.args):
+        if (name := _operator(_dotted(call.args[0]))).startswith("prims.inductor_"):
+            variable = name.replace(".", "_")
+            helpers[variable] = _by_value(operator(name).default.impl_aten, f"torch.ops.{name}")
+            call.args[0] = ast.copy_location(ast.Name(variable, ast.Load()), call.args[0])
+    return helpers
 
 
 def _is_compiler(module: str) -> bool:

@@ -159,11 +159,6 @@ def _new_generators(devices: list[int]) -> list[torch.Generator]:
     return [defaults[device].clone_state().manual_seed(seed) for device, seed in zip(devices, seeds, strict=True)]
 
 
-def new_seeds(count: int, device: torch.device) -> torch.Tensor:
-    """Stands for Inductor's operator that draws the seeds of its random kernels."""
-    return torch.randint(-(2**63), 2**63 - 1, [count], device=device)
-
-
 def _check_backward_may_run(plan: Training) -> None:
     if torch._C._functorch.peek_interpreter_stack() is not None:
         raise RuntimeError("A compiled backward cannot run under vmap or another torch.func transform")
