@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from magicache.errors import ConfigError
 from magicache.report import log, warn_once
 
-Mode = Literal["readwrite", "readonly", "refresh", "off", "eager"]
+Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 
 # The oldest and the newest release of torch under which whole frames are stored.
 TESTED_TORCH = ((2, 11), (2, 16))
@@ -234,7 +234,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGICACHE_DIR": ("dir", _path),
     "MAGICACHE_MODE": (
         "mode",
-        _one_of("readwrite", "readonly", "refresh", "off", "eager", rw="readwrite", ro="readonly"),
+        _one_of("readwrite", "readonly", "refresh", "audit", "off", "eager", rw="readwrite", ro="readonly"),
     ),
     "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error")),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),

@@ -96,11 +96,11 @@ class Dispatcher:
         refresh = self.settings.mode == "refresh"
         replay = self.aot and not refresh and self._bindings[id(code)] <= _MOST_BINDINGS
         lookup = Lookup(self.store, self.settings, key, call.tag).run(frame, replay)
-        if not lookup.answer and not lookup.holding and not refresh and self.settings.on_miss == "compile":
+        if not lookup.has_found and not refresh and self.settings.on_miss == "compile":
             self._get_compiler()  # seconds of imports, which need not wait for the lock
             with self.store.lock(key.digest, call.tag):
                 lookup = Lookup(self.store, self.settings, key, call.tag, fault=lookup.fault).run(frame, replay)
-                if not lookup.answer and not lookup.holding:
+                if not lookup.has_found:
                     return compile_(lookup)
         return lookup.answer or compile_(lookup)
 

@@ -24,7 +24,12 @@ class Lookup:
         self.store, self.settings, self.key, self.tag, self.fault = store, settings, key, tag, fault
         self.answer: frame_hook.Answer | None = None
         self.holding: list[Variant] = []  # they hold, but were not replayed
+        self.audited: Variant | None = None  # it would be replayed, but is to be compared with a fresh compile
         self.others: list[tuple[Variant, Check]] = []
+
+    @property
+    def has_found(self) -> bool:
+        return bool(self.answer or self.holding or self.audited)
 
     def run(self, frame: Any, replay: bool) -> "Lookup":
         with collector_paused():
@@ -40,6 +45,9 @@ class Lookup:
                 if result.difference is not None:
                     result.values.clear()
                     self.others.append((variant, result))
+                elif replay and variant.kind == "aot" and self.settings.mode == "audit":
+                    self.audited = variant
+                    break
                 elif replay and variant.kind != "jit":
                     self.answer = self._replay(variant, frame, table, recheck, result.values)
                     break

@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 
 from magicache.capture import frames, guards
-from magicache.keys import compiler_config
+from magicache.keys import compiler_config, compiler_names
 from magicache.keys.names import resolve
 from magicache.replay import helpers
 
@@ -87,7 +87,7 @@ def test_every_variable_that_the_compiler_config_reads_is_in_the_key_or_known_to
         with open(importlib.import_module(module).__file__) as file:
             names |= set(re.findall(r'"([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|CXX)"', file.read()))
     assert len(names) > 100
-    assert [n for n in names if not n.startswith(compiler_config._VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
+    assert [n for n in names if not n.startswith(compiler_names.VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
 
 
 def test_dtensor_keeps_its_rules_where_the_key_looks_for_them(monkeypatch):

@@ -52,7 +52,11 @@ def frame_blob(
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
     place = (frame.f_code.co_filename, frame.f_code.co_firstlineno)
-    return pickling.dumps(StoredFrame(code, installed, orders, uses_streams(code, graph), *place), frame.f_globals)
+    stored, secrets = StoredFrame(code, installed, orders, uses_streams(code, graph), *place), guards.table.secrets
+    blob = pickling.dumps(stored, frame.f_globals, guards.table.recallable)
+    if secrets.shaped(code) or secrets.are_in([blob]):
+        raise Unportable("it holds text from the environment, or long text, which may be a secret")
+    return blob
 
 
 def uses_streams(code: types.CodeType, graph: Graph | None) -> bool:

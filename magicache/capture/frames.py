@@ -11,7 +11,7 @@ import torch._dynamo
 from torch._dynamo.convert_frame import always_optimize_code_objects, compile_lock
 
 from magicache import frame_hook, report
-from magicache.capture import shapes
+from magicache.capture import audit, shapes
 from magicache.capture.graphs import CachingBackend, Job
 from magicache.capture.observe import Trace, observing
 from magicache.capture.record import Record, frame_record, skip_record
@@ -59,16 +59,22 @@ class FrameCompiler:
             always_optimize_code_objects[frame.f_code] = True
         reason = functools.cache(lambda: lookup.reason(frame) if lookup else Reason("bypass", refusal))
         job = Job(lookup.key if lookup else None, call.tag, frame_name(frame), reason)
+        audited = lookup.audited if lookup else None
+        job.is_audit = audited is not None
         with compile_lock, shapes.marked_dynamic(call.dynamic_dims()):
             started = time.perf_counter()
             if lookup is not None:
                 self._recall_shapes(frame, lookup)
             with self._compiling(job), observing(frame.f_code) as trace:
+                job.trace = trace
                 answer = self.dynamo.callback(frame, cache_entry, frame_state)
             if job.error is not None:
                 raise job.error
             seconds = time.perf_counter() - started
-            if lookup is not None:
+            if lookup is not None and audited is not None:
+                with faults_caught(self.store, audited, job.tag):
+                    self._audit(audited, frame, trace, answer, job)
+            elif lookup is not None:
                 with faults_caught(self.store, None, job.tag):
                     if recheck := self._conclude(frame, trace, answer, lookup, job, seconds):
                         # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
@@ -104,10 +110,32 @@ class FrameCompiler:
     def _recall_shapes(self, frame: Any, lookup: Lookup) -> None:
         """Trace as the variant that holds was traced, or else as a process would that had seen the others."""
         if self.settings.mode != "refresh":
-            for variant in lookup.holding[:1] or [variant for variant, check in lookup.others if check.only_shapes]:
+            holding = [lookup.audited] if lookup.audited else lookup.holding[:1]
+            for variant in holding or [variant for variant, check in lookup.others if check.only_shapes]:
                 if "history" in variant.blobs:
                     with faults_caught(self.store, variant, lookup.tag):
                         shapes.recall(frame, self.store.read(variant, "history"))
+
+    def _audit(self, variant: Variant, frame: Any, trace: Trace, answer: Any, job: Job) -> None:
+        """Either way, what runs is the fresh result."""
+        found = "a fresh trace leaves the frame to Python"
+        if answer.guarded_code is not None:
+            record = frame_record(frame, trace, answer, job.graphs, aot=True)
+            found = audit.difference(self.store, variant, record, job.graphs, frame)
+        if not found:
+            message = f"{job.frame} is as a fresh compile makes it"
+            report.log.info("%s: audit: %s", job.tag, message)
+            self.store.note(Event("hit", job.tag, message, "", variant.key, variant.id, self.store.used(variant)))
+            return
+        message = f"audit: stored variant {variant.public_id[:8]} of {job.frame} is stale, and was removed: {found}"
+        report.log.error("%s: %s", job.tag, message)
+        self.store.note(Event("error", job.tag, message, "audit", variant.key, variant.id))
+        for graph in self.store.variants(variant.details["graphs"][0]) if variant.details["graphs"] else ():
+            if graph.blobs["graph"] == variant.blobs["graph"]:
+                self.store.discard(graph)
+        self.store.discard(variant)
+        if self.settings.on_miss == "error":
+            raise CacheMissError(f"{job.tag}: {message}")
 
     def _conclude(
         self, frame: Any, trace: Trace, answer: Any, lookup: Lookup, job: Job, seconds: float

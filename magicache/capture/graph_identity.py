@@ -43,6 +43,14 @@ class Reliance:
     uses_streams: bool = False  # or other objects that the bytecode leaves in a table of Dynamo's
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
 
+    def changed_code(self) -> str:
+        """The name of something in `code` that no longer has its fingerprint."""
+        for value, fingerprint in self.code:
+            name = operators.name_of(value) if isinstance(value, operators.OPERATORS) else ""
+            if (operator_behaviour(name) if name else behaviour(value)) != fingerprint:
+                return name or getattr(value, "__qualname__", type(value).__qualname__)
+        return ""
+
 
 def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
     """Tensors that a graph has as attributes, such as an optimizer's state. AOTAutograd passes them first."""
@@ -130,12 +138,15 @@ class _Reader:
         if isinstance(value, slice):
             return ("slice", self.value((value.start, value.stop, value.step), numbers))
         if isinstance(value, _SYMBOLS):
-            return str(value.node.expr)
+            # Inductor picks index types by a size's bounds, and tunes for a hint that the user gave.
+            env, symbols = value.node.shape_env, sorted(value.node.expr.free_symbols, key=str)
+            known = [(str(env.var_to_range.get(symbol)), env.var_to_hint_override.get(symbol)) for symbol in symbols]
+            return f"{value.node.expr} {known}"
         return value if value is None or type(value) in (bool, int, float, str) else self.object(value)
 
     def example(self, value: Any) -> object:
         if isinstance(value, _SYMBOLS):
-            return type(value).__name__, str(value.node.expr)
+            return type(value).__name__, self.value(value, {})
         if not isinstance(value, torch.Tensor):
             return self.value(value, {})
         if value.layout != torch.strided or value.is_nested:

@@ -15,6 +15,8 @@ from magicache.capture.artifact import artifact_of
 from magicache.capture.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph_identity import Reliance, held_tensors, identify
 from magicache.capture.lowering import Lowered, lower, torch_backend
+from magicache.capture.observe import Trace
+from magicache.capture.secrets import Secrets
 from magicache.capture.shape_guards import ShapeGuards
 from magicache.capture.triton_kernels import save_when_tuned
 from magicache.config import Settings
@@ -51,6 +53,8 @@ class Job:
     frame: str
     reason: Callable[[], Reason]
     bucket_bytes: int | None = field(default_factory=bucket_bytes)
+    is_audit: bool = False  # compile afresh and store nothing, for a comparison
+    trace: Trace = field(default_factory=Trace)
     graphs: list[Graph] = field(default_factory=list)
     error: BaseException | None = None  # that must reach the user even if Dynamo is told to suppress errors
 
@@ -82,7 +86,7 @@ class CachingBackend:
         graph.held = len(held)
         key = self._key(graph, module)
         guards = ShapeGuards(module, inputs)
-        may_load = not graph.refusal and self.settings.mode != "refresh"
+        may_load = not graph.refusal and self.settings.mode != "refresh" and not self.job.is_audit
         if key and may_load and (loaded := self._load(graph, key, guards, [*held, *inputs])):
             return lambda *values: loaded(*held, *values)
         started = time.perf_counter()
@@ -92,9 +96,10 @@ class CachingBackend:
         buckets = self.job.bucket_bytes
         lowered = lower_in_buckets(buckets, lower_one, module, inputs) if buckets else lower_one(module, inputs)
         seconds = time.perf_counter() - started
-        self.store.note(
-            Event("graph_miss", self.job.tag, graph.refusal, key=key.digest if key else "", seconds=seconds)
-        )
+        if not self.job.is_audit:
+            self.store.note(
+                Event("graph_miss", self.job.tag, graph.refusal, key=key.digest if key else "", seconds=seconds)
+            )
         if key and not graph.refusal:
             with faults_caught(self.store, None, self.job.tag) as faults:
                 try:
@@ -127,7 +132,7 @@ class CachingBackend:
         return ""
 
     def _starting(self, graph: Graph) -> None:
-        if self.settings.on_miss == "error":
+        if self.settings.on_miss == "error" and not self.job.is_audit:
             reason = Reason("bypass", graph.refusal) if graph.refusal else self.job.reason()
             why, key = reason.text, self.job.key.digest if self.job.key else ""
             self.store.note(Event("miss", self.job.tag, why, reason.cause, key))
@@ -163,6 +168,10 @@ class CachingBackend:
         seconds: float,
     ) -> None:
         artifact = artifact_of(lowered, self.backend, len(inputs))
+        if Secrets(self.job.trace).are_in(artifact.contents.values()):
+            raise Unportable("it holds a value of the environment or a long key, which may be a secret")
+        if graph.reliance and (changed := graph.reliance.changed_code()):
+            raise Unportable(f"{changed}, or something that it reads, changed while it was compiled")
         digests = {role: blob_digest(content) for role, content in artifact.contents.items()}
         is_on_host = artifact.computes_on_host or not (graph.reliance and graph.reliance.devices)
         conditions = {
@@ -183,6 +192,8 @@ class CachingBackend:
             compile_seconds=seconds,
             details={**conditions, "path": artifact.path, "indirect": artifact.indirect},
         )
+        if self.job.is_audit:
+            return
         if guards.are_expressible():
             self.store.publish(graph.variant, graph.blobs)
         for output, tuners in artifact.untuned:

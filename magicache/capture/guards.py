@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import re
 import types
 import weakref
@@ -13,8 +14,8 @@ from torch._dynamo import guards as dynamo_guards
 from torch._guards import ChainedSource, Source
 
 from magicache.capture.builder import TableBuilder, escaped
-from magicache.capture.dict_reads import ENVIRONMENT
 from magicache.capture.observe import Trace
+from magicache.capture.reads import ENVIRONMENT
 from magicache.errors import Unportable
 from magicache.keys.names import reference
 from magicache.premises import registries
@@ -27,6 +28,7 @@ _OF_STATE = frozenset(
     DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()  # noqa: SIM905
 )
 _IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo")
+_OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RANDOM_VALUE", "BACKWARD_STATE")
 _ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
@@ -70,6 +72,10 @@ class GuardTranslator:
             source = source.base
         return False
 
+    def is_outside(self, source: Any) -> bool:
+        """Whether a source leads to something of the program's, not to what Dynamo has or made for this trace."""
+        return source.guard_source.name not in _OF_THIS_TRACE and not self.is_in_dynamo(source)
+
     def _translate(self, kind: str, guard: Any) -> None:
         source = guard.originating_source
         if kind == "SHAPE_ENV":
@@ -102,9 +108,9 @@ class GuardTranslator:
             key = list(dict.keys(self.table.values[base]))[index.index]
             by_position = escaped(index.name).replace(escaped(source.base.name), "{0}")
             by_value = type(key) is str or self._is_registry(base)
-            template = template.replace(escaped(index.name), self._literal(key) if by_value else by_position)
+            template = template.replace(escaped(index.name), self.literal(key) if by_value else by_position)
         elif type(index) is int and index in self.addresses:
-            template = template.replace(str(index), self._literal(index))
+            template = template.replace(str(index), self.literal(index))
         if "{0}" not in template:  # a default argument's source spells out its base
             template = template.replace(escaped(source.base.name), "{0}")
         return "{0}.__dict__" if template == "dict({0}.__dict__)" else self._portable(template)
@@ -136,15 +142,14 @@ class GuardTranslator:
                     return escaped(f"{self.table.expression(source)}.{name}.__globals__")
         raise Unportable("Dynamo reaches it through an address in this process")
 
-    def _literal(self, key: object) -> str:
-        """A dict's key as part of a template."""
+    def literal(self, key: object) -> str:
+        """A dict's key or a call's argument as part of a template."""
         if type(key) is int and key in self.addresses:
             return f"id({escaped(self.table.expression(self.addresses[key]))})"
         if named := reference(key):
             return f"resolve{named!r}"
-        with contextlib.suppress(ValueError, SyntaxError):
-            if isinstance(key, torch.dtype) or ast.literal_eval(repr(key)) == key:
-                return escaped(repr(key))
+        if _is_spellable(key):
+            return escaped(repr(key))
         raise Unportable(f"its key {key!r} has no name in another process")
 
     def _hook_owner(self, source: int) -> int | None:
@@ -159,10 +164,12 @@ class GuardTranslator:
             self.registries.add(name)
         return name is not None
 
-    def _is_environment_variable(self, source: int) -> bool:
-        """Of the environment under any name, or of what its name says is a copy of it."""
-        parent = self.table.parent_of(source).parent
-        is_named_so = self.table.values[source] is not None and "environ" in self.table.expression(source)
+    def _is_secret(self, source: int) -> bool:
+        """Long text, or a value of the environment under any name, or of what its name says is a copy of it."""
+        parent, value = self.table.parent_of(source).parent, self.table.values[source]
+        if isinstance(value, str | bytes) and os.fsdecode(value) in self.table.secrets.values:
+            return True
+        is_named_so = value is not None and "environ" in self.table.expression(source)
         return is_named_so or (parent != ROOT and self.table.values[parent] is ENVIRONMENT)
 
     def _is_incidental_key(self, source: Any) -> bool:
@@ -195,7 +202,7 @@ class GuardTranslator:
         value = self.table.values[source]
         if isinstance(value, types.CodeType):
             self.identity(source, guard)
-        elif self._is_environment_variable(source):
+        elif self._is_secret(source):
             self.table.require(source, "secret")
         else:
             self.table.require(source, "described" if _is_nan(value) else "equals")
@@ -224,16 +231,36 @@ class GuardTranslator:
             self.table.require(source, "contents")
 
     def contains(self, source: int, guard: Any) -> None:
-        key, container = _keywords(guard)["key"], self.table.values[source]
+        self._has_key(source, _keywords(guard)["key"])
+
+    def lacks(self, source: int, key: Any) -> None:
+        """`key` is Dynamo's variable for one that was looked for in vain."""
+        if self.table.kinds_of(source).isdisjoint(("keys", "contents")) and not self._is_registry(source):
+            if key.is_python_constant() and _is_spellable(key.as_python_constant()):
+                self._has_key(source, key.as_python_constant())
+            else:
+                self.all_keys(source)
+
+    def all_keys(self, source: int) -> None:
+        kinds, mapping = self.table.kinds_of(source), self.table.values[source]
+        if "keys" in kinds or ("length" in kinds and not mapping) or self._is_registry(source):
+            return
+        if (owner := self._hook_owner(source)) is not None:
+            self.table.require(owner, "hooks")
+        else:
+            self.table.require(source, "all keys")
+
+    def _has_key(self, source: int, key: Any) -> None:
+        container = self.table.values[source]
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, "hooks")
         elif container is ENVIRONMENT:
-            self.table.require_variable(key)
+            self.table.require_variable(key, ENVIRONMENT.get(key))
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:
             base = "dict" if isinstance(container, dict) else "type({0})"
-            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {self._literal(key)})", source), "equals")
+            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {self.literal(key)})", source), "equals")
 
     def tensor(self, source: int, guard: Any) -> None:
         tensor = self.table.values[source]
@@ -245,6 +272,7 @@ class GuardTranslator:
             self.table.require(source, "tensor", self.trace.static_sizes[guard.originating_source])
             if not isinstance(tensor, torch.nn.Parameter):
                 self.table.require(source, "marks", dim_marks(tensor))
+                self.table.require(source, "hints")
             if "_local_type" in vars(tensor):
                 self.table.require(source, "layout")
 
@@ -284,6 +312,12 @@ def _order(guard: Any) -> tuple[object, ...]:
 
 def _keywords(guard: Any) -> dict[str, Any]:
     return getattr(guard.create_fn, "keywords", {})
+
+
+def _is_spellable(value: object) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return isinstance(value, torch.dtype | torch.device) or ast.literal_eval(repr(value)) == value
+    return False
 
 
 def _is_nan(value: object) -> bool:

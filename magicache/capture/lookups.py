@@ -1,139 +1,188 @@
-"""Premises for questions that Dynamo answers while tracing, and then neither guards nor asks again."""
+"""Premises for the values, attributes and keys that a trace read. See Note [What a trace reads] in reads.py."""
 
-import abc
-import sys
+import enum
 import types
+from typing import Any
 
 import torch
+from torch._dynamo import variables
 from torch.utils._contextlib import _DecoratorContextManager
 
-from magicache.capture.attribute_reads import HOLDERS
 from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.calls import require_calls, require_tensor_fact
 from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
-from magicache.keys.names import home, is_library, is_library_file, is_stdlib_file
+from magicache.capture.reads import Attribute, is_a, real_object, realized
+from magicache.errors import Unportable
+from magicache.keys.behaviour import reached_from
+from magicache.keys.names import captured, home, is_dynamo_file, is_library, is_library_file, is_stdlib_file
+from magicache.keys.values import outline
 
-# If traced code has one of these names, the answer is pinned: for the process, or for each tensor.
-_OF_PROCESS = {
-    "is_available": "[torch.cuda.is_available(), torch.xpu.is_available(), torch.accelerator.is_available()]",
-    "device_count": "torch.accelerator.device_count()",
-    "get_num_threads": "torch.get_num_threads()",
-    "hash": "hash('a string')",
-}
-_OF_DEVICE = ("get_device_properties", "get_device_capability", "get_device_name")
-_OF_TENSOR = {
-    "is_leaf": "{0}.is_leaf",
-    "grad_fn": "({0}.grad_fn is None)",
-    "retains_grad": "{0}.retains_grad",
-    "storage_offset": "{0}.storage_offset()",
-    "_version": "{0}._version",
-    "untyped_storage": "{0}.untyped_storage().size()",
-    "_base": "{0}._is_view()",
-    "_is_view": "{0}._is_view()",
-}
-_OF_NAMESPACE = ("__dict__", "vars", "dir")
-_OF_DEFINITION = {
-    "__name__": "{0}.__name__",
-    "__module__": "{0}.__module__",
-    "__doc__": "{0}.__doc__",
-    **dict.fromkeys(
-        ("__annotations__", "annotation", "return_annotation", "get_annotations", "get_type_hints"),
-        "list(inspect.get_annotations({0}).items())",
-    ),
-}
+_ABSENT = object()
+_LITERALS = (bool, int, float, complex, str, bytes, type(None))
+# Dynamo reads whatever it uses of these through sources of their own, so of the object itself only the type counts.
+_READ_BY_PARTS = frozenset(
+    """UserDefinedObjectVariable ConstDictVariable SetVariable BaseListVariable IteratorVariable ListIteratorVariable
+    MappingProxyVariable DictViewVariable FunctoolsPartialVariable WeakRefVariable CellVariable
+    NumpyNdarrayVariable TensorVariable SymNodeVariable LazyVariableTracker WrapperUserFunctionVariable
+    TorchFunctionModeVariable TorchScriptObjectVariable StreamVariable EventVariable
+    LoggingLoggerVariable""".split()  # noqa: SIM905
+)
+_DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 
 
-def pin_lookups(table: TableBuilder, guards: GuardTranslator, trace: Trace, uses_offsets: bool) -> None:
-    for variable in sorted(trace.variables):
-        table.require_variable(variable)
-    for printed in trace.attributes.printed:
-        with table.covering(printed.name):
-            table.require(table.source("repr({0})", guards.source(printed)), "fact")
-    codes = [code for code in trace.code if not is_library_file(code.co_filename)]
-    # A __hash__ method only puts its object into a dict, whose order does not depend on it.
-    mentioned = {name for code in codes if code.co_name != "__hash__" for name in code.co_names}
-    mentioned |= {"storage_offset"} if uses_offsets else set()
-    values = list(enumerate(table.values))
-    with table.covering("a fact that it asks for"):
-        for name in sorted(mentioned & _OF_PROCESS.keys()):
-            table.require(table.source(_OF_PROCESS[name]), "fact")
-        if not mentioned.isdisjoint(_OF_DEVICE) and torch.cuda.is_available():
-            table.require(table.nowhere(), "machine", "cuda")
-        for name in sorted(mentioned & _OF_TENSOR.keys()):
-            for source in (source for source, value in values if isinstance(value, torch.Tensor)):
-                table.require(table.source(_OF_TENSOR[name], source), "fact")
-        # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
-        table.require(table.nowhere(), "patches", sorted(mentioned.intersection(dir(torch.Tensor))))
-        asked = {name for _, name in trace.attributes.asked}
-        if not mentioned.isdisjoint(("isinstance", "issubclass")):
-            classes = [value for _, value in values if isinstance(value, type)]
-            _pin_virtual_subclasses(table, classes)
-            asked |= {name for cls in classes for name in _protocol_members(cls)}
-        _pin_module_lookups(table, trace.attributes.asked)
-        _pin_resolution(table, asked, mentioned | trace.attributes.named)
-        _pin_introspection(table, trace, mentioned)
-        _pin_decorators(table)
+def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
+    reads = trace.reads
+    for name, text in sorted(reads.variables.items()):
+        table.require_variable(name, text)
+    for source, (value, variable) in list(reads.values.items()):
+        with table.covering(source.name):
+            if guards.is_outside(source):
+                _require_value(table, guards.source(source), value, variable)
+    attributes = reads.attributes + require_calls(table, guards, trace)
+    for attribute in attributes:
+        with table.covering(f"attribute {attribute.name}"):
+            _require_attribute(table, guards, trace, attribute)
+    for source, key in reads.keys:
+        with table.covering(source.name):
+            if guards.is_outside(source):
+                guards.lacks(guards.source(source), realized(key))
+    for source in reads.whole_dicts:
+        with table.covering(source.name):
+            if guards.is_outside(source):
+                guards.all_keys(guards.source(source))
+    for scope, names in reads.builtins.values():
+        with table.covering(f"the builtin {min(names)}"):
+            if not is_library(scope.get("__name__") or "") and scope.get("__name__") != "magicache.trampoline":
+                table.require(table.globals_source(scope), "globals", sorted(names))
+    trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
 
 
-def _pin_virtual_subclasses(table: TableBuilder, classes: list[type]) -> None:
-    """`ABC.register` makes subclasses that no MRO shows."""
-    sources = {cls: source for cls in classes if (source := table.class_source(cls)) is not None}
-    for base in (cls for cls in sources if isinstance(cls, abc.ABCMeta) and not getattr(cls, "_is_protocol", False)):
-        others = [source for cls, source in sources.items() if base not in cls.__mro__ and not is_library(home(cls))]
-        for source in others if not is_library(home(base)) else ():
-            table.require(
-                table.source(f"issubclass({{0}}, {escaped(table.expression(sources[base]))})", source), "fact"
-            )
+def _require_value(table: TableBuilder, source: int, value: Any, variable: Any) -> None:
+    """`value` is what the trace got from the source, and `variable` what Dynamo made of it."""
+    now, kinds = table.values[source], table.kinds_of(source)
+    if now is not value and _summary(now) != _summary(value):
+        raise Unportable("it changed while it was compiled")
+    if not kinds.isdisjoint(("is", "instance", "equals", "function", "described", "secret", "tensor", "contents")):
+        return
+    is_dynamic = type(value) in _LITERALS and not is_a(variable, variables.ConstantVariable)
+    is_partly_read = not _READ_BY_PARTS.isdisjoint(cls.__name__ for cls in type(variable).__mro__)
+    if is_dynamic or (is_partly_read and not isinstance(value, types.FunctionType | types.MethodType)):
+        table.type_of(source)
+    else:
+        table.require(source, "value")
+    # `@torch.no_grad()` and its like keep a bound method of their context, whose mode Dynamo reads directly.
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, _DecoratorContextManager):
+        table.require(source, "context")
 
 
-def _protocol_members(cls: type) -> set[str]:
-    """What `isinstance` looks for, if this is a protocol."""
-    bases = [vars(base) for base in cls.__mro__ if vars(base).get("_is_protocol")]
-    return {name for base in bases for name in (*base, *base.get("__annotations__", ())) if not name.startswith("__")}
+def _summary(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return type(value), value.dtype, value.device, value.shape, value.requires_grad
+    return type(value), len(value) if isinstance(value, list | dict | set | tuple) else outline(value)
 
 
-def _pin_module_lookups(table: TableBuilder, lookups: list[tuple[object, str]]) -> None:
-    """As in `hasattr(torch.ops.vendor, "gemm")`. A lazy module can only be asked, as its dict does not tell."""
-    for owner, name in lookups:
-        if isinstance(owner, torch._ops._OpNamespace):
-            table.require(table.source(f"getattr(torch.ops, {owner.name!r})"), "offers", name)
-        elif isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
-            table.require(table.source(f"module({owner.__name__!r})"), "offers", name)
+def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trace, attribute: Attribute) -> None:
+    owner, name, result = realized(attribute.owner), attribute.name, attribute.result
+    if result is not None and (result.source in trace.reads.values or not result.is_realized()):
+        return  # it is a value of its own, or was never looked at
+    if is_super := is_a(owner, variables.SuperVariable):
+        owner = realized(owner.objvar)
+    if owner.source and not guards.is_outside(owner.source):
+        return
+    holder, source = real_object(owner, _ABSENT), guards.source(owner.source) if owner.source else None
+    if result is None:
+        _require_presence(table, source, holder, name)
+    elif is_a(owner, variables.TensorVariable):
+        require_tensor_fact(table, source, name, result)
+    elif isinstance(holder, _DEFINITIONS):
+        _require_definition(table, holder, name)
+    elif holder is not _ABSENT and not is_a(owner, variables.ConstantVariable):
+        if is_super or name not in _own(holder):
+            if not is_a(result, variables.UserMethodVariable):  # which has a premise for its code
+                _require_definition(table, type(holder), name)
+        elif source is not None:  # Dynamo built its variable by hand
+            spelt = f"{{0}}.__dict__[{escaped(repr(name))}]"
+            own = guards.source(result.source) if result.source else table.source(spelt, source)
+            _require_value(table, own, table.values[own], result)
+        elif isinstance(holder, enum.Enum):
+            table.locate(type(holder))  # whose fingerprint has its members
+        elif not (owner.mutation_type or _is_plumbing(holder) or _is_covered(trace, holder)):
+            table.require(table.locate(holder)[0], "constant", name)
 
 
-def _pin_resolution(table: TableBuilder, asked: set[str], read: set[str]) -> None:
-    """Dynamo guards the value that it found for a name, but not that the search would end there again."""
-    objects = table.users_objects(object)
-    # An object that was made while tracing takes no guard, so its class stands in.
-    table.require_names("attributes", asked, objects)
-    plain = {name for name in read | asked if not name.startswith("__")}
-    table.require_names("definitions", plain, table.users_objects(type))
-    table.require_names("shadows", plain, [source for source in objects if _has_fallback(type(table.values[source]))])
+def _require_presence(table: TableBuilder, source: int | None, holder: Any, name: str) -> None:
+    if source is not None:
+        table.require(source, "offers", name)
+    elif isinstance(holder, torch._ops._OpNamespace):
+        table.require(table.source(f"getattr(torch.ops, {holder.name!r})"), "offers", name)
+    elif isinstance(holder, types.ModuleType):  # a lazy module can only be asked, as its dict does not tell
+        table.require(table.locate(holder)[0], "offers", name)
+    elif holder is not _ABSENT:
+        _require_definition(table, holder if isinstance(holder, _DEFINITIONS) else type(holder), name)
 
 
-def _pin_decorators(table: TableBuilder) -> None:
-    """`@torch.no_grad()` and its like keep a bound method of their context, of which Dynamo guards only the type."""
-    for source, method in table.instances(types.MethodType):
-        if isinstance(method.__self__, _DecoratorContextManager):
-            table.require(source, "context")
+def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
+    """Of a class, a function or a module whose attribute Dynamo took for a constant."""
+    is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
+    if is_data or not is_library(home(holder)):
+        table.require(table.locate(holder)[0], "constant", name)
 
 
-def _has_fallback(cls: type) -> bool:
-    return any("__getattr__" in vars(base) and not is_library(home(base)) for base in cls.__mro__)
+def _own(value: object) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
 
 
-def _pin_introspection(table: TableBuilder, trace: Trace, mentioned: set[str]) -> None:
-    """Dynamo guards neither the keys of a `__dict__`, nor, in most releases, annotations and names."""
+def _is_plumbing(value: object) -> bool:
+    """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
+    return home(value).startswith("torch") or (is_library(home(value)) and hasattr(type(value), "__get__"))
+
+
+def _is_covered(trace: Trace, value: object) -> bool:
+    """Whether an object without a source lies within one that is fingerprinted whole."""
+    roots = [real_object(attribute.owner) for attribute in trace.reads.attributes]
+    owners = {id(root): root for root in roots if isinstance(root, type | types.FunctionType)}
+    return id(value) in reached_from([*owners.values(), *map(captured, trace.closures)])
+
+
+def require_resolution(table: TableBuilder, trace: Trace) -> None:
+    """A guard says what was found for a name. These say that the search for it would end there again.
+
+    They come last, when every object and class that the trace met has a source.
+    """
+    spelt = {name for code in trace.code if not is_dynamo_file(code.co_filename) for name in code.co_names}
+    names = trace.names | {name for name in spelt if not name.startswith("__")}
+    for value, before in trace.reads.copies.values():
+        if type(value).__dictoffset__ and not isinstance(value, dict):
+            now = _own(value)
+            for name in names & (before.keys() | now.keys()):
+                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_library(home(now.get(name))):
+                    table.problems.append(f"attribute {name}: it changed while it was compiled")
+    objects = [(source, value) for source, value in table.instances(object) if _has_attributes(value)]
+    classes = [source for source, value in objects if isinstance(value, type)]
+    table.require_names("attributes", names, [source for source, value in objects if not isinstance(value, type)])
+    table.require_names("definitions", names, classes)
     # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
-    for_user = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
-    if not (mentioned | for_user).isdisjoint(_OF_NAMESPACE):
-        for source, value in table.instances(object):
-            if type(value).__dictoffset__ and (isinstance(value, HOLDERS) or not is_library(home(value))):
+    users = {name for code in trace.code if not is_library_file(code.co_filename) for name in code.co_names}
+    for_users = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
+    if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
+        for source, value in objects:
+            if not isinstance(value, type) or not is_library(home(value)):
                 table.require(source, "namespace")
-        for source in table.users_objects(type) if torch.__version__ < "2.12" else ():  # nor a class's values
-            for name, value in vars(table.values[source]).items():
-                if type(value) in (bool, int, float, str) and not name.startswith("__"):
-                    table.require(source, "constant", name)
-    for template in dict.fromkeys(_OF_DEFINITION[name] for name in sorted(mentioned & _OF_DEFINITION.keys())):
-        for source in table.users_objects((types.FunctionType, type)):
-            table.require(table.source(template, source), "fact")
+    with table.covering("a function patched into torch"):
+        # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
+        table.require(table.nowhere(), "patches", sorted((users | trace.names).intersection(dir(torch.Tensor))))
+
+
+def _has_attributes(value: object) -> bool:
+    """Modules gain names as a script runs, so they are only asked for those that a trace missed."""
+    if isinstance(value, type):
+        return not value.__flags__ & 1 << 8 and not issubclass(value, torch.Tensor)  # not an immutable type
+    if isinstance(value, types.ModuleType | torch.Tensor) or (callable(value) and _is_librarys_own(value)):
+        return False
+    return bool(type(value).__dictoffset__ or hasattr(type(value), "__slots__"))
+
+
+def _is_librarys_own(value: object) -> bool:
+    """A function or an operator of a library, on which that library caches what it likes."""
+    return is_library(home(value)) and not isinstance(value, torch.nn.Module)

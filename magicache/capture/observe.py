@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch._dynamo import guards as dynamo_guards
@@ -12,8 +12,18 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import ObservedException
 from torch._dynamo.variables import functions
 
-from magicache.capture.attribute_reads import Reads, guarding_attributes
-from magicache.capture.dict_reads import guarding_dicts
+from magicache.capture.reads import Reads, recording
+from magicache.errors import Unportable
+from magicache.keys.behaviour import behaviour
+from magicache.keys.names import home, is_library
+
+
+class ConstantCall(NamedTuple):
+    """Of an `assume_constant_result` function."""
+
+    function: Any
+    arguments: list[Any] | None  # None unless all are constants
+    fingerprint: str | Unportable  # of all that it can reach, just before it ran
 
 
 @dataclass
@@ -28,10 +38,9 @@ class Trace:
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
     closures: set[FunctionType] = field(default_factory=set)  # inlined, with no guards on cells and defaults
-    attributes: Reads = field(default_factory=Reads)
-    variables: set[bytes] = field(default_factory=set)  # of the environment
-    # assume_constant_result functions, with their arguments if all are constants
-    constant_calls: list[tuple[Any, list[Any] | None]] = field(default_factory=list)
+    reads: Reads = field(default_factory=Reads)
+    names: set[str] = field(default_factory=set)  # of attributes that were looked up, perhaps spelt in no code
+    constant_calls: list[ConstantCall] = field(default_factory=list)
 
     def keep(self, output: Any, guards: Any) -> None:
         self.guards = list(guards)
@@ -65,9 +74,9 @@ def observing(code: CodeType) -> Iterator[Trace]:
             return translate(self)
         trace.started = True
         trace.constant_calls.clear()
-        trace.attributes.clear()
-        trace.variables.clear()
+        trace.reads = Reads()
         trace.closures.clear()
+        trace.code = self.output.traced_code  # which grows, and which the backend wants before `keep` is called
         try:
             return translate(self)
         except BaseException:  # the frame may get skipped, and then no guards are built
@@ -76,6 +85,7 @@ def observing(code: CodeType) -> Iterator[Trace]:
 
     def on_inline(parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo lists a callee only if it returns: not one that raises, or whose arguments do not fit."""
+        trace.reads.inlined += 1
         try:
             callee = inline(parent, function, *args, **kwargs)
         except ObservedException:
@@ -89,7 +99,12 @@ def observing(code: CodeType) -> Iterator[Trace]:
 
     def on_constant_call(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         constant = not kwargs and all(argument.is_python_constant() for argument in args)
-        trace.constant_calls.append((function, [a.as_python_constant() for a in args] if constant else None))
+        arguments = [argument.as_python_constant() for argument in args] if constant else None
+        try:
+            fingerprint: str | Unportable = "" if is_library(home(function)) else behaviour(function)
+        except Unportable as error:
+            fingerprint = error
+        trace.constant_calls.append(ConstantCall(function, arguments, fingerprint))
         return call_once(tx, function, name, args, kwargs)
 
     with (
@@ -97,7 +112,6 @@ def observing(code: CodeType) -> Iterator[Trace]:
         mock.patch.object(translator, "run", on_translate),
         mock.patch.object(inliner, "build_inline_tracer", staticmethod(on_inline)),
         mock.patch.object(functions, "invoke_and_store_as_constant", on_constant_call),
-        guarding_attributes(trace.attributes),
-        guarding_dicts(trace.variables),
+        recording(lambda: trace.reads),
     ):
         yield trace

@@ -13,8 +13,9 @@ from magicache.capture.builder import TableBuilder
 from magicache.capture.bytecode import frame_blob, uses_streams
 from magicache.capture.graphs import Graph
 from magicache.capture.guards import GuardTranslator
-from magicache.capture.lookups import pin_lookups
+from magicache.capture.lookups import require_reads, require_resolution
 from magicache.capture.observe import Trace
+from magicache.capture.secrets import Secrets
 from magicache.errors import Unportable
 from magicache.premises import binding
 from magicache.premises.explain import explain_premise, readable
@@ -38,21 +39,27 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
     actions = frame_hook.skip_of(answer)
     if actions is None or torch._C._len_torch_dispatch_stack() or torch._dynamo.config.suppress_errors:
         return None
-    builder = TableBuilder(frame)
+    builder = TableBuilder(frame, Secrets(trace), {})
     if trace.started:
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=False)
+        for name, value in sorted(trace.reads.variables.items()):
+            builder.require_variable(name, value)
         unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
     elif not torch._dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
         builder.require(builder.source("L"), "tensorless")
     table, checks = builder.finish({})
+    if builder.secrets.are_in([table.to_json(), checks]):
+        return None
     return Record("skip", {"premises": table.to_json(), "checks": checks}, {"skip": actions})
 
 
 def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot: bool) -> Record:
     """Whole if `aot` and nothing stands against it. Else its premises only explain misses and recall shapes."""
-    state = portable_state()
-    builder = TableBuilder(frame)
+    state, secrets = portable_state(), Secrets(trace)
+    # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.
+    has_optimizer = any(name.startswith("__optimizer_") for name in trace.installed)
+    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies)
     builder.problems += [graph.refusal for graph in graphs if graph.refusal]
     if len(graphs) > 1:
         builder.problems.append("it was split into several graphs")
@@ -62,14 +69,19 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         host = _pin_machine(builder, answer.guarded_code.code, graphs)
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
+        require_reads(builder, guards, trace)
         places = unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
         unguarded.pin_constant_calls(builder, trace)
-        unguarded.pin_baked_attributes(builder, trace)
         unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
-        pin_lookups(builder, guards, trace, any(graph.reliance and graph.reliance.uses_offsets for graph in graphs))
+        require_resolution(builder, trace)
+        if aot:
+            unguarded.pin_source_files(builder, frame)
         table, checks = builder.finish(state)
-    contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame)}
+    if secrets.are_in([table.to_json(), checks]):
+        builder.problems.append("a premise would spell out a long key, which may be a secret")
+        table, checks = TableBuilder(frame, secrets, {}).finish(state)
+    contents = {"premises": table.to_json(), "checks": checks, "history": shapes.history(frame, secrets)}
     recheck = None
     if aot and not builder.problems:
         with builder.covering("its bytecode"):
@@ -80,6 +92,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
             contents["frame"] = blob
     stored = [graph.variant.details for graph in graphs if graph.variant]
     details = {"places": places, "inputs": _signature(table), "host": host}
+    details["graphs"] = [graph.variant.key for graph in graphs if graph.variant]
     details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
     fallback = builder.problems[0] if aot and builder.problems else ""
     return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
@@ -113,14 +126,12 @@ def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> 
     return held
 
 
-def _verified(premises: bytes, checks: bytes, frame: Any) -> binding.Recheck | None:
+def _verified(premises: bytes, checks: bytes, frame: Any) -> binding.Recheck:
     """Check the premises as a later process will. One that fails here would never hit."""
     table = Table.from_json(premises)
     accessors, code = marshal.loads(checks)
     result = check(table, accessors, frame)
     if result.difference is not None:
-        if result.difference.premise.kind in ("behaviour", "operator"):  # observed before compiling changed it
-            return None
         raise Unportable(f"they change while it compiles: {explain_premise(result.difference, {}).text}")
     recheck = binding.bind(table, code, result.values, frame)
     if not recheck(frame.f_locals):

@@ -10,6 +10,8 @@ import torch
 from torch._dynamo import pgo
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from magicache.capture.secrets import Secrets
+
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 
@@ -32,9 +34,9 @@ def marked_dynamic(dims: list[tuple[torch.Tensor, int]]) -> Iterator[None]:
             vars(part).update(marks)
 
 
-def history(frame: Any) -> bytes:
+def history(frame: Any, secrets: Secrets) -> bytes:
     """The sizes that Dynamo has seen this frame called with, from which it decides what to make dynamic."""
-    return pickle.dumps(sorted(_seen(frame).items()))
+    return pickle.dumps(sorted(item for item in _seen(frame).items() if secrets.scrubbed(item[0]) == item[0]))
 
 
 def recall(frame: Any, stored: bytes) -> None:

@@ -1,4 +1,4 @@
-"""A readable record of a lowered graph, for people: nothing loads it."""
+"""A readable record of a lowered graph, for people and for an audit: no hit loads it."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from magicache.keys import distributed
+from magicache.keys.values import digest
 
 
 def summarize(module: fx.GraphModule) -> list[dict[str, Any]]:
@@ -14,7 +15,7 @@ def summarize(module: fx.GraphModule) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for node in module.graph.nodes:
         labels = {str(name): str(value) for name, value in (node.meta.get("custom") or {}).items()}
-        rows.append({"code": _line(node), **({"annotations": labels} if labels else {})})
+        rows.append({"code": _line(node) + _contents(module, node), **({"annotations": labels} if labels else {})})
         namespace = getattr(node.target, "namespace", "")
         if ("c10d" in namespace or namespace == "_dtensor") and "group_name" in str(node.target._schema):
             collective = {"node": node.name, "op": str(node.target), **_group(module, node), "annotations": labels}
@@ -44,6 +45,15 @@ def _line(node: fx.Node) -> str:
         return f"return {arguments}"
     is_operator = isinstance(node.target, torch._ops.OpOverload)
     return f"{name} = {node.target if is_operator else getattr(node.target, '__name__', node.target)}({arguments})"
+
+
+def _contents(module: fx.GraphModule, node: fx.Node) -> str:
+    """A hash of a constant tensor, so that an audit sees when its values change."""
+    constant: Any = getattr(module, node.target, None) if node.op == "get_attr" else None
+    if type(constant) is not torch.Tensor or constant.is_meta:
+        return ""
+    with torch.utils._python_dispatch._disable_current_modes():
+        return f"  # values {digest(constant.flatten().tolist())[:8]}"
 
 
 def tensor_signature(tensor: torch.Tensor) -> str:

@@ -12,16 +12,23 @@ from magicache.capture.graph_identity import Reliance
 from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
 from magicache.errors import Unportable
-from magicache.keys import operators
-from magicache.keys.names import captured, codes_in, functions_in, home, is_library, is_stdlib_file, reference, resolve
+from magicache.keys import operators, sources
+from magicache.keys.names import (
+    captured,
+    codes_in,
+    functions_in,
+    home,
+    is_dynamo_file,
+    is_library,
+    is_stdlib_file,
+    resolve,
+)
 from magicache.lookup import place_of
-
-_DYNAMO = torch._dynamo.__path__[0]
 
 
 def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: set[str]) -> dict[str, str]:
     """Pin all code that was traced, and give the file and line of each function by its qualified name."""
-    traced = {id(code): code for code in trace.code if not code.co_filename.startswith(_DYNAMO)}
+    traced = {id(code): code for code in trace.code if not is_dynamo_file(code.co_filename)}
     pinned = list(codes_in(frame.f_code))
     closures = {function for function in trace.closures if not is_library(home(function)) and captured(function)}
     places = {}
@@ -52,24 +59,34 @@ def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: 
     return places
 
 
+def pin_source_files(table: TableBuilder, frame: Any) -> None:
+    """A net under all other premises: after an edit to a module that took part, trace again.
+
+    They come last, so that a miss names the edit itself where another premise sees it.
+    """
+    classes = [base for cls in _classes(table) for base in cls.__mro__]
+    modules = {frame.f_globals.get("__name__") or "", *map(home, [*table.values, *classes])}
+    last = table.source("'source files'")
+    for name in sorted(name for name in modules if not is_library(name) and not name.startswith("magicache.")):
+        if fingerprints := sources.module_fingerprints(name):
+            table.require(last, "source", [name, *fingerprints])
+
+
 def pin_constant_calls(table: TableBuilder, trace: Trace) -> None:
     """`assume_constant_result` functions ran while tracing, and their results are in the graph."""
-    for function, arguments in trace.constant_calls:
+    for function, arguments, fingerprint in trace.constant_calls:
         with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
             if arguments is None:
                 raise Unportable("its result depends on arguments that are no constants")
             if is_library(home(function)):
-                table.require(_locate(table, function)[0], "result", arguments)
+                table.require(table.locate(function)[0], "result", arguments)
+            elif isinstance(fingerprint, Unportable):
+                raise fingerprint
             else:
-                for source in _locate(table, function):
-                    table.require(source, "behaviour")
-
-
-def pin_baked_attributes(table: TableBuilder, trace: Trace) -> None:
-    """As of a class that Dynamo met in a closure, or in torch 2.11 of any class."""
-    for owner, name in trace.attributes.baked:
-        with table.covering(f"{getattr(owner, '__name__', owner)}.{name}"):
-            table.require(_locate(table, owner)[0], "constant", name)
+                for source in table.locate(function):
+                    table.require(source, "behaviour", None, f"code #{fingerprint}")
+                for argument in (value for value in arguments if not is_library(home(value))):
+                    table.require(table.locate(argument)[0], "behaviour")
 
 
 def pin_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
@@ -78,7 +95,7 @@ def pin_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
         with table.covering("its optimizer"):
             if not frame.f_globals.get("__name__", "").startswith("torch.optim."):
                 raise Unportable("its state is made in the middle of the frame")
-            table.require(_locate(table, frame.f_globals[name]())[0], "optimizer")
+            table.require(table.locate(frame.f_globals[name]())[0], "optimizer")
 
 
 def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, mutated: list[int]) -> None:
@@ -89,10 +106,12 @@ def pin_graph(table: TableBuilder, guards: GuardTranslator, reliance: Reliance, 
             if is_operator:
                 table.require(table.nowhere(), "operator", operators.name_of(value), f"code #{fingerprint}")
             else:
-                for source in _locate(table, value):
+                for source in table.locate(value):
                     table.require(source, "behaviour", None, f"code #{fingerprint}")
     with table.covering("a function patched into torch"):
         table.require(table.nowhere(), "patches", reliance.torch_names)
+    for source, _ in table.instances(torch.Tensor) if reliance.uses_offsets else ():
+        table.require(table.source("{0}.storage_offset()", source), "fact")
     if mutated:
         with table.covering("inputs that the graph writes to"):
             inputs = [table.expression(guards.source(source)) if source else "None" for source in reliance.sources]
@@ -138,15 +157,3 @@ def _pin_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool) ->
     if is_stdlib_file(code.co_filename):  # Dynamo's own choice, such as the Python twin of a C function
         return []
     raise Unportable("this function was traced, and no name leads to it")
-
-
-def _locate(table: TableBuilder, value: object) -> list[int]:
-    """The sources that lead to an object: a guard's, and its own name, by which a stored graph calls it."""
-    sources = [index for index, known in enumerate(table.values) if known is value][:1]
-    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
-        sources.append(table.source(f"module({value.__name__!r})"))
-    elif named := reference(value):
-        sources.append(table.source(f"resolve{named!r}"))
-    if not sources:
-        raise Unportable("the compiler uses it, and no name leads to it")
-    return sources

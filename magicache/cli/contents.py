@@ -91,6 +91,8 @@ def statement(table: Premises, premise: list[Any]) -> tuple[str, str]:
         return name, f"{'has' if observed else 'lacks'} {argument!r}"
     if kind == "method":
         return f"{name}.{argument}", observed
+    if kind == "source":
+        return f"module {argument[0]}", "its source, but for comments and layout"
     if kind == "machine":
         return f"machine, for {argument}", ", ".join(f"{trait} {value}" for trait, value in observed.items())
     if kind in ("operator", "device"):

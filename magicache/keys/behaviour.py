@@ -37,6 +37,7 @@ _BOOKKEEPING = frozenset(
     __firstlineno__ __static_attributes__ __slotnames__ __orig_bases__ __parameters__ __abstractmethods__ _abc_impl
     __dataclass_fields__ __dataclass_params__ _backward_cls __wrapped__ __signature__""".split()  # noqa: SIM905
 )
+_OF_A_MODULES_FILE = ("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__")
 _INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -51,6 +52,13 @@ def user_parts(value: object) -> list[object]:
     walk = _Walk(pure=False, enter_user_code=False)
     walk.run(value)
     return walk.user_parts
+
+
+def reached_from(value: object) -> set[int]:
+    """The ids of all objects whose contents are in the fingerprint of `value`."""
+    walk = _Walk(pure=False)
+    walk.run(value)
+    return set(walk.seen)
 
 
 def operator_behaviour(name: str) -> str:
@@ -88,7 +96,7 @@ class _Walk:
                 return
             done |= fresh.keys()
             for (_, name), value in fresh.items():
-                if not name.startswith("__"):
+                if name not in _OF_A_MODULES_FILE:
                     self.parts.append(name)
                     self.visit(value)
 
@@ -220,7 +228,7 @@ class _Walk:
     def visit_module(self, module: types.ModuleType) -> None:
         name = module.__name__
         self.parts.append(name)
-        if not is_library(name) or (is_stdlib(name) and not _is_pure(name)):
+        if not is_library(name) or (is_stdlib(name) and not is_pure(name)):
             self.modules.append(module)
 
     def visit_class(self, cls: type) -> None:
@@ -269,7 +277,7 @@ class _Walk:
         self.visit_attributes(value)
 
     def check_pure(self, module: str, name: str) -> None:
-        if self.pure and is_stdlib(module) and not _is_pure(module):
+        if self.pure and is_stdlib(module) and not is_pure(module):
             raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
 
 
@@ -284,7 +292,7 @@ def _contents(cell: types.CellType) -> list[object]:
         return []
 
 
-def _is_pure(module: str) -> bool:
+def is_pure(module: str) -> bool:
     return module.partition(".")[0].lstrip("_") in _PURE or module in _PURE
 
 

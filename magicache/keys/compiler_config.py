@@ -10,12 +10,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils import _config_module
 
 from magicache.errors import Unportable
 from magicache.keys import distributed
 from magicache.keys.behaviour import behaviour
-from magicache.keys.names import home, is_library
+from magicache.keys.compiler_names import is_relevant_setting, is_relevant_variable
+from magicache.keys.names import functions_in, home, is_library
 from magicache.keys.values import describe, digest
 
 MODULES = (
@@ -27,19 +29,6 @@ MODULES = (
     "torch.distributed.config",
     "torch.fx.experimental._config",
 )
-_VARIABLE_PREFIXES = (
-    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TORCH_DYNAMO_", "TORCH_DISTRIBUTED_COMPILE", "TRITON_"),
-    *("PYTORCH_REORDER_", "PYTORCH_SINK_", "UNSAFE_SKIP_", "FAKE_ALLOW_", "CPP_FAKETENSOR"),
-    *("CUTLASS_", "CUTEDSL_", "FLYDSL_", "ENABLE_PERSISTENT_TMA", "ENABLE_TEMPLATE_", "ENABLE_TMA_", "ENABLE_XPU_"),
-    *("ENABLE_HOST_SIDE_TMA", "TORCH_CACHING_PRECOMPILE", "TORCH_STRICT_PRECOMPILE"),
-)
-# Settings with these words say where torch caches, how it logs or how many workers it uses, which differs
-# between machines and does not change the code. A hit needs no C++ compiler, so which one is left out too.
-_IRRELEVANT = (
-    *("_dir", "_path", "_home", "compile_threads", "worker_", "verbose", "job_id", "cxx", "force_disable_caches"),
-    *("fx_graph_cache", "autograd_cache", "remote_cache", "local_cache", "redis", "precompile_headers"),
-    *("trace.", "log_", "repro_", "torch_compile_debug", "cprofile", "gc_", "progress"),
-)
 _COLLECTIVE = (
     *("compiler_collectives", "decision_cross_ranks", "across_all_distributed_ranks"),
     *("enable_overlap_scheduling", "distributed_max_autotune"),
@@ -49,26 +38,22 @@ _REGISTRIES = {
     "torch._inductor.decomposition": "decompositions",
     "torch._inductor.codegen.common": "custom_backend_passes",
 }
+_PASS_MODULES = ("split_cat", "pre_grad", "joint_graph", "post_grad", "freezing_patterns")  # each before its importers
 _SHARDING_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
-
-
-def is_relevant(name: str) -> bool:
-    return not any(word in name.lower() for word in _IRRELEVANT)
-
-
-def is_compiler_variable(name: str) -> bool:
-    return name.startswith(_VARIABLE_PREFIXES) and is_relevant(name)
 
 
 def variables() -> dict[str, str]:
     """Values are kept as digests only: the environment is where secrets live."""
-    return {f"${name}": f"#{digest(os.environ[name])}" for name in sorted(os.environ) if is_compiler_variable(name)}
+    return {f"${name}": f"#{digest(os.environ[name])}" for name in sorted(os.environ) if is_relevant_variable(name)}
 
 
 def overrides(options: dict[str, Any]) -> dict[str, str]:
     """What the program changed, custom passes included, and the options of this compile."""
     found = dict(_changed_settings()) | dict(_registered_code()) | dict(_sharding_rules())
-    found |= {f"options[{name!r}]": value for name, value in options.items() if is_relevant(name)}
+    found |= dict(_added_patterns()) | dict(_python_kernels())
+    found |= {
+        f"options[{name!r}]": value for name, value in options.items() if is_relevant_setting(name.replace("-", "_"))
+    }
     return {name: fingerprint(name, value) for name, value in sorted(found.items())}
 
 
@@ -95,7 +80,7 @@ def _differences_from_defaults() -> Iterator[tuple[str, object]]:
             value = entry.user_override
             if type(value).__name__ == "ContextVar":
                 value = value.get()
-            if value is unset or entry.env_value_force is not unset or not is_relevant(name):
+            if value is unset or entry.env_value_force is not unset or not is_relevant_setting(name):
                 continue
             default = entry.default if entry.env_value_default is unset else entry.env_value_default
             if value is not default and value != default:
@@ -108,6 +93,45 @@ def _registered_code() -> Iterator[tuple[str, object]]:
         for target, code in list(getattr(sys.modules.get(module_name), table, {}).items()):
             if code is not None and not is_library(getattr(getattr(code, "func", code), "__module__", None) or "torch"):
                 yield f"{module_name}.{table}[{target}]", code
+
+
+def _added_patterns() -> Iterator[tuple[str, object]]:
+    """What the program added to Inductor's own passes, as with `register_graph_pattern`."""
+    passes: dict[int, tuple[str, Any]] = {}
+    for module in _PASS_MODULES:
+        for name, value in list(
+            getattr(sys.modules.get(f"torch._inductor.fx_passes.{module}"), "__dict__", {}).items()
+        ):
+            members = (
+                value.items() if type(value) is dict else enumerate(value) if type(value) is list else [("", value)]
+            )
+            for place, member in members:
+                if type(member).__name__ == "PatternMatcherPass":
+                    passes.setdefault(id(member), (f"{module}.{name}[{place}]".removesuffix("[]"), member))
+    for name, matcher in passes.values():
+        by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
+        if entries := [entry for _, entries in by_target for entry in entries if _is_users_pattern(entry)]:
+            yield f"patterns added to Inductor's {name}", entries
+
+
+def _is_users_pattern(entry: Any) -> bool:
+    if id(entry) not in _pattern_owners:
+        functions = (function for part in vars(entry).values() for function in functions_in(part))
+        _pattern_owners[id(entry)] = (entry, not all(is_library(home(function)) for function in functions))
+    return _pattern_owners[id(entry)][1]
+
+
+_pattern_owners: dict[int, tuple[object, bool]] = {}  # Inductor has thousands of its own
+
+
+def _python_kernels() -> Iterator[tuple[str, object]]:
+    """What the program registered for one of aten's ops with `py_impl`. Tracing runs that in the op's place."""
+    packets = [packet for packet in vars(torch.ops.aten).values() if type(packet) is torch._ops.OpOverloadPacket]
+    for op in [vars(packet)[name] for packet in packets for name in packet._dir]:
+        for table in (op.py_kernels, op.python_key_table):
+            for key, kernel in table.items() if table else ():
+                if not is_library(home(getattr(kernel, "func", kernel))):
+                    yield f"{op}: Python kernel for {getattr(key, '__name__', key)}", kernel
 
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:

@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import trampoline
-from magicache.keys import compiler_config, distributed, machine, operators
+from magicache.keys import compiler_config, distributed, machine, operators, sources
 from magicache.keys.names import class_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.options import Options
 
-# Of what capture/ writes and replay/ reads. A release that cannot read an older one raises it.
-ARTIFACT_FORMAT = 3
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
 Factors = dict[str, str]
@@ -50,7 +48,7 @@ def frame_name(frame: Any) -> str:
 
 
 def _frame(frame: Any, options: Options) -> Factors:
-    return {"format": str(ARTIFACT_FORMAT), "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
+    return {"format": f"#{sources.own_release()}", "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
 
 
 def _model(frame: Any, options: Options) -> Factors:

@@ -22,6 +22,10 @@ def is_stdlib_file(path: str) -> bool:
     return path.startswith("<frozen ")
 
 
+def is_dynamo_file(path: str) -> bool:
+    return path.startswith(f"{_TORCH_FOLDER}_dynamo{os.sep}")
+
+
 def is_library_file(path: str) -> bool:
     return path.startswith(_TORCH_FOLDER) or is_stdlib_file(path)
 
@@ -35,6 +39,7 @@ def is_stdlib(module: str) -> bool:
     return path is None or is_stdlib_file(path)
 
 
+@functools.cache
 def is_library(module: str) -> bool:
     """Whether code in this module is pinned by a version, so that its name says what it does."""
     return module.partition(".")[0] in _LIBRARIES or is_stdlib(module)

@@ -1,9 +1,9 @@
 """Portable, readable fingerprints of constants, functions and classes, taken from the live objects."""
 
-import builtins
 import contextvars
 import enum
 import functools
+import importlib.machinery
 import logging
 import re
 import types
@@ -18,7 +18,7 @@ from magicache.errors import Unportable
 from magicache.keys import distributed
 from magicache.keys.names import class_name, home, is_library
 
-_LONGEST_TEXT = 24  # longer strings may be secrets
+LONGEST_TEXT = 24  # longer strings may be secrets
 _LONGEST_LISTING = 160
 _BY_REPR = frozenset(
     {
@@ -77,7 +77,7 @@ def describe(value: Any) -> str:
     if isinstance(value, type):
         return describe_class(value)
     if isinstance(value, enum.Enum):
-        return f"{class_name(cls)}.{value.name}={outline(value.value)}"
+        return f"{class_name(cls)}.{_describe_member(value)}"
     if isinstance(value, types.ModuleType):
         return f"module {value.__name__}"
     if isinstance(value, _NATIVE_METHODS):
@@ -86,6 +86,8 @@ def describe(value: Any) -> str:
         return f"operator {value}"
     if isinstance(value, torch._ops.HigherOrderOperator):
         return f"operator {class_name(cls)} {value.name()}"
+    if isinstance(value, importlib.machinery.ModuleSpec):
+        return f"the spec of module {value.name}"
     if isinstance(value, logging.Logger):
         return f"logger {value.name}"
     if isinstance(value, tuple) and not getattr(value, "__dict__", None):
@@ -114,7 +116,9 @@ def describe_class(cls: type) -> str:
         return cls.__qualname__
     shape = [class_name(base) for base in (type(cls), *cls.__mro__)]
     fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
-    members = [(name, outline(m.value)) for name, m in cls.__members__.items()] if issubclass(cls, enum.Enum) else None
+    members = (
+        [(name, _describe_member(m)) for name, m in cls.__members__.items()] if issubclass(cls, enum.Enum) else None
+    )
     return f"{class_name(cls)} #{digest(shape, fields, members)}"
 
 
@@ -123,11 +127,15 @@ def describe_function(function: types.FunctionType) -> str:
     original = getattr(function, "_torchdynamo_orig_callable", None)
     if module.startswith("torch._dynamo.") and original is not None and is_library(home(original)):
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
-    # Dynamo guards the builtins that it used, but not that no global has come to hide them.
-    hidden = [name for name in code.co_names if name in vars(builtins) and name in function.__globals__]
-    # It guards a default that it used, but not that an argument has none.
+    # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
-    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), hidden, optional)}"
+    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), optional)}"
+
+
+def _describe_member(member: enum.Enum) -> str:
+    own = {name: item for name, item in vars(member).items() if not name.endswith("_")}
+    texts = (f" {name}={item.name if isinstance(item, enum.Enum) else outline(item)}" for name, item in own.items())
+    return f"{member.name}={outline(member.value)}{''.join(texts)}"
 
 
 def _describe_builtin(function: Any) -> str:
@@ -137,7 +145,7 @@ def _describe_builtin(function: Any) -> str:
 
 
 def _text(value: str | bytes) -> str:
-    return repr(value) if len(value) <= _LONGEST_TEXT else f"text #{digest(value)}"
+    return repr(value) if len(value) <= LONGEST_TEXT else f"text #{digest(value)}"
 
 
 def _listing(opening: str, items: Iterable[str], closing: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import distributed, machine
+from magicache.keys import distributed, hidden, machine, sources
 from magicache.keys.behaviour import behaviour, operator_behaviour
 from magicache.keys.names import class_name, home, is_library
 from magicache.keys.patches import patches
@@ -19,6 +19,7 @@ from magicache.premises.objects import fingerprint, tensor_traits
 from magicache.premises.optimizers import prepare_state
 
 _DIM_MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
+_NO_HINTS = ("_indices", "_static_input_type", "_marked_static")  # the marks themselves, and what Dynamo sets
 HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_hooks",
@@ -43,12 +44,26 @@ class Kind(NamedTuple):
 
 
 def _secret(value: Any, _: None) -> str:
+    if isinstance(value, str | bytes):
+        hidden.remember(value)
     return "unset" if value is None else f"#{digest(fingerprint(value))}"
 
 
 def dim_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
     marks = {mark: getattr(tensor, f"_dynamo_{mark}_indices", None) for mark in _DIM_MARKS}
     return {mark: sorted(dims) for mark, dims in marks.items() if dims}
+
+
+def _dim_hints(tensor: torch.Tensor, _: None) -> dict[str, str]:
+    """Whatever else marking a dim leaves on a tensor: its bounds, its hint for tuning, and the like."""
+    hints = {}
+    for name, value in vars(tensor).items():
+        if name.startswith(("_dynamo_", "_specialize_on")) and not name.endswith(_NO_HINTS):
+            items = value.items() if isinstance(value, dict) else value if isinstance(value, set) else [value]
+            # Marking a dim and saying no more leaves empty entries.
+            if said := sorted(text for text in map(repr, items) if not text.endswith(("min=None, max=None)", " [])"))):
+                hints[name] = ", ".join(said)
+    return hints
 
 
 def _marks_within(tensor: torch.Tensor, traced: dict[str, list[int]]) -> bool:
@@ -148,6 +163,8 @@ KINDS: dict[str, Kind] = {
     "contains": Kind(lambda v, a: a in v, "structure", "({a} in {v}) is {w}"),
     "tensor": Kind(tensor_traits, "shape"),  # rechecked all together, in C++
     "marks": Kind(_marks_within, "shape", "not {v}.__dict__ or {c}({v}, {a})", lambda v, a: _marks_within),
+    "hints": Kind(_dim_hints, "shape"),
+    "source": Kind(lambda v, a: sources.is_unchanged(*a), "code"),
     "subclass": Kind(lambda v, a: behaviour(v.__tensor_flatten__()[1]), "value", "{c}({v})", _subclass_metadata),
     "spec": Kind(
         lambda v, a: describe(v), "placements", "{v}._check_equals({c}, skip_shapes=True)", lambda v, a: copy.copy(v)
@@ -159,9 +176,11 @@ KINDS: dict[str, Kind] = {
     "registered": Kind(registries.entry, "code"),
     "optimizer": Kind(prepare_state, "value"),
     "context": Kind(_context, "code"),
+    "value": Kind(lambda v, a: fingerprint(v), "value"),
+    "all keys": Kind(_keys, "structure"),
     "fact": Kind(lambda v, a: describe(v), "value"),
     "attributes": Kind(members.attributes, "structure"),
-    "shadows": Kind(members.attributes, "structure"),  # an attribute of its own hides what `__getattr__` gave
+    "globals": Kind(lambda v, a: [name for name in a if name in v], "code"),  # that hide builtins
     "namespace": Kind(members.namespace, "structure"),
     "offers": Kind(hasattr, "structure"),
     "definitions": Kind(members.definitions, "structure"),

@@ -19,6 +19,8 @@ _PROTOCOL = frozenset(
     __subclasshook__ __torch_function__ __torch_dispatch__ _missing_ apply setup_context vmap
     jvp""".split()  # noqa: SIM905
 )
+_NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_OF_ANY_CLASS = ("__name__", "__qualname__")
 _NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subclass__"}
 
 
@@ -32,7 +34,7 @@ def one_check() -> Iterator[None]:
         _inherited.reset(token)
 
 
-_inherited: contextvars.ContextVar[dict[tuple[int, str], str]] = contextvars.ContextVar("inherited")
+_inherited: contextvars.ContextVar[dict[tuple[int, str], Any]] = contextvars.ContextVar("inherited")
 
 
 def method(cls: type, name: str) -> str:
@@ -60,13 +62,6 @@ def protocol(cls: type, _: None) -> dict[str, str]:
 def attributes(value: Any, names: set[str]) -> list[str]:
     if isinstance(value, type):
         return sorted({name for base in value.__mro__ for name in names & vars(base).keys()})
-    if isinstance(value, types.ModuleType):
-        if type(value) is not types.ModuleType or "__getattr__" in vars(value):
-            return []  # a lazy module has whatever has been asked of it so far
-        # A package gains a submodule whenever anyone imports it.
-        return sorted(
-            name for name in names & vars(value).keys() if not isinstance(vars(value)[name], types.ModuleType)
-        )
     cls = type(value)
     found = names & vars(value).keys() if cls.__dictoffset__ else set()
     for space in (vars(base) for base in cls.__mro__ if vars(base).get("__slots__")):
@@ -87,9 +82,13 @@ def definitions(cls: type, names: set[str]) -> dict[str, str]:
 
     One that is looked at but never run, as in `self.hook is None`, leaves no other premise.
     """
-    own = [base for base in reversed(cls.__mro__) if not is_library(home(base))]
-    found = {name: base for base in own for name in names & vars(base).keys()}
-    return {name: f"{_sort_of(found[name], name)} of {found[name].__name__}" for name in sorted(found)}
+    known = _inherited.get({})
+    found: dict[str, str] = {}
+    for base in reversed(cls.__mro__[:-1]):
+        if (slot := (id(base), "")) not in known:
+            known[slot] = {name: f"{_sort_of(base, name)} of {base.__name__}" for name in names & vars(base).keys()}
+        found |= known[slot]
+    return found
 
 
 def _sort_of(cls: type, name: str) -> str:
@@ -98,21 +97,23 @@ def _sort_of(cls: type, name: str) -> str:
         return "a property" if attribute.fset else "a read-only property"
     if isinstance(attribute, types.FunctionType | staticmethod | classmethod):
         return f"a {type(attribute).__name__}"
-    # Dynamo guards the values of other classes, and in later releases those of a named tuple.
-    return outline(attribute) if issubclass(cls, type | tuple) else "a value"
+    return "a descriptor" if hasattr(type(attribute), "__get__") else "a value"
 
 
 def constant(owner: Any, name: str) -> str:
-    """Every definition along a class's MRO, since `super()` reaches them."""
-    spaces = map(vars, owner.__mro__ if isinstance(owner, type) else [owner])
+    """Every definition along a class's MRO and its metaclass's, since `super()` reaches them."""
+    if isinstance(getattr(type(owner), "__dict__", {}).get(name), _NATIVE_FIELDS) or name in _OF_ANY_CLASS:
+        return fingerprint(getattr(owner, name, None))
+    spaces = map(vars, (*owner.__mro__, *type(owner).__mro__) if isinstance(owner, type) else [owner])
     found = (space[name] for space in spaces if name in space)
-    return ", ".join(map(_definition, found)) or "missing"
+    return ", ".join(_definition(attribute, isinstance(owner, type)) for attribute in found) or "missing"
 
 
-def _definition(attribute: Any) -> str:
-    if isinstance(attribute, staticmethod):
-        return fingerprint(attribute.__func__)
-    return f"a {type(attribute).__name__}" if hasattr(type(attribute), "__get__") else fingerprint(attribute)
+def _definition(attribute: Any, is_in_class: bool) -> str:
+    value = attribute.__func__ if isinstance(attribute, staticmethod) else attribute
+    # Dynamo wraps some of torch's methods when it is imported, and their code has premises of its own if it is traced.
+    is_method = is_library(home(value)) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")
+    return f"a {type(value).__name__}" if is_method and is_in_class and value is attribute else fingerprint(value)
 
 
 def closure(owner: Any, name: str | None) -> str:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from magicache.keys import names
+from magicache.keys import hidden, names
+from magicache.keys.values import outline
 
 
 def _tuple_iterator_item(iterator: Any, index: int) -> Any:
@@ -42,10 +43,19 @@ def _is_dense(*sizes_and_strides: int) -> int:
     return 1
 
 
+def _signature(function: Any) -> list[tuple[object, ...]]:
+    found = inspect.signature(function)
+    parts = [(p.name, p.kind.name, outline(p.default), outline(p.annotation)) for p in found.parameters.values()]
+    return [*parts, (outline(found.return_annotation),)]
+
+
 _HELPERS: dict[str, Any] = {
     "__builtins__": builtins,
     "module": names.load_module,
     "resolve": names.resolve,
+    "key_of": hidden.key_of,
+    "recall": hidden.recall,
+    "signature": _signature,
     "has_tangent": _has_tangent,
     "torch": torch,
     "math": math,

@@ -38,7 +38,7 @@ def factor_change(name: str, before: Mapping[str, str], now: Mapping[str, str], 
     if name.endswith(": placements"):
         return _layout_change(name.removesuffix(": placements"), before.get(name, ""), now.get(name, ""))
     if name == "format":
-        return f"magicache's artifact format {old} → {new}"
+        return "an older magicache stored it (or a newer one), and this release trusts only what it has checked itself"
     if name == "torch":
         (release, _, commit), (new_release, _, new_commit) = old.partition(" "), new.partition(" ")
         rebuilt = f"torch {release}: built from commit {commit[:8]} → {new_commit[:8]}"
@@ -104,6 +104,8 @@ def premise_change(table: Premises, premise: Sequence[Any], now: Any, places: Ma
 
 def unreachable(table: Premises, premise: Sequence[Any], why: str) -> str:
     source, kind, argument, _ = premise
+    if kind == "source":
+        return f"the source of module {argument[0]} cannot be read"
     if kind == "machine":
         return f"this machine has no device {argument}"
     name = f"custom op {argument}" if kind == "operator" else readable(table.expression(source))
@@ -176,6 +178,11 @@ def _attributes(name: str, argument: Any, before: list[str], now: list[str]) -> 
     return f"{_owner(name)}.{attribute} was {'added' if attribute in now else 'removed'}"
 
 
+def _globals(name: str, argument: Any, before: list[str], now: list[str]) -> str:
+    hiding = min(set(before) ^ set(now))
+    return f"global {hiding} {'now hides' if hiding in now else 'no longer hides'} the builtin"
+
+
 def _definitions(name: str, argument: Any, before: dict[str, str], now: dict[str, str]) -> str:
     if before.keys() != now.keys():
         return _attributes(name, argument, list(before), list(now))
@@ -205,6 +212,8 @@ def _secret(name: str, argument: Any, before: str, now: str) -> str:
 _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "length": _length,
     "keys": _keys,
+    "all keys": _keys,
+    "globals": _globals,
     "contains": _contains,
     "attributes": _attributes,
     "definitions": _definitions,
@@ -222,6 +231,8 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "has": _has,
     "offers": _has,
     "present": lambda name, argument, before, now: f"{name} is {'no longer' if now else 'now'} None",
+    "hints": lambda name, argument, before, now: f"{name}: the bounds or hints of its marked dims changed",
+    "source": lambda name, argument, before, now: f"the source of module {argument[0]} changed",
     "marks": lambda name, argument, before, now: f"{name}: other dims are marked dynamic or static",
     "storage": lambda name, argument, before, now: "inputs that the graph writes to share memory in another way",
     "registered": lambda name, argument, before, now: f"{name}: what is registered for it changed",

@@ -13,7 +13,7 @@ from magicache.premises.scope import scope_of
 from magicache.premises.state import portable_state
 
 ROOT = -1
-_MEMOIZED = frozenset({"is", "function"})
+_MEMOIZED = frozenset({"is", "function", "value"})
 
 
 class Source(NamedTuple):
@@ -69,7 +69,7 @@ class Check:
     def __init__(self) -> None:
         self.values: list[Any] = []  # of the sources
         self.difference: Difference | None = None
-        self.only_shapes = False  # nothing differs but sizes and integers
+        self.only_shapes = False  # nothing differs but sizes, integers and source files
 
 
 def check(table: Table, accessors: CodeType, frame: Any) -> Check:
@@ -130,11 +130,11 @@ class Missing(NamedTuple):
 
 
 def _is_shape(premise: Premise, now: Any) -> bool:
-    """Whether this is a difference that Dynamo answers by making something dynamic."""
+    """Whether this is a difference that Dynamo answers by making something dynamic, or that leaves that as it was."""
     if isinstance(now, Missing):
         return False
     if premise.kind == "tensor":
         return all(now[trait] == before or trait in ("size", "stride") for trait, before in premise.observed.items())
     if premise.kind == "equals":
         return now.lstrip("-").isdigit() and premise.observed.lstrip("-").isdigit()
-    return premise.kind in ("holds", "marks")
+    return premise.kind in ("holds", "marks", "source")

@@ -10,6 +10,7 @@ _REWRITES = [
         (r"L\['_magicache_target'\]", "the compiled function"),
         (r"L\['_magicache_self'\]", "self"),
         (r"L\['(\w+)'\]", r"\1"),
+        (r"(?:key_of\(.*?, |recall\()'[0-9a-f]{32}'\)", "<a long key>"),
         (r"^G\['(\w+)'\]$", r"global \1"),
         (r"[GB]\['(\w+)'\]", r"\1"),
         (r"module\('([\w.]+)'\)", r"\1"),

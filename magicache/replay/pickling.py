@@ -5,16 +5,20 @@ Stored pickles name the `_rebuild` functions here, so those names are part of th
 
 import io
 import marshal
+import os
 import pickle
 import sys
 import types
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import fx
 
 from magicache.errors import Unportable, is_fatal
+from magicache.keys import hidden
 from magicache.keys.names import class_name, load_module
+from magicache.keys.values import digest
 
 # Modules that define operators in Python, in the order of what they cost to import.
 _OPERATOR_MODULES = (
@@ -26,11 +30,11 @@ _OPERATOR_MODULES = (
 )
 
 
-def dumps(value: object, own_globals: dict[str, Any] | None = None) -> bytes:
-    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`."""
+def dumps(value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = ()) -> bytes:
+    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes."""
     file = io.BytesIO()
     try:
-        _Pickler(file, own_globals).dump(value)
+        _Pickler(file, own_globals, secrets).dump(value)
     except Exception as error:
         if is_fatal(error) or isinstance(error, Unportable):
             raise
@@ -63,11 +67,13 @@ def module_of(value: object) -> str | None:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None, secrets: Container[str]) -> None:
         super().__init__(file, protocol=5)
-        self.own_globals = own_globals
+        self.own_globals, self.secrets = own_globals, secrets
 
     def persistent_id(self, value: Any) -> str | None:
+        if self.secrets and type(value) in (str, bytes) and os.fsdecode(value) in self.secrets:
+            return f"#{digest(value)}"
         return "" if value is self.own_globals and value is not None else module_of(value)
 
     def reducer_override(self, value: Any) -> Any:
@@ -97,6 +103,8 @@ class _Unpickler(pickle.Unpickler):
         self.own_globals = own_globals
 
     def persistent_load(self, name: str) -> Any:
+        if name.startswith("#"):
+            return hidden.recall(name[1:])
         return vars(load_module(name)) if name else self.own_globals
 
 

@@ -148,7 +148,7 @@ def function_under_a_torch_function_patched(compile):
         return compile(lambda x: F.relu(x))(x())
 
 
-@case(why="helper.largest")
+@case(why="global max now hides the builtin")
 def builtin_hidden_by_a_global(compile):
     exec("def largest(x): return x * max(2, 3)", vars(helper))
     with mock.patch.object(helper, "max", min, create=True) if CHANGED else contextlib.nullcontext():
@@ -401,7 +401,9 @@ def method_hides_a_submodule(compile):
     return compile(model)(x())
 
 
-@case(why="gain was added", like_eager=torch.__version__ >= "2.12")  # Dynamo 2.11 itself ignores the setter
+@case(
+    why="Settings.gain: missing → a property", like_eager=torch.__version__ >= "2.12"
+)  # Dynamo 2.11 itself ignores the setter
 def property_takes_over_an_assignment(compile):
     class Settings:
         def __init__(self):
@@ -412,7 +414,7 @@ def property_takes_over_an_assignment(compile):
     return compile(lambda x: x * Settings().gain)(x())
 
 
-@case(why="fuse was added")
+@case(why="isinstance(layer, Fusable): False → True")
 def class_comes_to_follow_a_protocol(compile):
     @typing.runtime_checkable
     class Fusable(typing.Protocol):

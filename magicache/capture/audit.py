@@ -1,0 +1,56 @@
+"""MAGICACHE_MODE=audit: compare a variant whose premises hold with what a fresh compile has just made."""
+
+import dis
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from magicache.artifacts import ModuleGlobal, ObjectGlobal, ResumeGlobal, StoredFrame
+from magicache.capture.graphs import Graph
+from magicache.capture.record import Record
+from magicache.keys.values import code_digest, outline
+from magicache.replay import pickling
+from magicache.store import Store, Variant
+
+
+def difference(store: Store, stored: Variant, fresh: Record, graphs: list[Graph], frame: Any) -> str:
+    """The first thing in which the two differ, or nothing."""
+    if "frame" not in fresh.contents:
+        return f"a fresh trace cannot be stored whole: {fresh.fallback}"
+    variant = graphs[0].variant if graphs else None
+    old = store.read(stored, "summary") if "summary" in stored.blobs else b"{}"
+    new = graphs[0].blobs[variant.blobs["summary"]] if variant else b"{}"
+    if found := _first_difference("graph", _nodes(old), _nodes(new)):
+        return found
+    if stored.details["graphs"] != fresh.details["graphs"]:
+        return "its graph differs in an input, a subgraph, or code that the compiler runs"
+    frames = (pickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"]))
+    return _first_difference("bytecode", *map(_instructions, frames))
+
+
+def _first_difference(what: str, stored: Iterator[str], fresh: Iterator[str]) -> str:
+    pairs = itertools.zip_longest(stored, fresh, fillvalue="nothing")
+    return next((f"its {what} has `{old}` where a fresh compile has `{new}`" for old, new in pairs if old != new), "")
+
+
+def _nodes(summary: bytes) -> Iterator[str]:
+    for graph in json.loads(summary).values():
+        yield from (re.sub(r" at 0x[0-9a-f]+", "", node["code"]) for node in graph["nodes"])
+
+
+def _instructions(frame: StoredFrame) -> Iterator[str]:
+    """Dynamo names its globals and locals by counters of the process, so those are told by what they stand for."""
+    for step in dis.get_instructions(frame.code):
+        match frame.globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None:
+            case ResumeGlobal(code):
+                yield f"{step.opname} code #{code_digest(code)}"
+            case ModuleGlobal(named) | ObjectGlobal(type() as named):
+                yield f"{step.opname} {named}"
+            case None if step.opcode in dis.hasconst:
+                yield f"{step.opname} {outline(step.argval)}"
+            case None:
+                yield f"{step.opname} {step.argval if step.opcode in dis.hasname else step.arg}"
+            case other:
+                yield f"{step.opname} {type(other).__name__}"

@@ -1,0 +1,218 @@
+"""Premises for the calls that Dynamo answered while it traced. See Note [What a trace reads] in reads.py.
+
+Such a call is known to be pure, or is repeated at load, or makes the frame JIT.
+"""
+
+import abc
+import importlib.metadata
+import importlib.util
+import inspect
+import operator
+import sys
+import types
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.torch import constant_fold_functions
+
+from magicache.capture.builder import TableBuilder, escaped
+from magicache.capture.guards import GuardTranslator
+from magicache.capture.observe import Trace
+from magicache.capture.reads import Attribute, Call, is_a, real_object, realized
+from magicache.errors import Unportable
+from magicache.keys.behaviour import is_pure
+from magicache.keys.names import home, is_library, is_stdlib, reference
+
+# Functions of torch's whose answer follows from their arguments, the graph so far, the key or the thread's state.
+_PURE_IN_TORCH = frozenset(
+    """_assert _autograd_grad _check _dispatch_keys _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
+    _enter_dual_level _enter_inference_mode _get_current_dispatch_mode_stack _get_function_stack_at
+    _get_tracing_state _get_group_size_by_name _get_group_tag _grad_decrement_nesting _grad_increment_nesting
+    _group_tensors_by_device_and_dtype _has_torch_function _has_torch_function_unary _has_torch_function_variadic
+    _infer_size _is_any_autocast_enabled _is_cow_tensor _is_fake_tensor _is_in_optimized_module _is_make_fx_tracing
+    _is_torch_function_all_disabled _is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing
+    _jvp_decrement_nesting _jvp_increment_nesting _len_torch_function_stack _ntuple _pair _pop_torch_function_stack
+    _quadruple _rank_not_in_group _resolve_group_name_by_ranks_and_tag _single _triple _vmap_decrement_nesting
+    _vmap_increment_nesting are_deterministic_algorithms_enabled autocast_decrement_nesting
+    autocast_increment_nesting broadcast_shapes can_cast elementwise_dtypes get_autocast_dtype get_default_dtype
+    get_default_nowrap_functions get_dynamic_layer_stack_depth get_enum get_process_group_ranks get_rank
+    get_world_size guard_or_false guard_or_true guard_scalar guard_size_oblivious has_free_unbacked_symbols
+    has_static_value is_acceptable is_autocast_enabled is_batchedtensor is_compiling is_complex is_dynamo_compiling
+    is_exporting is_floating_point is_functorch_wrapped_tensor is_fx_symbolic_tracing is_fx_tracing is_grad_enabled
+    is_in_onnx_export is_inference_mode_enabled is_same_size is_scripting is_tensor is_tensor_like is_tracing numel
+    parse peek_interpreter_stack promote_types result_type statically_known_false statically_known_true sym_and
+    sym_float sym_int sym_ite sym_max sym_min sym_not sym_or sym_size sym_stride sym_sum _get_node_type
+    tree_is_leaf""".split()  # noqa: SIM905
+)
+# Their answers may differ between processes, and asking changes nothing. So are those that Dynamo lists as foldable.
+_QUESTIONS = (
+    *(importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit),
+    *(torch.get_num_threads, torch.get_device_module),
+)
+_ABOUT_THE_GPU = frozenset(
+    """get_device_properties get_device_capability can_use_flash_attention can_use_cudnn_attention
+    can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()  # noqa: SIM905
+)
+# Pure, but Dynamo runs them on real objects, of which they read more than it guards. They are repeated on each.
+_OF_REAL_OBJECTS: dict[object, str] = {
+    **dict.fromkeys((str, format, str.format), "str({0})"),
+    **dict.fromkeys((repr, ascii, operator.mod), "repr({0})"),
+    inspect.signature: "signature({0})",
+}
+
+# What the premise of a tensor already says of it, and so of every tensor that is computed from it.
+_PURE_OF_TENSOR = frozenset(
+    """shape size stride ndim dim ndimension numel nelement nbytes itemsize element_size dtype type is_floating_point
+    is_complex is_signed device get_device is_cpu is_cuda is_meta is_xpu is_mps is_xla is_mtia is_ipu is_maia is_vulkan
+    layout is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_contiguous is_conj is_neg is_inference
+    requires_grad placements device_mesh _spec __class__ __len__ __iter__ __contains__ __getitem__ __setitem__
+    __torch_function__ __torch_dispatch__ register_hook backward tolist item""".split()  # noqa: SIM905
+)
+_OF_TENSOR = {  # where the answer itself has no fingerprint
+    "grad_fn": "({0}.grad_fn is None)",
+    "grad": "({0}.is_leaf and {0}.grad is None)",
+    "_base": "{0}._is_view()",
+    "untyped_storage": "{0}.untyped_storage().size()",
+}
+
+
+def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> list[Attribute]:
+    """Gives the calls that only read an attribute, which are judged as any other such read."""
+    attributes = []
+    for call in trace.reads.calls:
+        function = real_object(call.callee)
+        if any(function is access for access in (getattr, hasattr, setattr, delattr)):
+            if len(call.args) < 2 or type(name := real_object(call.args[1])) is not str:
+                continue
+            trace.names.add(name)
+            if function is hasattr or call.result is None or (function is getattr and len(call.args) > 2):
+                attributes.append(Attribute(call.args[0], name, None))
+            if function is getattr and call.result is not None and not call.is_traced:
+                attributes.append(Attribute(call.args[0], name, call.result))
+        elif call.result is not None and not call.is_traced:
+            called = getattr(function, "__name__", None) or vars(call.callee).get("name", "a method")
+            with table.covering(f"the call of {called}"):
+                _require_call(table, guards, call, function)
+    return attributes
+
+
+def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+    fields = vars(call.callee)
+    if "obj" in fields and not is_a(call.callee, variables.UserMethodVariable):
+        name = fields.get("name") or fields.get("method_name") or fields["descriptor"].__name__
+        _require_method(table, guards, realized(fields["obj"]), name, call.result)
+    elif isinstance(function, types.MethodDescriptorType) and function.__objclass__ is torch._C.TensorBase:
+        _require_method(table, guards, realized(call.args[0]), function.__name__, call.result)
+    elif function is isinstance or function is issubclass:
+        _require_subclass(table, guards, call, function.__name__)
+    elif function is hash:
+        table.require(table.source("hash('a string')"), "fact")
+    elif any(function is other for other in _OF_REAL_OBJECTS):
+        for argument in (item for given in (*call.args, *call.kwargs.values()) for item in _items(given)):
+            if _is_folded(call.result) or function is inspect.signature:
+                _repeat_on(table, guards, argument, _OF_REAL_OBJECTS[function])
+    elif any(function is other for other in _QUESTIONS):
+        _repeat(table, guards, call, function)
+    elif getattr(function, "__name__", "") in _ABOUT_THE_GPU:
+        table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
+    elif callable(function) and _is_folded(call.result) and not _is_pure(call.callee, function):
+        if function not in constant_fold_functions:
+            raise Unportable("Dynamo ran it while tracing, and its result may differ in another process")
+        _repeat(table, guards, call, function)
+
+
+def _is_folded(result: Any) -> bool:
+    """Whether a result has a constant in it. A call that gives None is there for its effect, which the graph has."""
+    constants = (realized(item) for item in _items(result))
+    return any(is_a(item, variables.ConstantVariable) and item.value is not None for item in constants)
+
+
+def _items(variable: Any) -> list[Any]:
+    items = vars(realized(variable)).get("items")
+    return [leaf for item in items for leaf in _items(item)] if isinstance(items, list) else [variable]
+
+
+def _is_pure(callee: Any, function: Any) -> bool:
+    """Classes only build their instances. A function of the user's is either traced or fingerprinted whole."""
+    if isinstance(function, type | torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return True
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    module = getattr(function, "__module__", None) or (home(owner) if owner is not None else home(function))
+    if is_stdlib(module):
+        return is_pure(module)
+    is_torch = module.partition(".")[0] == "torch"
+    return getattr(function, "__name__", "") in _PURE_IN_TORCH if is_torch else True
+
+
+def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+    if call.callee.source and guards.is_outside(call.callee.source):
+        callee = guards.source(call.callee.source)
+    else:
+        callee = table.locate(function)[0]
+    arguments = [guards.literal(argument.as_python_constant()) for argument in call.args]
+    arguments += [f"{name}={guards.literal(value.as_python_constant())}" for name, value in call.kwargs.items()]
+    table.require(table.source(f"{{0}}({', '.join(arguments)})", callee), "fact")
+
+
+def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Any, template: str) -> None:
+    variable, value = realized(variable), real_object(variable)
+    if is_a(variable, variables.ConstantVariable) or value is None or isinstance(value, str | int | float):
+        return
+    if variable.source and guards.is_outside(variable.source):
+        source = table.source(template, guards.source(variable.source))
+    elif reference(value):
+        source = table.source(template, table.locate(value)[0])
+    else:  # made while tracing, or part of something that is fingerprinted whole
+        return
+    if " at 0x" in str(table.values[source]) and "signature" not in template:
+        raise Unportable("its result holds an address of this process")
+    table.require(source, "fact")
+
+
+def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, question: str) -> None:
+    """A class's fingerprint has its bases. A metaclass can answer otherwise, as after `ABC.register`."""
+    subject = realized(call.args[0])
+    for cls in (real_object(item) for item in _items(call.args[1])):
+        if not isinstance(cls, type) or type(cls).__instancecheck__ is type.__instancecheck__:
+            continue
+        has_source = subject.source and guards.is_outside(subject.source)
+        try:
+            kind = real_object(subject) if question == "issubclass" else subject.python_type()
+        except NotImplementedError:
+            kind = type(real_object(subject))
+        is_by_type = type(cls).__instancecheck__ is abc.ABCMeta.__instancecheck__
+        if is_library(home(cls)) and is_library(home(kind)) and (is_by_type or not has_source):
+            continue
+        against = escaped(table.expression(table.locate(cls)[0]))
+        if has_source and not is_by_type:
+            source = table.source(f"{question}({{0}}, {against})", guards.source(subject.source))
+        elif is_by_type:
+            source = table.source(f"issubclass({{0}}, {against})", table.locate(kind)[0])
+        else:
+            raise Unportable(f"{type(cls).__name__} decides it for an object that was made while tracing")
+        table.require(source, "fact")
+
+
+def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, name: str, result: Any) -> None:
+    """A method that is not written in Python."""
+    source = guards.source(owner.source) if owner.source and guards.is_outside(owner.source) else None
+    if is_a(owner, variables.TensorVariable):
+        require_tensor_fact(table, source, name, result)
+    elif source is not None and _is_folded(result) and is_a(owner, variables.UserDefinedObjectVariable):
+        defining = next((cls for cls in type(owner.value).__mro__ if name in vars(cls)), object)
+        if home(defining) not in ("builtins", "collections"):  # of containers, whose items have sources
+            table.require(source, "value")
+
+
+def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: Any) -> None:
+    """For an attribute or a method of a tensor. One without a source may have its answer from any input."""
+    if name in _PURE_OF_TENSOR or not hasattr(torch.Tensor, name):
+        return
+    is_method = callable(getattr(torch.Tensor, name))
+    is_value = not is_method and name in _OF_TENSOR
+    if not (is_value or _is_folded(result) or type(result).__name__ == "UntypedStorageVariable"):
+        return
+    template = _OF_TENSOR.get(name, f"{{0}}.{name}()" if is_method else f"{{0}}.{name}")
+    for each in [source] if source is not None else [source for source, _ in table.instances(torch.Tensor)]:
+        table.require(table.source(template, each), "fact")

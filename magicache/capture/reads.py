@@ -1,0 +1,198 @@
+"""Record all that a trace takes from outside: values, attributes, builtins, dict keys and the results of calls.
+
+Note [What a trace reads]
+Dynamo guards only what it expects to change within one process. A stored frame meets other processes:
+
+    self.act = torch.Tensor.relu    # Dynamo reads this, and installs no guard
+    self.act = torch.Tensor.tanh    # in the next process
+
+So nothing here asks what Dynamo guards. It records every read, and `lookups.py` and `calls.py` then make
+a premise of each one that no guard covers. A read that cannot become a premise makes the frame JIT.
+"""
+
+import collections
+import contextlib
+import dis
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest import mock
+
+from torch._dynamo.exc import ObservedAttributeError
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.dicts import ConstDictVariable
+
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+# Each finds its owner on top of the stack, and names the attribute itself.
+_INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+# Code of Dynamo's that looks at one key of a dict, or at none for the program. Any other code reads all its keys.
+_OF_ONE_KEY = frozenset(
+    """__contains__ __getitem__ __setitem__ __delitem__ get pop setdefault dict_get dict_pop dict_setdefault
+    getitem_const maybe_getitem_const getitem_const_raise_exception_if_absent realize_key_vt install_dict_contains_guard
+    mp_subscript_impl mp_ass_subscript_impl sq_contains_impl has_new_items reconstruct_kvs_into_new_dict debug_repr
+    is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()  # noqa: SIM905
+)
+
+
+class Attribute(NamedTuple):
+    owner: Any  # Dynamo's variable, as is the result
+    name: str
+    result: Any  # None if it is missing, or if only its presence was asked for
+
+
+class Call(NamedTuple):
+    callee: Any  # Dynamo's variable, as are the arguments and the result
+    args: list[Any]
+    kwargs: dict[str, Any]
+    result: Any  # None if it raised AttributeError
+    is_traced: bool  # whether Dynamo traced Python code to answer it
+
+
+@dataclass
+class Reads:
+    values: dict[Any, tuple[object, Any]] = field(default_factory=dict)  # source -> the value then, and its variable
+    copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
+    attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
+    calls: list[Call] = field(default_factory=list)
+    builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
+    whole_dicts: dict[Any, None] = field(default_factory=dict)  # sources
+    keys: list[tuple[Any, Any]] = field(default_factory=list)  # source of a dict, and a key that it lacked
+    variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
+    inlined: int = 0  # how many calls were traced so far
+
+    def copy(self, value: Any) -> None:
+        """Keep what a container holds now, or what an object and its classes have as attributes."""
+        if id(value) in self.copies or isinstance(value, types.ModuleType):
+            return
+        if type(value) in _CONTAINERS:
+            self.copies[id(value)] = (value, value.copy())
+        elif type(value).__dictoffset__:
+            self.copies[id(value)] = (value, dict(object.__getattribute__(value, "__dict__")))
+            for cls in (value if isinstance(value, type) else type(value)).__mro__:
+                self.copy(cls)
+
+
+def recording(current: Callable[[], Reads]) -> contextlib.ExitStack:
+    """Until the result is closed, record into whatever `current` gives."""
+    patches = contextlib.ExitStack()
+    for owner, name, replacement in (*_value_hooks(current), *_call_hooks(current), *_dict_hooks(current)):
+        patches.enter_context(mock.patch.object(owner, name, replacement, create=True))
+    return patches
+
+
+def _value_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, object]]:
+    wrap, load_builtin = VariableBuilder.__call__, InstructionTranslatorBase.load_builtin_from_argval
+
+    def on_value(builder: Any, value: object) -> Any:
+        reads = current()
+        reads.copy(value)
+        variable = wrap(builder, value)
+        reads.values[builder.source] = (reads.values.get(builder.source, [value])[0], variable)
+        return variable
+
+    def on_builtin(tx: Any, name: str) -> Any:
+        current().builtins.setdefault(id(tx.f_globals), (tx.f_globals, set()))[1].add(name)
+        return load_builtin(tx, name)
+
+    def watched(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_instruction(tx: Any, instruction: Any) -> None:
+            before, reads = tx.stack[-4:], current()
+            inlined = reads.inlined
+            try:
+                run(tx, instruction)
+            except ObservedAttributeError:
+                reads.attributes.append(Attribute(before[-1], instruction.argval, None))
+                raise
+            for result in tx.stack[-2:] if reads.inlined == inlined else ():
+                if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
+                    reads.attributes.append(Attribute(before[-1], instruction.argval, result))
+
+        return on_instruction
+
+    yield VariableBuilder, "__call__", on_value
+    yield InstructionTranslatorBase, "load_builtin_from_argval", on_builtin
+    for cls in _subclasses(InstructionTranslatorBase):  # each has a table of its own, by opcode
+        table = enumerate(cls.dispatch_table)
+        yield cls, "dispatch_table", [watched(run) if dis.opname[op] in _INSTRUCTIONS else run for op, run in table]
+
+
+def _call_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, object]]:
+    def watched(call: Callable[..., Any]) -> Callable[..., Any]:
+        def on_call(callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            reads, args = current(), list(args)
+            inlined = reads.inlined
+            try:
+                result = call(callee, tx, args, kwargs)
+            except ObservedAttributeError:
+                reads.calls.append(Call(callee, args, dict(kwargs), None, reads.inlined != inlined))
+                raise
+            reads.calls.append(Call(callee, args, dict(kwargs), result, reads.inlined != inlined))
+            return result
+
+        return on_call
+
+    for cls in _subclasses(VariableTracker):
+        if "call_function" in vars(cls) and "Lazy" not in cls.__name__:  # a lazy variable only hands the call on
+            yield cls, "call_function", watched(cls.call_function)
+
+
+def _dict_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, object]]:
+    contains, get = ConstDictVariable.__contains__, ConstDictVariable.getitem_const_raise_exception_if_absent
+
+    def get_items(variable: Any) -> Any:
+        reader = sys._getframe(1)
+        while reader.f_code.co_name in ("__getattr__", "<genexpr>", "<listcomp>", "<dictcomp>") and reader.f_back:
+            reader = reader.f_back
+        name = reader.f_locals.get("name") if reader.f_code.co_name == "call_method" else reader.f_code.co_name
+        if variable.source and name not in _OF_ONE_KEY:
+            current().whole_dicts[variable.source] = None
+        return vars(variable)["items"]
+
+    def on_contains(variable: Any, key: Any) -> bool:
+        found = contains(variable, key)
+        if not found and variable.source:
+            current().keys.append((variable.source, key))
+        return found
+
+    def on_get(variable: Any, tx: Any, key: Any) -> Any:
+        # Dynamo gives no global of `os` a source, so the environment is known by its identity.
+        if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
+            name = key.as_python_constant()
+            current().variables.setdefault(name, current().copies.get(id(ENVIRONMENT), [ENVIRONMENT])[-1].get(name))
+        else:
+            on_contains(variable, key)
+        return get(variable, tx, key)
+
+    yield ConstDictVariable, "items", property(get_items, lambda variable, items: vars(variable).update(items=items))
+    yield ConstDictVariable, "__contains__", on_contains
+    yield ConstDictVariable, "getitem_const_raise_exception_if_absent", on_get
+
+
+def realized(variable: Any) -> Any:
+    """What a lazy variable has become. Asking it for more would add guards."""
+    return variable.unwrap()
+
+
+def is_a(variable: Any, cls: type) -> bool:
+    """`isinstance` would have Dynamo look at a lazy variable that the trace never needed."""
+    return issubclass(type(realized(variable)), cls)
+
+
+def real_object(variable: Any, default: object = None) -> Any:
+    """The object of this process that a variable stands for, if it holds one."""
+    variable = realized(variable)
+    if cache := vars(variable).get("_cache"):
+        return getattr(cache, "value", default)
+    if type(variable).__name__.endswith("BuiltinVariable"):
+        return variable.as_python_constant()
+    return vars(variable).get("value", vars(variable).get("fn", default))
+
+
+def _subclasses(cls: Any) -> list[Any]:
+    return list(dict.fromkeys(found for child in cls.__subclasses__() for found in (child, *_subclasses(child))))

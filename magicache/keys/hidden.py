@@ -1,0 +1,30 @@
+"""Text that a variant needs and must not hold. It holds a hash, and a later process finds the text by that.
+
+Note [Hidden text]
+
+    token = os.environ["TOKEN"]    # the premise has a hash of the value, and checking it calls `remember`
+    print("a graph break")         # the bytecode has that hash in place of the constant, and loads with `recall`
+"""
+
+import os
+from collections.abc import Iterable
+
+from magicache.keys.values import digest
+
+_texts: dict[str, str | bytes] = {}
+
+
+def remember(text: str | bytes) -> None:
+    _texts.update({digest(form): form for form in (os.fsdecode(text), os.fsencode(text))})
+
+
+def recall(hashed: str) -> str | bytes:
+    return _texts[hashed]
+
+
+def key_of(mapping: Iterable[object], hashed: str) -> str | bytes:
+    """The key of `mapping` that has this hash. Raises KeyError."""
+    for key in mapping if hashed not in _texts else ():
+        if isinstance(key, str | bytes) and digest(key) == hashed:
+            remember(key)
+    return _texts[hashed]

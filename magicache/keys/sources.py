@@ -1,0 +1,55 @@
+"""Fingerprints of source files: magicache's own, and those of the modules that took part in a trace."""
+
+import functools
+import os
+import sys
+
+import xxhash
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NO_PART_IN_A_VARIANT = ("cli", "store", "__pycache__")
+
+
+@functools.cache
+def own_release() -> str:
+    """Changes with the code that writes or checks a variant, so no release trusts what another one left out."""
+    hasher = xxhash.xxh3_128()
+    for folder, children, names in os.walk(_PACKAGE):
+        children[:] = sorted(child for child in children if child not in _NO_PART_IN_A_VARIANT)
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
+            hasher.update(_read(os.path.join(folder, name)))
+    return hasher.hexdigest()
+
+
+def module_fingerprints(name: str) -> list[str] | None:
+    """Of a module's file: its bytes, and its code without comments and layout. None if it has no such file."""
+    try:
+        return [_of_bytes(_path(name)), _of_code(_path(name))]
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def is_unchanged(name: str, of_bytes: str, of_code: str) -> bool:
+    """Parsing takes a hundred times as long as hashing, so only a file whose bytes have changed is parsed."""
+    return _of_bytes(_path(name)) == of_bytes or _of_code(_path(name)) == of_code
+
+
+def _path(module: str) -> str:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+
+
+@functools.cache
+def _of_bytes(path: str) -> str:
+    return xxhash.xxh3_128_hexdigest(_read(path))
+
+
+@functools.cache
+def _of_code(path: str) -> str:
+    import ast
+
+    return xxhash.xxh3_128_hexdigest(ast.dump(ast.parse(_read(path))).encode())
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
