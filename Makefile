@@ -60,6 +60,7 @@ lint: $(VENV)/.ready
 
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
+	$(BIN)/python -m tests.changes.fuzz
 
 demo: $(VENV)/.models
 	$(BIN)/python examples/demo.py

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.cases import assert_graph_hit, assert_hit, assert_right, assert_stored, names_in
 
-CHANGES = names_in("changed") + names_in("missing") + names_in("resolution")
+CHANGES = names_in("changed") + names_in("missing") + names_in("resolution") + names_in("reads")
 
 
 def changes(project, **settings):
-    return project.cases("changed", **settings) | project.cases("missing,resolution", **settings)
+    return project.cases("changed", **settings) | project.cases("missing,resolution,reads", **settings)
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,7 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
     else:
         assert_stored(first)
         assert any(first["facts"]["why"] in line.partition(" s: ")[2] for line in changed["log"]), changed["log"]
+        assert changed["stats"]["graph_misses"] or not first["facts"].get("new_graph")
         assert_hit(back)
 
 

@@ -44,6 +44,25 @@ def test_a_comment_and_a_moved_checkout_keep_the_hit_and_ls_shows_it(project):
     assert [row["tag"] for row in json.loads(project.run("-m", "magicache", "ls", "--json").stdout)] == ["Model"]
 
 
+def test_an_edit_that_no_premise_sees_traces_once_and_reuses_the_graph(project):
+    project.run("main.py", 3, 5)
+    project.write("main.py", SCRIPT + "    UNRELATED = 1\n")
+    edited = project.run("main.py", 7, MAGICACHE_LOG="info", MAGICACHE_ON_MISS="error")
+    assert edited.report["traced"] and edited.report["stats"]["graph_hits"] == 1
+    assert "the source of module __main__ changed" in edited.stderr
+    assert not project.run("main.py", 9).report["traced"]
+
+
+def test_a_release_with_other_code_trusts_no_earlier_variant(project):
+    from tests.support.project import ROOT
+
+    project.run("main.py")
+    shutil.copytree(ROOT / "magicache", project.folder / "magicache", ignore=shutil.ignore_patterns("__pycache__"))
+    with (project.folder / "magicache/capture/lookups.py").open("a") as file:
+        file.write("A_FIX = True\n")
+    assert "an older magicache stored it" in project.run("main.py", MAGICACHE_ON_MISS="error", check=False).stderr
+
+
 def test_six_cold_processes_at_once_compile_once(project):
     reports = [project.finish(process).report for process in [project.start("main.py") for _ in range(6)]]
     assert sorted(bool(report["traced"]) for report in reports) == [False] * 5 + [True]

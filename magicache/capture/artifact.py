@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,6 +75,8 @@ class _Writer:
         entry.pre_save()  # from here on it holds copies of the graphs that this process runs
         for name in _ENTRY_LOGS:
             setattr(entry, name, None)
+        # Only tracing needs the inputs' sources, which spell out the keys of the dicts that they came from.
+        entry.sanitized_aot_config = replace(entry.sanitized_aot_config, aot_autograd_arg_pos_to_source=None)
         parts = [self._parse(lowered, output) for output in outputs_of(entry)]
         settings = getattr(self.backend, "config", {})
         cudagraphs = settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)

@@ -22,6 +22,7 @@ from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.premises.table import ROOT, Premise, Source, Table, first_occurrences
 
+_OF_CODE = ("is", "function", "equals", "value")
 _OF_CONTAINERS = ("length", "keys", "all keys", "contains")
 
 
@@ -123,7 +124,7 @@ class TableBuilder:
 
     def guarded_code(self) -> list[Any]:
         """The functions and code objects that a premise already fingerprints."""
-        values = (self.values[source] for source, kind, _ in self._premises if kind in ("is", "function", "equals"))
+        values = (self.values[source] for source, kind, _ in self._premises if kind in _OF_CODE)
         return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
 
     def parent_of(self, source: int) -> Source:

@@ -21,38 +21,13 @@ from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
 from magicache.capture.reads import Attribute, Call, is_a, real_object, realized
 from magicache.errors import Unportable
-from magicache.keys.behaviour import is_pure
 from magicache.keys.names import home, is_library, is_stdlib, reference
+from magicache.keys.purity import ABOUT_THE_GPU, PURE_IN_TORCH, is_pure
 
-# Functions of torch's whose answer follows from their arguments, the graph so far, the key or the thread's state.
-_PURE_IN_TORCH = frozenset(
-    """_assert _autograd_grad _check _dispatch_keys _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
-    _enter_dual_level _enter_inference_mode _get_current_dispatch_mode_stack _get_function_stack_at
-    _get_tracing_state _get_group_size_by_name _get_group_tag _grad_decrement_nesting _grad_increment_nesting
-    _group_tensors_by_device_and_dtype _has_torch_function _has_torch_function_unary _has_torch_function_variadic
-    _infer_size _is_any_autocast_enabled _is_cow_tensor _is_fake_tensor _is_in_optimized_module _is_make_fx_tracing
-    _is_torch_function_all_disabled _is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing
-    _jvp_decrement_nesting _jvp_increment_nesting _len_torch_function_stack _ntuple _pair _pop_torch_function_stack
-    _quadruple _rank_not_in_group _resolve_group_name_by_ranks_and_tag _single _triple _vmap_decrement_nesting
-    _vmap_increment_nesting are_deterministic_algorithms_enabled autocast_decrement_nesting
-    autocast_increment_nesting broadcast_shapes can_cast elementwise_dtypes get_autocast_dtype get_default_dtype
-    get_default_nowrap_functions get_dynamic_layer_stack_depth get_enum get_process_group_ranks get_rank
-    get_world_size guard_or_false guard_or_true guard_scalar guard_size_oblivious has_free_unbacked_symbols
-    has_static_value is_acceptable is_autocast_enabled is_batchedtensor is_compiling is_complex is_dynamo_compiling
-    is_exporting is_floating_point is_functorch_wrapped_tensor is_fx_symbolic_tracing is_fx_tracing is_grad_enabled
-    is_in_onnx_export is_inference_mode_enabled is_same_size is_scripting is_tensor is_tensor_like is_tracing numel
-    parse peek_interpreter_stack promote_types result_type statically_known_false statically_known_true sym_and
-    sym_float sym_int sym_ite sym_max sym_min sym_not sym_or sym_size sym_stride sym_sum _get_node_type
-    tree_is_leaf""".split()  # noqa: SIM905
-)
 # Their answers may differ between processes, and asking changes nothing. So are those that Dynamo lists as foldable.
 _QUESTIONS = (
     *(importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit),
     *(torch.get_num_threads, torch.get_device_module),
-)
-_ABOUT_THE_GPU = frozenset(
-    """get_device_properties get_device_capability can_use_flash_attention can_use_cudnn_attention
-    can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()  # noqa: SIM905
 )
 # Pure, but Dynamo runs them on real objects, of which they read more than it guards. They are repeated on each.
 _OF_REAL_OBJECTS: dict[object, str] = {
@@ -114,7 +89,7 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
                 _repeat_on(table, guards, argument, _OF_REAL_OBJECTS[function])
     elif any(function is other for other in _QUESTIONS):
         _repeat(table, guards, call, function)
-    elif getattr(function, "__name__", "") in _ABOUT_THE_GPU:
+    elif getattr(function, "__name__", "") in ABOUT_THE_GPU:
         table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
     elif callable(function) and _is_folded(call.result) and not _is_pure(call.callee, function):
         if function not in constant_fold_functions:
@@ -142,7 +117,7 @@ def _is_pure(callee: Any, function: Any) -> bool:
     if is_stdlib(module):
         return is_pure(module)
     is_torch = module.partition(".")[0] == "torch"
-    return getattr(function, "__name__", "") in _PURE_IN_TORCH if is_torch else True
+    return getattr(function, "__name__", "") in PURE_IN_TORCH if is_torch else True
 
 
 def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:

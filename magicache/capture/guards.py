@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import enum
 import os
 import re
 import types
@@ -18,6 +19,7 @@ from magicache.capture.observe import Trace
 from magicache.capture.reads import ENVIRONMENT
 from magicache.errors import Unportable
 from magicache.keys.names import reference
+from magicache.keys.values import digest
 from magicache.premises import registries
 from magicache.premises.kinds import HOOK_TABLES, dim_marks
 from magicache.premises.table import ROOT
@@ -90,7 +92,7 @@ class GuardTranslator:
             self.table.require(owner, "has", name or source.member)
         elif kind not in _TRANSLATIONS:
             raise Unportable(f"Dynamo's {kind} guard cannot be stored")
-        elif not self._is_incidental_key(source):
+        elif not self.is_incidental_key(source):
             _TRANSLATIONS[kind](self, self.source(source), guard)
 
     def source(self, source: Any) -> int:
@@ -148,9 +150,11 @@ class GuardTranslator:
             return f"id({escaped(self.table.expression(self.addresses[key]))})"
         if named := reference(key):
             return f"resolve{named!r}"
+        if isinstance(key, enum.Enum) and (named := reference(type(key))):
+            return f"resolve{named!r}[{key.name!r}]"
         if _is_spellable(key):
             return escaped(repr(key))
-        raise Unportable(f"its key {key!r} has no name in another process")
+        raise Unportable(f"{key!r} has no name in another process")
 
     def _hook_owner(self, source: int) -> int | None:
         """The module of which this source is a table of hooks, keyed by counters of the process."""
@@ -172,7 +176,7 @@ class GuardTranslator:
         is_named_so = value is not None and "environ" in self.table.expression(source)
         return is_named_so or (parent != ROOT and self.table.values[parent] is ENVIRONMENT)
 
-    def _is_incidental_key(self, source: Any) -> bool:
+    def is_incidental_key(self, source: Any) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
         if not source.is_dict_key() or not isinstance(source, ChainedSource):
             return False
@@ -256,6 +260,8 @@ class GuardTranslator:
             self.table.require(owner, "hooks")
         elif container is ENVIRONMENT:
             self.table.require_variable(key, ENVIRONMENT.get(key))
+        elif type(key) is str and key in self.table.secrets.values | self.table.secrets.keys:
+            self.table.require(self.table.source(f"has_key({{0}}, {digest(key)!r})", source), "equals")
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
             self.table.require(source, "contains", key)
         else:

@@ -12,7 +12,7 @@ from magicache.capture.builder import TableBuilder, escaped
 from magicache.capture.calls import require_calls, require_tensor_fact
 from magicache.capture.guards import GuardTranslator
 from magicache.capture.observe import Trace
-from magicache.capture.reads import Attribute, is_a, real_object, realized
+from magicache.capture.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized
 from magicache.errors import Unportable
 from magicache.keys.behaviour import reached_from
 from magicache.keys.names import captured, home, is_dynamo_file, is_library, is_library_file, is_stdlib_file
@@ -37,7 +37,7 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
         table.require_variable(name, text)
     for source, (value, variable) in list(reads.values.items()):
         with table.covering(source.name):
-            if guards.is_outside(source):
+            if guards.is_outside(source) and not guards.is_incidental_key(source):
                 _require_value(table, guards.source(source), value, variable)
     attributes = reads.attributes + require_calls(table, guards, trace)
     for attribute in attributes:
@@ -86,6 +86,8 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     owner, name, result = realized(attribute.owner), attribute.name, attribute.result
     if result is not None and (result.source in trace.reads.values or not result.is_realized()):
         return  # it is a value of its own, or was never looked at
+    if name == "__dict__":
+        return  # its items have sources, and its keys are in `require_resolution`
     if is_super := is_a(owner, variables.SuperVariable):
         owner = realized(owner.objvar)
     if owner.source and not guards.is_outside(owner.source):
@@ -98,7 +100,7 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     elif isinstance(holder, _DEFINITIONS):
         _require_definition(table, holder, name)
     elif holder is not _ABSENT and not is_a(owner, variables.ConstantVariable):
-        if is_super or name not in _own(holder):
+        if is_super or name not in attributes_of(holder):
             if not is_a(result, variables.UserMethodVariable):  # which has a premise for its code
                 _require_definition(table, type(holder), name)
         elif source is not None:  # Dynamo built its variable by hand
@@ -129,10 +131,6 @@ def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
         table.require(table.locate(holder)[0], "constant", name)
 
 
-def _own(value: object) -> dict[str, Any]:
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-
-
 def _is_plumbing(value: object) -> bool:
     """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
     return home(value).startswith("torch") or (is_library(home(value)) and hasattr(type(value), "__get__"))
@@ -152,12 +150,7 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     """
     spelt = {name for code in trace.code if not is_dynamo_file(code.co_filename) for name in code.co_names}
     names = trace.names | {name for name in spelt if not name.startswith("__")}
-    for value, before in trace.reads.copies.values():
-        if type(value).__dictoffset__ and not isinstance(value, dict):
-            now = _own(value)
-            for name in names & (before.keys() | now.keys()):
-                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_library(home(now.get(name))):
-                    table.problems.append(f"attribute {name}: it changed while it was compiled")
+    _refuse_changes(table, trace, names)
     objects = [(source, value) for source, value in table.instances(object) if _has_attributes(value)]
     classes = [source for source, value in objects if isinstance(value, type)]
     table.require_names("attributes", names, [source for source, value in objects if not isinstance(value, type)])
@@ -167,11 +160,22 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     for_users = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
     if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
         for source, value in objects:
-            if not isinstance(value, type) or not is_library(home(value)):
+            if not is_library(home(value)) if isinstance(value, type) else type(value).__dictoffset__:
                 table.require(source, "namespace")
     with table.covering("a function patched into torch"):
         # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
         table.require(table.nowhere(), "patches", sorted((users | trace.names).intersection(dir(torch.Tensor))))
+
+
+def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:
+    """Premises describe objects as they are now, so another thread must not have changed them since they were read."""
+    for value, before in trace.reads.copies.values():
+        if isinstance(before, dict) and not isinstance(value, dict):
+            now = attributes_of(value)
+            for name in names.union(OF_A_FUNCTION) & (before.keys() | now.keys()):
+                is_wrapped_by_torch = callable(now.get(name)) and home(now[name]).startswith("torch._dynamo")
+                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_wrapped_by_torch:
+                    table.problems.append(f"attribute {name}: it changed while it was compiled")
 
 
 def _has_attributes(value: object) -> bool:

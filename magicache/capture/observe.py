@@ -24,6 +24,7 @@ class ConstantCall(NamedTuple):
     function: Any
     arguments: list[Any] | None  # None unless all are constants
     fingerprint: str | Unportable  # of all that it can reach, just before it ran
+    result: object
 
 
 @dataclass
@@ -93,6 +94,7 @@ def observing(code: CodeType) -> Iterator[Trace]:
             raise
         parent.output.traced_code.append(callee.f_code)
         function = vars(function).get("im_func", function)  # from torch 2.16, a method only holds its function
+        trace.reads.copy(vars(function).get("fn"))
         if not function.source and isinstance(function, functions.UserFunctionVariable):
             trace.closures.add(function.fn)
         return callee
@@ -104,8 +106,13 @@ def observing(code: CodeType) -> Iterator[Trace]:
             fingerprint: str | Unportable = "" if is_library(home(function)) else behaviour(function)
         except Unportable as error:
             fingerprint = error
-        trace.constant_calls.append(ConstantCall(function, arguments, fingerprint))
-        return call_once(tx, function, name, args, kwargs)
+
+        def recorded(*values: Any, **keywords: Any) -> Any:
+            result = function(*values, **keywords)
+            trace.constant_calls.append(ConstantCall(function, arguments, fingerprint, result))
+            return result
+
+        return call_once(tx, recorded, name, args, kwargs)
 
     with (
         mock.patch.object(manager, "compile_check_fn", on_guards),

@@ -23,13 +23,14 @@ from unittest import mock
 
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import GetAttrVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.dicts import ConstDictVariable
 
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
+OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 # Code of Dynamo's that looks at one key of a dict, or at none for the program. Any other code reads all its keys.
 _OF_ONE_KEY = frozenset(
@@ -68,14 +69,22 @@ class Reads:
 
     def copy(self, value: Any) -> None:
         """Keep what a container holds now, or what an object and its classes have as attributes."""
-        if id(value) in self.copies or isinstance(value, types.ModuleType):
+        if id(value) in self.copies or issubclass(type(value), types.ModuleType):
             return
         if type(value) in _CONTAINERS:
             self.copies[id(value)] = (value, value.copy())
         elif type(value).__dictoffset__:
-            self.copies[id(value)] = (value, dict(object.__getattribute__(value, "__dict__")))
-            for cls in (value if isinstance(value, type) else type(value)).__mro__:
+            self.copies[id(value)] = (value, attributes_of(value))
+            for cls in (value if issubclass(type(value), type) else type(value)).__mro__:
                 self.copy(cls)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """A copy of an object's own attributes, taken without running any of its code."""
+    own = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    if type(value) is types.FunctionType:
+        own |= {name: getattr(value, name) for name in OF_A_FUNCTION}
+    return own
 
 
 def recording(current: Callable[[], Reads]) -> contextlib.ExitStack:
@@ -191,6 +200,8 @@ def real_object(variable: Any, default: object = None) -> Any:
         return getattr(cache, "value", default)
     if type(variable).__name__.endswith("BuiltinVariable"):
         return variable.as_python_constant()
+    if type(variable) is GetAttrVariable and isinstance(owner := real_object(variable.obj), type):
+        return getattr(owner, variable.name, default)  # a read that Dynamo has put off
     return vars(variable).get("value", vars(variable).get("fn", default))
 
 

@@ -71,7 +71,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         guards.translate(with_sizes=True)
         require_reads(builder, guards, trace)
         places = unguarded.pin_inlined_code(builder, trace, frame, guards.registries)
-        unguarded.pin_constant_calls(builder, trace)
+        unguarded.pin_constant_calls(builder, guards, trace)
         unguarded.pin_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _pin_graph(builder, guards, graph)]
         require_resolution(builder, trace)

@@ -24,6 +24,7 @@ from magicache.keys.names import (
     resolve,
 )
 from magicache.lookup import place_of
+from magicache.premises import objects
 
 
 def pin_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: set[str]) -> dict[str, str]:
@@ -72,21 +73,24 @@ def pin_source_files(table: TableBuilder, frame: Any) -> None:
             table.require(last, "source", [name, *fingerprints])
 
 
-def pin_constant_calls(table: TableBuilder, trace: Trace) -> None:
-    """`assume_constant_result` functions ran while tracing, and their results are in the graph."""
-    for function, arguments, fingerprint in trace.constant_calls:
+def pin_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
+    """`assume_constant_result` functions ran while tracing, and their results are in the graph.
+
+    A load calls each again, but only once its fingerprint shows that it reads no file, clock or the like.
+    """
+    for function, arguments, fingerprint, result in trace.constant_calls:
         with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
             if arguments is None:
                 raise Unportable("its result depends on arguments that are no constants")
-            if is_library(home(function)):
-                table.require(table.locate(function)[0], "result", arguments)
-            elif isinstance(fingerprint, Unportable):
+            if isinstance(fingerprint, Unportable):
                 raise fingerprint
-            else:
-                for source in table.locate(function):
-                    table.require(source, "behaviour", None, f"code #{fingerprint}")
-                for argument in (value for value in arguments if not is_library(home(value))):
-                    table.require(table.locate(argument)[0], "behaviour")
+            if isinstance(result, torch.Tensor):
+                raise Unportable("it gives a tensor, which is baked into its graph")
+            sources = table.locate(function)
+            for source in sources if fingerprint else ():
+                table.require(source, "behaviour", None, f"code #{fingerprint}")
+            call = table.source(f"call_again({', '.join(['{0}', *map(guards.literal, arguments)])})", sources[-1])
+            table.require(call, "value", None, objects.fingerprint(result))
 
 
 def pin_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:

@@ -5,9 +5,12 @@ closures, defaults, globals, module attributes, classes and instance state, and 
 """
 
 import collections
+import contextvars
 import dis
 import functools
+import inspect
 import io
+import itertools
 import os
 import pathlib
 import sys
@@ -22,22 +25,18 @@ import torch
 from magicache.errors import Unportable
 from magicache.keys import operators, pass_state
 from magicache.keys.names import cell_values, class_name, codes_in, home, is_library, is_stdlib, load_module
+from magicache.keys.purity import IMPURE_BUILTINS, answer_of, is_pure
 from magicache.keys.values import describe, describe_class, describe_function, digest, outline
 
 _MOST_OBJECTS = 50_000
-# Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
-_PURE = frozenset(
-    """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
-    hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct textwrap
-    threading traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
-)
-_IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
 _BOOKKEEPING = frozenset(
     """__module__ __qualname__ __doc__ __dict__ __weakref__ __annotations__ __annotate_func__ __annotations_cache__
     __firstlineno__ __static_attributes__ __slotnames__ __orig_bases__ __parameters__ __abstractmethods__ _abc_impl
     __dataclass_fields__ __dataclass_params__ _backward_cls __wrapped__ __signature__""".split()  # noqa: SIM905
 )
 _OF_A_MODULES_FILE = ("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__")
+_BY_NAME = frozenset({"getattr", "hasattr", "vars", "dir"})  # given a module, they can reach all that is in it
+_NOT_FOLLOWED = frozenset({"_dynamo", "_inductor", "ops"})  # asking would import the first two; ops have their own
 _INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -103,6 +102,8 @@ class _Walk:
     def visit(self, value: Any) -> None:
         if value is None or type(value) in (bool, int, float, str, bytes):
             self.parts.append(value)
+            if type(value) is str:  # it may be given to `getattr`
+                self.names.add(value)
             return
         if type(value) not in (tuple, frozenset):  # whether equal constants are shared is up to the compiler
             if id(value) in self.seen:
@@ -145,6 +146,8 @@ class _Walk:
             self.visit_all([value.fget, value.fset, value.fdel])
         elif isinstance(value, functools.partial):
             self.visit_all([value.func, value.args, value.keywords])
+        elif isinstance(value, contextvars.ContextVar):
+            self.visit_all([value.name, value.get(None)])
         elif isinstance(value, weakref.ref):
             self.visit(value())
         elif value is os.environ or isinstance(value, _INERT):
@@ -201,7 +204,9 @@ class _Walk:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 if step.argval in scope:
                     self.visit_global(scope, step.argval)
-                elif step.argval in _IMPURE_BUILTINS:
+                    if self.pure:
+                        self.visit_use(scope[step.argval], steps[index + 1 : index + 8], code)
+                elif step.argval in IMPURE_BUILTINS:
                     self.check_pure("io", step.argval)
             elif step.opname == "IMPORT_NAME":
                 self.visit_import(step.argval, steps[index - 2].argval, scope)
@@ -213,6 +218,26 @@ class _Walk:
 
     def visit_global(self, scope: dict[str, Any], name: str) -> None:
         self.visit_state(scope, lambda: [scope.get(name)], name)
+
+    def visit_use(self, value: Any, following: list[dis.Instruction], code: types.CodeType) -> None:
+        """Follow what code does with a global, as in `torch.backends.mkl.is_available` or `getattr(helper, name)`."""
+        attributes = itertools.takewhile(lambda step: step.opname in ("LOAD_ATTR", "LOAD_METHOD"), following)
+        path = [step.argval for step in attributes]
+        is_module = isinstance(value, types.ModuleType)
+        module = getattr(value, "__module__", None) or home(value)
+        if is_module and not is_library(module):
+            if not path and not _BY_NAME.isdisjoint(code.co_names):
+                self.visit_all(item for item in vars(value).items() if not item[0].startswith("__"))
+        elif (is_module or inspect.isroutine(value)) and is_library(home(value)) and is_library(module):
+            if is_stdlib(module) or not _NOT_FOLLOWED.isdisjoint(path):
+                return
+            name = ".".join([module, *path] if is_module else [module, value.__name__])
+            for attribute in path if is_module else ():
+                value = getattr(value, attribute, None)
+            if not is_library(home(value)):  # patched into the library
+                self.visit(value)
+            elif not isinstance(value, types.ModuleType):
+                self.parts += [outline(value), answer_of(value, name) if callable(value) else ""]
 
     def visit_import(self, name: str, level: int, scope: dict[str, Any]) -> None:
         if level:
@@ -290,10 +315,6 @@ def _contents(cell: types.CellType) -> list[object]:
         return [cell.cell_contents]
     except ValueError:
         return []
-
-
-def is_pure(module: str) -> bool:
-    return module.partition(".")[0].lstrip("_") in _PURE or module in _PURE
 
 
 def _is_all_python(cls: type) -> bool:

@@ -117,7 +117,7 @@ def _added_patterns() -> Iterator[tuple[str, object]]:
 def _is_users_pattern(entry: Any) -> bool:
     if id(entry) not in _pattern_owners:
         functions = (function for part in vars(entry).values() for function in functions_in(part))
-        _pattern_owners[id(entry)] = (entry, not all(is_library(home(function)) for function in functions))
+        _pattern_owners[id(entry)] = (entry, any(home(f) and not is_library(home(f)) for f in functions))
     return _pattern_owners[id(entry)][1]
 
 

@@ -7,7 +7,7 @@ Note [Hidden text]
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from magicache.keys.values import digest
 
@@ -28,3 +28,10 @@ def key_of(mapping: Iterable[object], hashed: str) -> str | bytes:
         if isinstance(key, str | bytes) and digest(key) == hashed:
             remember(key)
     return _texts[hashed]
+
+
+def has_key(mapping: Collection[object], hashed: str) -> bool:
+    try:
+        return key_of(mapping, hashed) in mapping
+    except KeyError:
+        return False

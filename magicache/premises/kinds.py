@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magicache.errors import Unportable
 from magicache.keys import distributed, hidden, machine, sources
 from magicache.keys.behaviour import behaviour, operator_behaviour
-from magicache.keys.names import class_name, home, is_library
+from magicache.keys.names import class_name, home
 from magicache.keys.patches import patches
 from magicache.keys.values import describe, describe_class, digest, outline
 from magicache.premises import members, registries
@@ -133,12 +132,6 @@ def _context(method: types.MethodType, _: None) -> str:
     return f"{class_name(type(method.__self__))}({getattr(method.__self__, 'mode', '')})"
 
 
-def _library_call(function: types.FunctionType, arguments: list[Any]) -> str:
-    if not is_library(home(function)):
-        raise Unportable("it is no longer torch's own")
-    return describe(function(*arguments))
-
-
 KINDS: dict[str, Kind] = {
     "is": Kind(lambda v, a: fingerprint(v), "value", "{v} is {c}", lambda v, a: v),
     # Holding a model or a tensor would keep its memory for as long as the code lives.
@@ -192,7 +185,6 @@ KINDS: dict[str, Kind] = {
     "behaviour": Kind(lambda v, a: f"code #{behaviour(v)}", "code"),
     "operator": Kind(lambda v, a: f"code #{operator_behaviour(a)}", "code"),
     "patches": Kind(lambda v, a: patches(a), "code"),
-    "result": Kind(_library_call, "value"),
     "machine": Kind(lambda v, a: machine.traits(a), "machine"),
     "storage": Kind(shared_storage, "aliasing"),
     "tensorless": Kind(lambda v, a: not has_tensors(v), "value"),

@@ -43,6 +43,12 @@ def _is_dense(*sizes_and_strides: int) -> int:
     return 1
 
 
+def _call_again(function: Any, *arguments: Any) -> Any:
+    """As Dynamo calls it while tracing: random numbers that it draws are put back."""
+    with torch.random.fork_rng(devices=[]):
+        return function(*arguments)
+
+
 def _signature(function: Any) -> list[tuple[object, ...]]:
     found = inspect.signature(function)
     parts = [(p.name, p.kind.name, outline(p.default), outline(p.annotation)) for p in found.parameters.values()]
@@ -54,7 +60,9 @@ _HELPERS: dict[str, Any] = {
     "module": names.load_module,
     "resolve": names.resolve,
     "key_of": hidden.key_of,
+    "has_key": hidden.has_key,
     "recall": hidden.recall,
+    "call_again": _call_again,
     "signature": _signature,
     "has_tangent": _has_tangent,
     "torch": torch,

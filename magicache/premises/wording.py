@@ -16,6 +16,7 @@ _REWRITES = [
         (r"module\('([\w.]+)'\)", r"\1"),
         (r"getattr\(torch\.ops, '(\w+)'\)", r"torch.ops.\1"),
         (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
+        (r"^call_again\(([^,]+?)(?:, (.*))?\)$", r"\1(\2)"),
         (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']+)'\]", r".\1"),
         (r"^(?:[\w.]+\.)?environ(?:\._data)?(?:\[|\.get\()b?'([^']+)'[])]$", r"environment variable \1"),
         (r"^list\(inspect\.get_annotations\((.*)\)\.items\(\)\)$", r"\1's annotations"),

@@ -94,3 +94,20 @@ def whole_and_jit_models_keep_their_own_passes(compile):
     jit = sine_and_slope(compile, forward=torch.tanh, options=to(aten.tanh.default), aot=False)
     x = torch.randn(8)
     return whole, jit, compile(lambda x: torch.sin(x))(x)
+
+
+@case(backend="inductor", why="patterns added to Inductor's post_grad")
+def pattern_added_to_inductors_own_pass(compile):
+    from torch._inductor import pattern_matcher as matching
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+
+    @matching.register_graph_pattern(
+        matching.CallFunction(aten.sin.default, matching.Arg()), pass_dict=pass_patterns[0]
+    )
+    def swap(match, x):
+        match.output_node().target = getattr(aten, NEW).default
+
+    try:
+        return sine_and_slope(compile, forward=getattr(torch, NEW))
+    finally:
+        pass_patterns[0].patterns["call_function", aten.sin.default].pop()

@@ -44,3 +44,14 @@ def test_compile_time_collectives_are_seen_in_settings_options_and_variables(mon
     assert bool(compiler_config.collective_switch(factors(distributed_max_autotune_gemm=value))) is value
     monkeypatch.setenv("TORCH_COMPILER_COLLECTIVES", str(int(value)))
     assert bool(compiler_config.collective_switch(factors())) is value
+
+
+def test_names_are_matched_whole(monkeypatch):
+    before = factors()
+    monkeypatch.setenv("TRITON_SERVICE_HOST", "set-by-kubernetes")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
+    assert factors() == before
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    with torch._inductor.config.patch(coordinate_descent_check_all_directions=True, is_predispatch=True):
+        added = {name.rpartition(".")[2] for name in factors().keys() - before.keys()}
+    assert added == {"$TRITON_F32_DEFAULT", "coordinate_descent_check_all_directions", "is_predispatch"}
