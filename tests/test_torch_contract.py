@@ -26,10 +26,12 @@ USED = {
         " InstructionTranslatorBase.load_builtin_from_argval InliningInstructionTranslator.build_inline_tracer"
     ),
     "torch._dynamo.utils": "orig_code_map",
-    "torch._dynamo.variables.builtin": "BuiltinVariable.call_function",
+    "torch._dynamo.variables.builder": "VariableBuilder.__call__",
+    "torch._dynamo.variables.torch": "constant_fold_functions",
+    "torch._dynamo.graph_bytecode_inputs": "index_to_external_object_weakref",
     "torch._dynamo.variables.dicts": (
         "ConstDictVariable.getitem_const_raise_exception_if_absent ConstDictVariable.install_dict_contains_guard"
-        " ConstDictVariable.install_dict_keys_match_guard"
+        " ConstDictVariable.__contains__"
     ),
     "torch._dynamo.variables.functions": "invoke_and_store_as_constant",
     "torch._functorch.aot_autograd": "should_use_local_autograd_cache",
@@ -39,6 +41,9 @@ USED = {
     ),
     "torch._functorch._aot_autograd.graph_compile": "collect_bw_donated_buffer_idxs serialize_graph_module",
     "torch._inductor.codecache": "CppPythonBindingsCodeCache.load_pybinding_async",
+    "torch._inductor.runtime.autotune_cache": "inductor_meta_from_config",
+    "torch._inductor.runtime.static_triton_launcher": "StaticallyLaunchedCudaKernel",
+    "torch._inductor.runtime.triton_heuristics": "GridExpr.from_meta",
     "torch._inductor.compile_fx": "fx_codegen_and_compile",
     "torch._library.custom_ops": "OPDEFS",
     "torch.fx._symbolic_trace": "is_fx_symbolic_tracing",

@@ -100,7 +100,7 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     elif isinstance(holder, _DEFINITIONS):
         _require_definition(table, holder, name)
     elif holder is not _ABSENT and not is_a(owner, variables.ConstantVariable):
-        if is_super or name not in attributes_of(holder):
+        if is_super or attribute.is_inherited or name not in attributes_of(holder):
             if not is_a(result, variables.UserMethodVariable):  # which has a premise for its code
                 _require_definition(table, type(holder), name)
         elif source is not None:  # Dynamo built its variable by hand

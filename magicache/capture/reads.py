@@ -36,7 +36,7 @@ _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set
 _OF_ONE_KEY = frozenset(
     """__contains__ __getitem__ __setitem__ __delitem__ get pop setdefault dict_get dict_pop dict_setdefault
     getitem_const maybe_getitem_const getitem_const_raise_exception_if_absent realize_key_vt install_dict_contains_guard
-    mp_subscript_impl mp_ass_subscript_impl sq_contains_impl has_new_items reconstruct_kvs_into_new_dict debug_repr
+    mp_subscript_impl mp_ass_subscript_impl sq_contains_impl has_new_items reconstruct_kvs_into_new_dict
     is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()  # noqa: SIM905
 )
 
@@ -45,6 +45,7 @@ class Attribute(NamedTuple):
     owner: Any  # Dynamo's variable, as is the result
     name: str
     result: Any  # None if it is missing, or if only its presence was asked for
+    is_inherited: bool = False  # read through `super()`
 
 
 class Call(NamedTuple):
@@ -112,7 +113,7 @@ def _value_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, obje
     def watched(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def on_instruction(tx: Any, instruction: Any) -> None:
             before, reads = tx.stack[-4:], current()
-            inlined = reads.inlined
+            inlined, is_inherited = reads.inlined, instruction.opname == "LOAD_SUPER_ATTR"
             try:
                 run(tx, instruction)
             except ObservedAttributeError:
@@ -120,7 +121,7 @@ def _value_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, obje
                 raise
             for result in tx.stack[-2:] if reads.inlined == inlined else ():
                 if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
-                    reads.attributes.append(Attribute(before[-1], instruction.argval, result))
+                    reads.attributes.append(Attribute(before[-1], instruction.argval, result, is_inherited))
 
         return on_instruction
 
@@ -153,6 +154,7 @@ def _call_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, objec
 
 def _dict_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, object]]:
     contains, get = ConstDictVariable.__contains__, ConstDictVariable.getitem_const_raise_exception_if_absent
+    guard_key = ConstDictVariable.install_dict_contains_guard
 
     def get_items(variable: Any) -> Any:
         reader = sys._getframe(1)
@@ -169,6 +171,10 @@ def _dict_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, objec
             current().keys.append((variable.source, key))
         return found
 
+    def on_guard(variable: Any, tx: Any, asked: Any, **keywords: Any) -> None:
+        guard_key(variable, tx, asked, **keywords)
+        on_contains(variable, asked[0] if isinstance(asked, list | tuple) else asked.vt)  # the second from torch 2.16
+
     def on_get(variable: Any, tx: Any, key: Any) -> Any:
         # Dynamo gives no global of `os` a source, so the environment is known by its identity.
         if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
@@ -179,6 +185,7 @@ def _dict_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, objec
         return get(variable, tx, key)
 
     yield ConstDictVariable, "items", property(get_items, lambda variable, items: vars(variable).update(items=items))
+    yield ConstDictVariable, "install_dict_contains_guard", on_guard
     yield ConstDictVariable, "__contains__", on_contains
     yield ConstDictVariable, "getitem_const_raise_exception_if_absent", on_get
 

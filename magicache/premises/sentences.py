@@ -180,7 +180,7 @@ def _attributes(name: str, argument: Any, before: list[str], now: list[str]) -> 
 
 def _globals(name: str, argument: Any, before: list[str], now: list[str]) -> str:
     hiding = min(set(before) ^ set(now))
-    return f"global {hiding} {'now hides' if hiding in now else 'no longer hides'} the builtin"
+    return f"global {hiding} was {'added' if hiding in now else 'removed'}"
 
 
 def _definitions(name: str, argument: Any, before: dict[str, str], now: dict[str, str]) -> str:

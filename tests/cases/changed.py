@@ -148,7 +148,7 @@ def function_under_a_torch_function_patched(compile):
         return compile(lambda x: F.relu(x))(x())
 
 
-@case(why="global max now hides the builtin")
+@case(why="global max was added")
 def builtin_hidden_by_a_global(compile):
     exec("def largest(x): return x * max(2, 3)", vars(helper))
     with mock.patch.object(helper, "max", min, create=True) if CHANGED else contextlib.nullcontext():

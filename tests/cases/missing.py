@@ -298,6 +298,6 @@ def annotation_changed(compile):
     return scaled_by(compile, lambda: 2 if inspect.signature(annotated).parameters["size"].annotation is int else 3)
 
 
-@case(why="text changed")
+@case(why="values[0]")
 def module_prints_differently(compile):
     return scaled_by(compile, lambda layer: len(str(layer)), nn.Linear(1, 10**RUN))

@@ -80,7 +80,7 @@ def torchs_class_comes_to_hide_a_parameter(compile):
         yield compile(model)(x())
 
 
-@case(why="global abs now hides the builtin")
+@case(why="global abs was added")
 def global_hides_a_builtin_of_the_frame_itself(compile):
     with mock.patch.dict(globals(), {"abs": torch.square} if CHANGED else {}):
         yield compile(lambda x: abs(x))(x())
@@ -100,14 +100,16 @@ def context_that_is_entered_has_other_settings(compile):
 # Calls
 
 
-@case(why="find_spec('fast_kernels'): None → the spec of module fast_kernels")
-def optional_package_is_installed(compile):
-    folder = Path(f"packages-{RUN}")
-    folder.mkdir(exist_ok=True)
-    if CHANGED:
-        (folder / "fast_kernels.py").touch()
-    with mock.patch.object(sys, "path", [*sys.path, str(folder)]):
-        yield scaled_by(compile, lambda: 3 if importlib.util.find_spec("fast_kernels") else 2)
+if torch.__version__ >= "2.13":  # earlier releases break the graph there
+
+    @case(why="find_spec('fast_kernels'): None → the spec of module fast_kernels")
+    def optional_package_is_installed(compile):
+        folder = Path(f"packages-{RUN}")
+        folder.mkdir(exist_ok=True)
+        if CHANGED:
+            (folder / "fast_kernels.py").touch()
+        with mock.patch.object(sys, "path", [*sys.path, str(folder)]):
+            yield scaled_by(compile, lambda: 3 if importlib.util.find_spec("fast_kernels") else 2)
 
 
 @case(why="issubclass")
