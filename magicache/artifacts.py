@@ -1,12 +1,23 @@
-"""What `capture/` writes and `replay/` reads. The blobs of a variant are pickles of these records.
-
-They are named tuples because a hit pays for defining them, and a dataclass takes ten times as long.
-"""
+"""What `capture/` writes and `replay/` reads. The blobs of a variant are pickles of these records."""
 
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, dataclass_transform
 
 from torch import fx
+
+
+@dataclass_transform(frozen_default=True)
+class _Record:
+    """To a type checker, a frozen dataclass. Defining real ones, or named tuples, would add a tenth to a hit's time."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[misc]
+
+    def __init__(self, *values: object, **named: object) -> None:
+        vars(self).update(zip(self.__match_args__, values, strict=False), **named)
+
 
 # Kernels. Within a graph each is known by the digest of its source.
 
@@ -16,7 +27,7 @@ def kernel_role(name: str) -> str:
     return f"kernel-{name}"
 
 
-class Launch(NamedTuple):
+class Launch(_Record):
     """How to start one cubin with torch's static launcher."""
 
     cubin: str  # its SHA-256
@@ -30,14 +41,14 @@ class Launch(NamedTuple):
     code: CodeType  # defines `run`, which takes the wrapper's arguments, works out the grid and calls `runner`
 
 
-class Choice(NamedTuple):
+class Choice(_Record):
     """One configuration of a Triton kernel: its block sizes, warps and so on."""
 
     config: bytes  # a pickled triton.Config
     launch: Launch | None  # None if only Triton can launch it
 
 
-class TritonKernel(NamedTuple):
+class TritonKernel(_Record):
     name: str
     source: str
     first: Choice  # the first of its candidates
@@ -47,7 +58,7 @@ class TritonKernel(NamedTuple):
 # Graphs
 
 
-class Wrapper(NamedTuple):
+class Wrapper(_Record):
     """The part of Inductor's Python wrapper that a call runs."""
 
     code: CodeType
@@ -60,7 +71,7 @@ class Wrapper(NamedTuple):
     mutated: list[int]
 
 
-class Plan(NamedTuple):
+class Plan(_Record):
     """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
 
     written_in_graph: list[int]  # inputs whose version counters are to be raised
@@ -74,7 +85,7 @@ class Plan(NamedTuple):
     training: "Training | None"
 
 
-class Training(NamedTuple):
+class Training(_Record):
     detached: list[int]  # inputs that get no gradient
     returns: int
     saved: slice
@@ -89,7 +100,7 @@ class Training(NamedTuple):
     generators: list[int]  # the CUDA device of each random op that backward recomputes
 
 
-class DirectGraph(NamedTuple):
+class DirectGraph(_Record):
     """Runs on magicache's own runtime."""
 
     plan: Plan
@@ -97,7 +108,7 @@ class DirectGraph(NamedTuple):
     backward: Wrapper | fx.GraphModule | None
 
 
-class TorchGraph(NamedTuple):
+class TorchGraph(_Record):
     """Runs on torch's runtime."""
 
     entry: Any  # AOTAutograd's bundled cache entry
@@ -105,13 +116,13 @@ class TorchGraph(NamedTuple):
     tag: str  # torch's cache_key_tag
 
 
-class FxGraph(NamedTuple):
+class FxGraph(_Record):
     """A graph of the `eager` backend, which needs no runtime."""
 
     module: fx.GraphModule
 
 
-class BucketedGraph(NamedTuple):
+class BucketedGraph(_Record):
     """A graph that was cut at DDP's gradient buckets."""
 
     module: fx.GraphModule  # calls the pieces
@@ -121,7 +132,7 @@ class BucketedGraph(NamedTuple):
 Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph
 
 
-class StoredGraph(NamedTuple):
+class StoredGraph(_Record):
     """The blob `graph`. Where its form is direct, the blob `torch graph` has the same for torch's runtime."""
 
     form: Form
@@ -132,12 +143,12 @@ class StoredGraph(NamedTuple):
 # Frames. The first five are the kinds of global that Dynamo installs for its bytecode.
 
 
-class GraphGlobal(NamedTuple):
+class GraphGlobal(_Record):
     held: list[int]  # sources of the tensors that the graph holds
     inlined: list[str]  # kinds of __torch_function__ that the graph already holds
 
 
-class ResumeGlobal(NamedTuple):
+class ResumeGlobal(_Record):
     """The rest of a function, after a graph break."""
 
     code: CodeType
@@ -146,22 +157,22 @@ class ResumeGlobal(NamedTuple):
     imports: dict[str, str]
 
 
-class ModuleGlobal(NamedTuple):
+class ModuleGlobal(_Record):
     name: str
 
 
-class SourceGlobal(NamedTuple):
+class SourceGlobal(_Record):
     source: int
 
 
-class ObjectGlobal(NamedTuple):
+class ObjectGlobal(_Record):
     value: Any  # None stands for the frame's builtins
 
 
 Global = GraphGlobal | ResumeGlobal | ModuleGlobal | SourceGlobal | ObjectGlobal
 
 
-class StoredFrame(NamedTuple):
+class StoredFrame(_Record):
     """The blob `frame`."""
 
     code: CodeType

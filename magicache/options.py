@@ -14,8 +14,10 @@ STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Options:
+    """The keywords of `compile` that matter after decorating."""
+
     backend: str | Callable[..., Any]
     mode: str | None
     options: dict[str, Any]

@@ -64,8 +64,8 @@ class TableBuilder:
             return parent
         # Many sources lead to one class or module. Each is pinned to it, so its contents need one check.
         parent = parent if parent == ROOT else self._pinned.get(id(self.values[parent]), parent)
-        source = Source(self._without_secrets(template, parent), parent)
-        template = source.template
+        template = self._without_secrets(template, parent)
+        source = (template, parent)
         if source not in self._indices:
             if template not in self._accessors:
                 self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)

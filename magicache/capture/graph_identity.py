@@ -19,7 +19,7 @@ from magicache.errors import Unportable
 from magicache.keys import distributed, machine, operators
 from magicache.keys.behaviour import behaviour, operator_behaviour, user_parts
 from magicache.keys.names import codes_in, functions_in, home, is_library
-from magicache.keys.patches import NAMESPACES, patches
+from magicache.keys.patches import NAMESPACES, patches, python_kernels
 from magicache.keys.values import describe, digest, outline
 from magicache.premises.state import portable_state
 from magicache.replay.pickling import attribute_at
@@ -69,6 +69,7 @@ def identify(module: fx.GraphModule) -> Reliance:
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(getattr(node, "_dynamo_source", None) if is_tensor else None)
     context: list[object] = [patches(names), [machine.traits(device) for device in devices], portable_state()]
+    context.append(sorted(python_kernels().items()))
     # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
     context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
     code = list(reader.code.values())

@@ -24,6 +24,7 @@ from magicache.errors import CacheMissError, Unportable, is_fatal
 from magicache.faults import faults_caught
 from magicache.keys import machine
 from magicache.keys.factors import Key
+from magicache.keys.patches import dispatched_operators
 from magicache.keys.values import digest
 from magicache.options import STORED_BACKENDS, Options
 from magicache.premises.explain import Reason
@@ -190,7 +191,7 @@ class CachingBackend:
             created=time.time(),
             blobs=digests,
             compile_seconds=seconds,
-            details={**conditions, "path": artifact.path, "indirect": artifact.indirect},
+            details={**conditions, "path": artifact.path, "indirect": artifact.indirect, "ops": dispatched_operators()},
         )
         if self.job.is_audit:
             return

@@ -170,7 +170,7 @@ class GuardTranslator:
 
     def _is_secret(self, source: int) -> bool:
         """Long text, or a value of the environment under any name, or of what its name says is a copy of it."""
-        parent, value = self.table.parent_of(source).parent, self.table.values[source]
+        parent, value = self.table.parent_of(source)[1], self.table.values[source]
         if isinstance(value, str | bytes) and os.fsdecode(value) in self.table.secrets.values:
             return True
         is_named_so = value is not None and "environ" in self.table.expression(source)

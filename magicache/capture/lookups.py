@@ -182,11 +182,8 @@ def _has_attributes(value: object) -> bool:
     """Modules gain names as a script runs, so they are only asked for those that a trace missed."""
     if isinstance(value, type):
         return not value.__flags__ & 1 << 8 and not issubclass(value, torch.Tensor)  # not an immutable type
-    if isinstance(value, types.ModuleType | torch.Tensor) or (callable(value) and _is_librarys_own(value)):
+    if isinstance(value, types.ModuleType | torch.Tensor):
         return False
+    if is_library(home(value)) and (callable(value) or isinstance(value, dict)):
+        return isinstance(value, torch.nn.Module)  # on its functions and operators, a library caches what it likes
     return bool(type(value).__dictoffset__ or hasattr(type(value), "__slots__"))
-
-
-def _is_librarys_own(value: object) -> bool:
-    """A function or an operator of a library, on which that library caches what it likes."""
-    return is_library(home(value)) and not isinstance(value, torch.nn.Module)

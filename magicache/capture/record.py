@@ -17,6 +17,7 @@ from magicache.capture.lookups import require_reads, require_resolution
 from magicache.capture.observe import Trace
 from magicache.capture.secrets import Secrets
 from magicache.errors import Unportable
+from magicache.keys.patches import dispatched_operators
 from magicache.premises import binding
 from magicache.premises.explain import explain_premise, readable
 from magicache.premises.kinds import has_tensors
@@ -115,6 +116,10 @@ def _pin_machine(builder: TableBuilder, code: CodeType, graphs: list[Graph]) -> 
 def _pin_graph(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
     """Gives the sources of the tensors that the graph holds."""
     held: list[int] = []
+    if graph.variant:
+        with builder.covering("a Python kernel for one of torch's ops"):
+            ops = sorted({*graph.variant.details["ops"], *dispatched_operators()})
+            builder.require(builder.nowhere(), "python kernels", ops)
     if graph.reliance:
         unguarded.pin_graph(builder, guards, graph.reliance, graph.variant.details["mutated"] if graph.variant else [])
         for source in graph.reliance.sources[: graph.held]:

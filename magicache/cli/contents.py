@@ -97,6 +97,8 @@ def statement(table: Premises, premise: list[Any]) -> tuple[str, str]:
         return f"machine, for {argument}", ", ".join(f"{trait} {value}" for trait, value in observed.items())
     if kind in ("operator", "device"):
         return f"{kind} {argument}", observed
+    if kind == "python kernels":
+        return "Python kernels for torch's ops", ", ".join(observed) or "none"
     if kind == "patches":
         return "patches to torch", ", ".join(observed) or "none"
     if kind == "protocol":

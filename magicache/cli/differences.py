@@ -66,7 +66,9 @@ def _by_subject(table: Premises) -> dict[tuple[str, ...], list[Any]]:
     rows: dict[tuple[str, ...], list[Any]] = {}
     for premise in table.premises:
         source, kind, argument, _ = premise
-        rows[table.expression(source), kind, "" if kind in ("tensor", "patches") else repr(argument)] = premise
+        rows[
+            table.expression(source), kind, "" if kind in ("tensor", "patches", "python kernels") else repr(argument)
+        ] = premise
     return rows
 
 

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils import _config_module
 
 from magicache.errors import Unportable
@@ -50,7 +49,7 @@ def variables() -> dict[str, str]:
 def overrides(options: dict[str, Any]) -> dict[str, str]:
     """What the program changed, custom passes included, and the options of this compile."""
     found = dict(_changed_settings()) | dict(_registered_code()) | dict(_sharding_rules())
-    found |= dict(_added_patterns()) | dict(_python_kernels())
+    found |= dict(_added_patterns())
     found |= {
         f"options[{name!r}]": value for name, value in options.items() if is_relevant_setting(name.replace("-", "_"))
     }
@@ -122,16 +121,6 @@ def _is_users_pattern(entry: Any) -> bool:
 
 
 _pattern_owners: dict[int, tuple[object, bool]] = {}  # Inductor has thousands of its own
-
-
-def _python_kernels() -> Iterator[tuple[str, object]]:
-    """What the program registered for one of aten's ops with `py_impl`. Tracing runs that in the op's place."""
-    packets = [packet for packet in vars(torch.ops.aten).values() if type(packet) is torch._ops.OpOverloadPacket]
-    for op in [vars(packet)[name] for packet in packets for name in packet._dir]:
-        for table in (op.py_kernels, op.python_key_table):
-            for key, kernel in table.items() if table else ():
-                if not is_library(home(getattr(kernel, "func", kernel))):
-                    yield f"{op}: Python kernel for {getattr(key, '__name__', key)}", kernel
 
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:

@@ -1,6 +1,7 @@
-"""Code that a program has patched into torch's namespaces, where Dynamo does not look."""
+"""Code that a program has patched into torch's namespaces and operators, where Dynamo does not look."""
 
 import types
+from typing import Any
 
 import torch
 
@@ -35,3 +36,28 @@ def patches(names: list[str]) -> dict[str, str]:
             elif isinstance(value, (*_NATIVE, types.FunctionType)) and value.__name__.removeprefix(prefix) != name:
                 found[f"{title}.{name}"] = value.__name__
     return found
+
+
+def python_kernels(names: list[str] | None = None) -> dict[str, str]:
+    """Fingerprint what the program registered with `py_impl` for these ops of aten, or for any. Tracing runs that.
+
+    Looking at all of them would take a tenth of a hit's time, so a premise names those of `dispatched_operators`.
+    """
+    return {
+        f"{op} for {getattr(key, '__name__', key)}": f"#{behaviour(kernel, pure=False)}"
+        for op in _overloads(names)
+        for key, kernel in (op.py_kernels | op.python_key_table).items()
+        if not is_library(home(getattr(kernel, "func", kernel)))
+    }
+
+
+def dispatched_operators() -> list[str]:
+    """The ops of aten for which any trace of this process has looked for a Python kernel."""
+    return sorted({op.overloadpacket.__name__ for op in _overloads(None) if op._dispatch_cache})
+
+
+def _overloads(names: list[str] | None) -> list[Any]:
+    """torch makes an op's object when it is first named, so one that is not there yet has no such kernel."""
+    made = vars(torch.ops.aten)
+    packets = [made.get(name) for name in (made if names is None else names)]
+    return [vars(p)[overload] for p in packets if type(p) is torch._ops.OpOverloadPacket for overload in p._dir]

@@ -17,7 +17,7 @@ def own_release() -> str:
     for folder, children, names in os.walk(_PACKAGE):
         children[:] = sorted(child for child in children if child not in _NO_PART_IN_A_VARIANT)
         for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
-            hasher.update(_read(os.path.join(folder, name)))
+            hasher.update(_read(f"{folder}/{name}"))
     return hasher.hexdigest()
 
 
@@ -51,5 +51,9 @@ def _of_code(path: str) -> str:
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    """With half the system calls of `open`, as a hit reads some eighty files."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)

@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib.machinery
 import logging
+import marshal
 import re
 import types
 import weakref
@@ -34,6 +35,7 @@ _NATIVE_METHODS = (
     types.MemberDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_PLAIN_CONSTANTS = frozenset({str, int, bool, type(None)})
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -54,13 +56,13 @@ _code_digests: dict[int, tuple[Callable[[], object], str]] = {}
 
 
 def _code_digest(code: types.CodeType) -> str:
-    return digest(
-        code.co_code,
-        code.co_exceptiontable,
-        [describe(constant) for constant in code.co_consts],
+    parts = (
+        (code.co_code, code.co_exceptiontable),
+        [constant if type(constant) in _PLAIN_CONSTANTS else [describe(constant)] for constant in code.co_consts],
         (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
         (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags),
     )
+    return xxhash.xxh3_128_hexdigest(marshal.dumps(parts, 2))  # later versions write which objects are shared
 
 
 def describe(value: Any) -> str:

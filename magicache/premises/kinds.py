@@ -11,7 +11,7 @@ import torch
 from magicache.keys import distributed, hidden, machine, sources
 from magicache.keys.behaviour import behaviour, operator_behaviour
 from magicache.keys.names import class_name, home
-from magicache.keys.patches import patches
+from magicache.keys.patches import patches, python_kernels
 from magicache.keys.values import describe, describe_class, digest, outline
 from magicache.premises import members, registries
 from magicache.premises.objects import fingerprint, tensor_traits
@@ -185,6 +185,7 @@ KINDS: dict[str, Kind] = {
     "behaviour": Kind(lambda v, a: f"code #{behaviour(v)}", "code"),
     "operator": Kind(lambda v, a: f"code #{operator_behaviour(a)}", "code"),
     "patches": Kind(lambda v, a: patches(a), "code"),
+    "python kernels": Kind(lambda v, a: python_kernels(a), "code"),
     "machine": Kind(lambda v, a: machine.traits(a), "machine"),
     "storage": Kind(shared_storage, "aliasing"),
     "tensorless": Kind(lambda v, a: not has_tensors(v), "value"),

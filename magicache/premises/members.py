@@ -60,11 +60,9 @@ def protocol(cls: type, _: None) -> dict[str, str]:
 
 
 def attributes(value: Any, names: set[str]) -> list[str]:
-    if isinstance(value, type):
-        return sorted({name for base in value.__mro__ for name in names & vars(base).keys()})
     cls = type(value)
     found = names & vars(value).keys() if cls.__dictoffset__ else set()
-    for space in (vars(base) for base in cls.__mro__ if vars(base).get("__slots__")):
+    for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)) if hasattr(cls, "__slots__") else ():
         slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
         found.update(name for name in slots if hasattr(value, name))
     return sorted(found)
@@ -73,8 +71,7 @@ def attributes(value: Any, names: set[str]) -> list[str]:
 def namespace(value: Any, _: None) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
     owners = [base for base in value.__mro__ if not is_library(home(base))] if isinstance(value, type) else [value]
-    names = (name for owner in owners for name in vars(owner))
-    return attributes(value, {name for name in names if isinstance(name, str) and not name.startswith("__")})
+    return sorted({name for owner in owners for name in vars(owner) if type(name) is str and name[:2] != "__"})
 
 
 def definitions(cls: type, names: set[str]) -> dict[str, str]:

@@ -223,6 +223,7 @@ _SENTENCES: dict[str, Callable[[str, Any, Any, Any], str]] = {
     "context": lambda name, argument, before, now: f"{name.partition('.__closure__')[0]}: {arrow(before, now)}",
     "constant": lambda name, attribute, before, now: f"{_owner(name)}.{attribute}: {arrow(before, now)}",
     "patches": _patches,
+    "python kernels": lambda name, _, before, now: f"the Python kernel of {changed_trait(before, now)} changed",
     "secret": _secret,
     "layout": lambda name, argument, before, now: _layout_change(name, before, now),
     "spec": lambda name, argument, before, now: _layout_change(name.removesuffix("._spec"), before, now),

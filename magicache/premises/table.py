@@ -16,11 +16,7 @@ ROOT = -1
 _MEMOIZED = frozenset({"is", "function", "value"})
 
 
-class Source(NamedTuple):
-    """Where to look: a Python expression in which `{0}` is the value of the parent source."""
-
-    template: str
-    parent: int
+Source = tuple[str, int]  # where to look: a Python expression in which `{0}` is the value of a parent source, and that
 
 
 class Premise(NamedTuple):
@@ -98,17 +94,19 @@ def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str,
     """Fetch each source only after the premises of its parents held, as a getter may be user code."""
     values, sources = result.values, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
+    observers = {name: kind.observe for name, kind in KINDS.items()}
     memo: dict[tuple[int, str], Any] = {}
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
-            for template, parent in sources[len(values) : source + 1]:
+            while len(values) <= source:
+                template, parent = sources[len(values)]
                 values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
             value = values[source]
             if kind in _MEMOIZED:
                 slot = (id(value), kind)
-                now = memo.get(slot) or memo.setdefault(slot, KINDS[kind].observe(value, argument))
+                now = memo.get(slot) or memo.setdefault(slot, observers[kind](value, argument))
             else:
-                now = KINDS[kind].observe(value, shared.get(kind, argument))
+                now = observers[kind](value, shared.get(kind, argument))
         except Exception as error:
             if is_fatal(error) and not isinstance(error, AssertionError):
                 raise

@@ -28,7 +28,8 @@ def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[.
 def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
     match form:
         case DirectGraph(plan, forward, backward):
-            return direct.runtime(plan, _program(forward, cpp, triton), backward and _program(backward, cpp, triton))
+            backward_program = None if backward is None else _program(backward, cpp, triton)
+            return direct.runtime(plan, _program(forward, cpp, triton), backward_program)
         case TorchGraph():
             from magicache.replay import through_torch
 

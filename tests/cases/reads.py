@@ -278,7 +278,7 @@ def hint_of_a_marked_dim_changed(compile):
     return summed(compile, hint_override=4096 * RUN)
 
 
-@case(why="aten.lgamma.default: Python kernel", like_eager=False, new_graph=True)
+@case(why="the Python kernel of aten.lgamma.default", like_eager=False, new_graph=True)
 def python_kernel_for_one_of_torchs_ops_is_edited(compile):
     op, key = torch.ops.aten.lgamma.default, torch.DispatchKey.CompositeImplicitAutograd
     op.py_impl(key)(lambda x: x * (RUN + 1))
@@ -286,6 +286,18 @@ def python_kernel_for_one_of_torchs_ops_is_edited(compile):
         yield compile(lambda x: x.lgamma())(x())
     finally:
         del op.py_kernels[key]
+        op._dispatch_cache.clear()
+
+
+@case(why="the Python kernel of aten.linear.default", like_eager=False, new_graph=True)
+def python_kernel_is_added_for_an_op_that_leaves_no_node(compile):
+    op, key = torch.ops.aten.linear.default, torch.DispatchKey.AutogradCPU
+    if CHANGED:
+        op.py_impl(key)(lambda x, weight, bias: x @ weight)
+    try:
+        yield compile(nn.Linear(4, 4))(x())
+    finally:
+        op.py_kernels.pop(key, None)
         op._dispatch_cache.clear()
 
 
