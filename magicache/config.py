@@ -234,7 +234,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGICACHE_DIR": ("dir", _path),
     "MAGICACHE_MODE": (
         "mode",
-        _one_of("readwrite", "readonly", "refresh", "audit", "off", "eager", rw="readwrite", ro="readonly"),
+        _one_of("readwrite", "readonly", "refresh", "off", "eager", "audit", rw="readwrite", ro="readonly"),
     ),
     "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error")),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),

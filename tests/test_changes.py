@@ -58,6 +58,7 @@ def test_the_environment_is_stored_as_digests_only(aot):
     assert not any("secret" in line for run in aot for line in run["environment_read_while_tracing"]["log"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in names_in("passes") if not name.startswith("whole")])
 def test_a_pass_is_keyed_by_its_code_and_state_and_its_effect_is_stored(passes, name):
     first, changed, back = (run[name] for run in passes)
@@ -67,6 +68,7 @@ def test_a_pass_is_keyed_by_its_code_and_state_and_its_effect_is_stored(passes, 
     assert_hit(back)
 
 
+@pytest.mark.slow
 def test_a_whole_and_a_jit_model_in_one_process_keep_their_own_passes(passes):
     first, jit, back = (run["whole_and_jit_models_keep_their_own_passes"] for run in passes)
     assert_stored(first)

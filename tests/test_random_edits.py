@@ -86,7 +86,8 @@ def scripts(seed):
     return "\n".join(before), "\n".join(after)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_edit_or_patch_is_never_served_stale(project, seed):
     runs = []
     before, after = scripts(seed)

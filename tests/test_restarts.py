@@ -53,6 +53,7 @@ def test_an_edit_that_no_premise_sees_traces_once_and_reuses_the_graph(project):
     assert not project.run("main.py", 9).report["traced"]
 
 
+@pytest.mark.slow
 def test_a_release_with_other_code_trusts_no_earlier_variant(project):
     from tests.support.project import ROOT
 

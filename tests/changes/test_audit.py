@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
 # The script makes a hole in the premises: the check of constants always passes.
 SCRIPT = """
     import os, torch, magicache
