@@ -116,6 +116,8 @@ def _is_pure(callee: Any, function: Any) -> bool:
     module = getattr(function, "__module__", None) or (home(owner) if owner is not None else home(function))
     if is_stdlib(module):
         return is_pure(module)
+    if is_a(callee, variables.LambdaVariable):  # Dynamo's stand-in for a method of an object that has its own premise
+        return True
     is_torch = module.partition(".")[0] == "torch"
     return getattr(function, "__name__", "") in PURE_IN_TORCH if is_torch else True
 
@@ -176,7 +178,8 @@ def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, na
         require_tensor_fact(table, source, name, result)
     elif source is not None and _is_folded(result) and is_a(owner, variables.UserDefinedObjectVariable):
         defining = next((cls for cls in type(owner.value).__mro__ if name in vars(cls)), object)
-        if home(defining) not in ("builtins", "collections"):  # of containers, whose items have sources
+        # A container's items have sources, and an optimizer's state has a premise of its own.
+        if home(defining) not in ("builtins", "collections") and not isinstance(owner.value, torch.optim.Optimizer):
             table.require(source, "value")
 
 

@@ -37,8 +37,12 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
         table.require_variable(name, text)
     for source, (value, variable) in list(reads.values.items()):
         with table.covering(source.name):
-            if guards.is_outside(source) and not guards.is_incidental_key(source):
-                _require_value(table, guards.source(source), value, variable)
+            try:
+                if guards.is_outside(source) and not guards.is_incidental_key(source):
+                    _require_value(table, guards.source(source), value, variable)
+            except AttributeError:  # Dynamo gives its own helpers sources that lead nowhere, as it never follows them
+                if not (callable(value) and is_library(home(value))):
+                    raise
     attributes = reads.attributes + require_calls(table, guards, trace)
     for attribute in attributes:
         with table.covering(f"attribute {attribute.name}"):
@@ -93,6 +97,8 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     if owner.source and not guards.is_outside(owner.source):
         return
     holder, source = real_object(owner, _ABSENT), guards.source(owner.source) if owner.source else None
+    if holder is not _ABSENT and source is not None:
+        holder = table.values[source]  # Dynamo may hold a fake of it
     if result is None:
         _require_presence(table, source, holder, name)
     elif is_a(owner, variables.TensorVariable):
