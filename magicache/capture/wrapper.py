@@ -6,11 +6,14 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from magicache.artifacts import Wrapper
 from magicache.capture import cpp_kernels, triton_kernels
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, home, load_module
 from magicache.keys.values import digest
+from magicache.replay.direct import draw_seeds
 from magicache.replay.pickling import FunctionByValue, operator
 
 _INJECTED = {"extern_kernels"}
@@ -102,17 +105,21 @@ class ParsedWrapper:
 
 
 def _take_primitives(statements: list[ast.stmt]) -> dict[str, Any]:
-    """Replace each of Inductor's own operators that is passed as an argument with the function that implements it.
-
-    A random op that backward recomputes passes the one that draws seeds.
-    """
+    """Replace the operator that draws seeds, which is passed as an argument where backward recomputes a random op."""
     helpers = {}
     for call in (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call) and node.args):
-        if (name := _operator(_dotted(call.args[0]))).startswith("prims.inductor_"):
-            variable = name.replace(".", "_")
-            helpers[variable] = _by_value(operator(name).default.impl_aten, f"torch.ops.{name}")
-            call.args[0] = ast.copy_location(ast.Name(variable, ast.Load()), call.args[0])
+        if _operator(_dotted(call.args[0])) == "prims.inductor_seeds" and _draws_the_same_seeds():
+            helpers["draw_seeds"] = draw_seeds
+            call.args[0] = ast.copy_location(ast.Name("draw_seeds", ast.Load()), call.args[0])
     return helpers
+
+
+def _draws_the_same_seeds() -> bool:
+    drawn = []
+    for draw in (operator("prims.inductor_seeds").default, draw_seeds):
+        with torch.random.fork_rng(devices=[]):
+            drawn.append(torch.cat([draw(2, torch.device("cpu")) for _ in range(2)]))
+    return torch.equal(*drawn)
 
 
 def _is_compiler(module: str) -> bool:

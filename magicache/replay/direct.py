@@ -195,3 +195,9 @@ class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> None:
         raise RuntimeError("torch.compile with aot_autograd does not currently support double backward")
+
+
+def draw_seeds(count: int, device: torch.device) -> torch.Tensor:
+    """What `torch.ops.prims.inductor_seeds` does. Its check of the arguments draws too, which moves the generator."""
+    torch.randint(2**63 - 1, [count], device=device)
+    return torch.randint(2**63 - 1, [count], device=device)
