@@ -1,6 +1,7 @@
 """The changes that docs/limits.md lists as unseen, in its order. Each second run is served the first one's result."""
 
 import functools
+import importlib
 import os
 from pathlib import Path
 from unittest import mock
@@ -59,5 +60,6 @@ def helper_inside_torch_is_edited(compile):
 @case(row="A compiler variable")
 def variable_is_set_after_torch_has_read_it(compile):
     """The second run has it from the start, as the first would have had it without this delay."""
+    importlib.import_module("torch._dynamo")  # which reads the variable
     with mock.patch.dict(os.environ, TORCHDYNAMO_CAPTURE_SCALAR_OUTPUTS="1"):
         return compile(lambda x: x * x.sum().int().item(), extra_key=VERSION)(torch.ones(2))
