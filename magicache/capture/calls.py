@@ -88,7 +88,9 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
             if _is_folded(call.result) or function is inspect.signature:
                 _repeat_on(table, guards, argument, _OF_REAL_OBJECTS[function])
     elif any(function is other for other in _QUESTIONS):
-        _repeat(table, guards, call, function)
+        # `inspect.unwrap` asks for the recursion limit, which Inductor raises. Its result does not depend on that.
+        if not (is_stdlib(call.caller) and is_pure(call.caller)):
+            _repeat(table, guards, call, function)
     elif getattr(function, "__name__", "") in ABOUT_THE_GPU:
         table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
     elif callable(function) and _is_folded(call.result) and not _is_pure(call.callee, function):
@@ -129,7 +131,12 @@ def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: 
         callee = table.locate(function)[0]
     arguments = [guards.literal(argument.as_python_constant()) for argument in call.args]
     arguments += [f"{name}={guards.literal(value.as_python_constant())}" for name, value in call.kwargs.items()]
-    table.require(table.source(f"{{0}}({', '.join(arguments)})", callee), "fact")
+    source = table.source(f"{{0}}({', '.join(arguments)})", callee)
+    then = realized(call.result)
+    if is_a(then, variables.ConstantVariable) and type(then.value) in (bool, int, str):
+        if then.value != table.values[source]:
+            raise Unportable("its result changed while it was compiled")
+    table.require(source, "fact")
 
 
 def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Any, template: str) -> None:

@@ -54,6 +54,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     result: Any  # None if it raised AttributeError
     is_traced: bool  # whether Dynamo traced Python code to answer it
+    caller: str  # the module whose code made the call
 
 
 @dataclass
@@ -136,13 +137,13 @@ def _call_hooks(current: Callable[[], Reads]) -> Iterator[tuple[type, str, objec
     def watched(call: Callable[..., Any]) -> Callable[..., Any]:
         def on_call(callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             reads, args = current(), list(args)
-            inlined = reads.inlined
+            inlined, caller = reads.inlined, tx.f_globals.get("__name__") or ""
             try:
                 result = call(callee, tx, args, kwargs)
             except ObservedAttributeError:
-                reads.calls.append(Call(callee, args, dict(kwargs), None, reads.inlined != inlined))
+                reads.calls.append(Call(callee, args, dict(kwargs), None, reads.inlined != inlined, caller))
                 raise
-            reads.calls.append(Call(callee, args, dict(kwargs), result, reads.inlined != inlined))
+            reads.calls.append(Call(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
             return result
 
         return on_call

@@ -347,6 +347,14 @@ def variable_changes_during_the_compile(compile):
         return while_compiling(compile, lambda: os.environ.update(RACING="3"), lambda: int(os.getenv("RACING")))
 
 
+@case(fallback="its result changed while", like_eager=False)
+def answer_of_a_call_changes_during_the_compile(compile):
+    with contextlib.ExitStack() as stack:
+        stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+        sys.setrecursionlimit(2000)
+        yield while_compiling(compile, lambda: sys.setrecursionlimit(3000), lambda: sys.getrecursionlimit() // 1000)
+
+
 @case(fallback="__code__: it changed while", like_eager=False)
 def code_is_swapped_during_the_compile(compile):
     def gain():

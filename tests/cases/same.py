@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 import pickle
+import sys
 import threading
 
 import torch
@@ -341,6 +343,16 @@ def block_used_32_times(compile):
 def blocks_decorated_one_by_one(compile):
     blocks = [compile(nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())) for _ in range(32)]
     return nn.Sequential(*blocks)(torch.randn(2, 3, requires_grad=True))
+
+
+@case
+def recursion_limit_under_inspect(compile):
+    def step(x):
+        return x * inspect.unwrap(decorated)()
+
+    decorated = functools.wraps(lambda: 2)(lambda: 3)
+    sys.setrecursionlimit(2000 + RUN)  # as Inductor raises it, in the cold process alone
+    return compile(step)(torch.randn(3))
 
 
 # Last, because aot_eager runs a primitive of torch's here that imports Dynamo, though it traces nothing.
