@@ -57,10 +57,12 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tests/torch_compat/private_names.py
 
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
-	$(BIN)/python -m tests.changes.fuzz
+	$(BIN)/python -m tests.capture.fuzz
 
 demo: $(VENV)/.models
 	$(BIN)/python examples/demo.py

@@ -12,7 +12,7 @@ import tempfile
 import time
 
 from magicache.config import Settings
-from magicache.store import Store, digest, eviction
+from magicache.store import Store, blob_id, eviction
 from tests.store.samples import KEY, environment, noise, put, sample
 
 HIT = f"""
@@ -33,7 +33,7 @@ print(imported - began, time.perf_counter() - imported)
 
 # As much text as a real record of a small model has.
 RECORD = {
-    "factors": {f"torch.backends.factor{number}": f"#{digest(b'%d' % number)[:32]}" for number in range(20)},
+    "factors": {f"torch.backends.factor{number}": f"#{blob_id(b'%d' % number)[:32]}" for number in range(20)},
     "details": {
         "places": {f"model.Block{number}.forward": f"model.py:{number}" for number in range(10)},
         "inputs": [{"name": "x", "dtype": "torch.float32", "size": [8, 128], "device": "cpu", "placements": ""}],
@@ -45,7 +45,7 @@ def fill(folder: str, count: int) -> Store:
     store = Store(Settings(dir=folder))
     put(store, contents={str(number): noise(50_000, number) for number in range(20)})
     for number in range(1, count):
-        key = digest(b"%d" % number)[:32]
+        key = blob_id(b"%d" % number)[:32]
         store.local.write(*sample(number, key=key, tag=f"model{number % 50}", **RECORD), sync=False)
     return store
 

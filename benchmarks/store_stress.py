@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from magicache import report
+from magicache import errors
 from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.store import Event, Store, eviction
@@ -32,7 +32,7 @@ def contents(seed: int) -> dict[str, bytes]:
 
 
 def client(settings: Settings, tally: Path) -> None:
-    report.log.setLevel(logging.ERROR)
+    errors.log.setLevel(logging.ERROR)
     store, rng = Store(settings), random.Random()
     with tally.open("ab", buffering=0) as out:  # a byte for each outcome, so that a kill loses none
         while True:

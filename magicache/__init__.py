@@ -1,33 +1,39 @@
 """A compile-artifact cache for PyTorch. Importing it imports no torch."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from magicache.collector import collector_paused
 from magicache.errors import CacheMissError, ConfigError, MagicacheError
 
 if TYPE_CHECKING:
-    from magicache.decorator import compile
-    from magicache.decorator import compile as magi_compile
-    from magicache.installer import install
-    from magicache.report import stats
+    from magicache.api.decorator import compile, magi_compile
+    from magicache.api.installer import install
+    from magicache.store.counters import stats
 
 __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "install", "magi_compile", "stats"]
 
-_HOMES = {
-    "compile": ("decorator", "compile"),
-    "magi_compile": ("decorator", "compile"),
-    "install": ("installer", "install"),
-    "stats": ("report", "stats"),
+_HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
+_HOMES |= {"stats": "store.counters"}
+# A compiled model that the first release pickled names these, in four modules that this one stands in for.
+_HOMES |= {
+    "_blank": "api.decorator",
+    "_unpickled": "api.entries",
+    "CompiledModule": "api.installer",
+    "Options": "config",
 }
+sys.modules.update(
+    {f"magicache.{old}": sys.modules[__name__] for old in ("decorator", "entries", "installer", "options")}
+)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
-    module, attribute = _HOMES[name]
+    from magicache.torch_compat.patches import collector_paused
+
     with collector_paused():
-        globals()[name] = getattr(importlib.import_module(f"magicache.{module}"), attribute)
+        globals()[name] = getattr(importlib.import_module(f"magicache.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -1,4 +1,4 @@
-"""Settings, read from the environment as people type them."""
+"""Settings, read from the environment as people type them, and the options of one `compile` call."""
 
 import os
 import re
@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from magicache.errors import ConfigError
-from magicache.report import log, warn_once
+from magicache.errors import ConfigError, log, warn_once
 
 Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 
 # The oldest and the newest release of torch under which whole frames are stored.
 TESTED_TORCH = ((2, 11), (2, 16))
+STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
@@ -66,6 +66,25 @@ class Settings:
         if settings.remote and settings.mode not in ("off", "eager"):
             _check_remote(settings)
         return settings
+
+
+@dataclass(frozen=True, repr=False)
+class Options:
+    """The keywords of `compile` that matter after decorating."""
+
+    backend: str | Callable[..., Any]
+    mode: str | None
+    options: dict[str, Any]
+    dynamic: bool | None
+    fullgraph: bool
+    dynamic_arg_dims: dict[str, tuple[int, ...]]
+    aot: bool | None
+    extra_key: str
+    tag: str = field(compare=False)  # targets that differ only in name share their compiled code
+
+
+def is_tested(torch_version: str) -> bool:
+    return TESTED_TORCH[0] <= tuple(map(int, re.findall(r"\d+", torch_version)[:2])) <= TESTED_TORCH[1]
 
 
 def variables() -> dict[str, str]:

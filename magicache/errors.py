@@ -1,4 +1,10 @@
-"""Our exceptions, and the rule for which exceptions a cache may never swallow."""
+"""Our exceptions and warnings, and the rule for which exceptions a cache may never swallow."""
+
+import logging
+import sys
+
+log = logging.getLogger("magicache")
+_warned: dict[str, object] = {}
 
 
 class MagicacheError(Exception):
@@ -45,3 +51,24 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(
         words in str(error) for words in ("out of memory", "can't allocate memory", "OutOfMemoryError")
     )
+
+
+def warn_once(message: str, *, topic: str | None = None) -> None:
+    """Log a warning, unless this process has already given it, or another on the same `topic`."""
+    if _warned.setdefault(topic or message, mine := object()) is mine:  # one step, so that no lock is needed
+        log.warning("%s", message)
+
+
+class _Stderr(logging.Handler):
+    """Prints only while the application has no handler of its own, so that no line appears twice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(log.handlers) > 1 or (log.propagate and logging.root.handlers):
+            return
+        try:
+            sys.stderr.write(f"magicache: {record.levelname.lower()}: {record.getMessage()}\n")
+        except Exception:
+            self.handleError(record)
+
+
+log.addHandler(_Stderr())

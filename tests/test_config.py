@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from magicache import report
+from magicache import errors
 from magicache.config import Settings
 from magicache.errors import ConfigError
 
@@ -131,6 +131,6 @@ def test_a_missing_client_names_the_extra(monkeypatch):
     ],
 )
 def test_a_misspelt_name_warns_once(caplog, monkeypatch, name, meant):
-    monkeypatch.setattr(report, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", {})
     assert Settings.from_environment({name: "1"}) == Settings.from_environment({name: "2"})
     assert caplog.messages == [f"{name} is not a setting and has no effect; did you mean {meant}?"]

@@ -1,1 +1,1 @@
-"""A miss: ordinary JIT compilation, observed. Everything here may import Dynamo and Inductor."""
+"""A miss: let torch compile as usual, watch it, and write down the result. May import Dynamo and Inductor."""

@@ -1,5 +1,6 @@
 """The `magicache` command: one module for each verb. Imports no torch."""
 
+import gc
 import importlib
 import io
 import sys
@@ -33,6 +34,7 @@ class _Verbs(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # not every locale can print an arrow
+        gc.set_threshold(100_000)  # reading a large store makes many objects, and no garbage
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

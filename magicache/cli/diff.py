@@ -2,8 +2,9 @@
 
 import click
 
-from magicache.cli import contents, differences, display, selection
-from magicache.premises.wording import with_short_digests
+from magicache.cli import display, selection
+from magicache.explain import contents, differences
+from magicache.explain.spelling import with_short_digests
 from magicache.store.records import Variant
 
 _MOST_LINES = 10
@@ -23,8 +24,8 @@ def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
     a, b = view.one(first).variant, view.one(second).variant
     found = differences.between(view.local, a, b)
     parts = {
-        "factors": ("Key", found.factors),
-        "premises": ("Premises", found.premises),
+        "factors": ("Key", [reason.text for reason in found.factors]),
+        "premises": ("Premises", [reason.text for reason in found.premises]),
         "only_a": ("Only A relies on", found.only_before),
         "only_b": ("Only B relies on", found.only_now),
         "compiled": ("Compiled code", _compiled(view, a, b)),

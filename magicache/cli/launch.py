@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
-from magicache import report
 from magicache.cli import failures
+from magicache.store.counters import increments
 from magicache.store.records import Event
 
 _HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
@@ -31,7 +31,7 @@ class Outcome:
     def counters(self) -> Counter[str]:
         total: Counter[str] = Counter()
         for event in self.events:
-            total.update(report.increments(event))
+            total.update(increments(event))
         return total
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import click
 
-from magicache.cli import contents, display, selection
-from magicache.collector import collector_paused
-from magicache.premises.wording import split_layout
+from magicache.cli import display, selection
+from magicache.explain import contents
+from magicache.explain.spelling import split_layout
 from magicache.store.inventory import Entry, Inventory
 
 
@@ -58,16 +58,15 @@ def ls(
 
     A TAG may be a pattern, such as 'Llama*'.
     """
-    with collector_paused():
-        view = selection.open_view(remote=remote)
-        chosen = selection.narrowed(view.named(names), torch=torch, older_than=older_than)
-        chosen = [entry for entry in chosen if mode in (None, entry.variant.kind)]
-        groups = defaultdict(list)
-        for entry in chosen:
-            if entry.is_frame or not variants:
-                groups[entry.variant.public_id if variants else entry.variant.tag].append(entry)
-        rows = [(_summarize(entries, view.inventory), entries[0]) for entries in groups.values()]
-        rows.sort(key=lambda pair: (_ORDERS[sort](pair[0]), pair[0].tag))
+    view = selection.open_view(remote=remote)
+    chosen = selection.narrowed(view.named(names), torch=torch, older_than=older_than)
+    chosen = [entry for entry in chosen if mode in (None, entry.variant.kind)]
+    groups = defaultdict(list)
+    for entry in chosen:
+        if entry.is_frame or not variants:
+            groups[entry.variant.public_id if variants else entry.variant.tag].append(entry)
+    rows = [(_summarize(entries, view.inventory), entries[0]) for entries in groups.values()]
+    rows.sort(key=lambda pair: (_ORDERS[sort](pair[0]), pair[0].tag))
 
     when = "CREATED" if remote else "LAST USED"
     if as_json:

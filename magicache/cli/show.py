@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from magicache.cli import contents, display, selection
-from magicache.premises import sentences, wording
+from magicache.cli import display, selection
+from magicache.explain import changes, contents, spelling
 from magicache.store.inventory import Entry
+from magicache.store.records import Table
 
 _PATHS = {
     "direct": "directly, with no compiler imported",
@@ -41,7 +42,7 @@ def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
     if premises:
         display.heading(f"Premises ({len(data['premises']):,})")
         for premise in data["premises"]:
-            display.line(wording.with_short_digests(f"{premise['name']}: {premise['value']}"), indent=2, hang=4)
+            display.line(spelling.with_short_digests(f"{premise['name']}: {premise['value']}"), indent=2, hang=4)
     if graph:
         _print_graphs(data["graphs"])
     if not (premises or graph):
@@ -75,11 +76,11 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _premises(table: contents.Premises) -> list[dict[str, str]]:
-    rows = [("state", name, sentences.state_value(name, value)) for name, value in table.state.items()]
+def _premises(table: Table) -> list[dict[str, str]]:
+    rows = [("state", name, changes.state_value(name, value)) for name, value in table.state.items()]
     rows += [(premise[1], *contents.statement(table, premise)) for premise in table.premises]
     rows = [row for row in rows if row[:2] != ("holds", "True")]  # Dynamo's shape guard of a static frame
-    rows += [("same", name, f"the same object as {first}") for name, first in table.aliases()]
+    rows += [("same", name, f"the same object as {first}") for name, first in contents.aliases(table)]
     return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
 
 
@@ -87,7 +88,7 @@ def _print_head(data: dict[str, Any]) -> None:
     display.line(f"{data['id'][:8]}  {data['tag']}  {data['mode']}", bold=True)
     display.fields(
         [
-            ("frame", wording.short_name(data["frame"])),
+            ("frame", spelling.short_name(data["frame"])),
             ("compiled", f"{display.age(data['created'])}, in {display.duration(data['compile_seconds'])}"),
             ("because", data["reason"]),
             ("JIT because", data["fallback"]),
@@ -111,7 +112,7 @@ def _print_parts(data: dict[str, Any]) -> None:
         display.fields((placements, display.some(names, _NAMES_SHOWN)) for placements, names in groups.items())
     if data["sources"]:
         display.heading("Sources")
-        display.fields((place, wording.short_name(function)) for function, place in data["sources"].items())
+        display.fields((place, spelling.short_name(function)) for function, place in data["sources"].items())
     if data["kernels"]:
         display.heading(f"Kernels ({len(data['kernels'])})")
         sizes = ((kernel["sha256"][:12], kernel["size"]) for kernel in data["kernels"])
@@ -120,7 +121,7 @@ def _print_parts(data: dict[str, Any]) -> None:
     for heading, factors in (("Host", data["host"]), (f"Key {data['key'][:8]}", of_key)):
         if factors:
             display.heading(heading)
-            display.fields((name, wording.with_short_digests(text)) for name, text in factors.items())
+            display.fields((name, spelling.with_short_digests(text)) for name, text in factors.items())
 
 
 def _print_graphs(graphs: dict[str, Any]) -> None:

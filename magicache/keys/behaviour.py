@@ -23,10 +23,11 @@ from typing import Any
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import operators, pass_state
+from magicache.keys import pass_state
 from magicache.keys.names import cell_values, class_name, codes_in, home, is_library, is_stdlib, load_module
-from magicache.keys.purity import IMPURE_BUILTINS, answer_of, is_pure
 from magicache.keys.values import describe, describe_class, describe_function, digest, outline
+from magicache.torch_compat import operators
+from magicache.torch_compat.purity import IMPURE_BUILTINS, NOT_FOLLOWED, answer_of, is_pure
 
 _MOST_OBJECTS = 50_000
 _BOOKKEEPING = frozenset(
@@ -36,7 +37,6 @@ _BOOKKEEPING = frozenset(
 )
 _OF_A_MODULES_FILE = ("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__")
 _BY_NAME = frozenset({"getattr", "hasattr", "vars", "dir"})  # given a module, they can reach all that is in it
-_NOT_FOLLOWED = frozenset({"_dynamo", "_inductor", "ops"})  # asking would import the first two; ops have their own
 _INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -229,7 +229,7 @@ class _Walk:
             if not path and not _BY_NAME.isdisjoint(code.co_names):
                 self.visit_all(item for item in vars(value).items() if not item[0].startswith("__"))
         elif (is_module or inspect.isroutine(value)) and is_library(home(value)) and is_library(module):
-            if is_stdlib(module) or not _NOT_FOLLOWED.isdisjoint(path):
+            if is_stdlib(module) or not NOT_FOLLOWED.isdisjoint(path):
                 return
             name = ".".join([module, *path] if is_module else [module, value.__name__])
             for attribute in path if is_module else ():
@@ -237,7 +237,7 @@ class _Walk:
             if not is_library(home(value)):  # patched into the library
                 self.visit(value)
             elif not isinstance(value, types.ModuleType):
-                self.parts += [outline(value), answer_of(value, name) if callable(value) else ""]
+                self.parts += [outline(value), outline(answer_of(value, name)) if callable(value) else ""]
 
     def visit_import(self, name: str, level: int, scope: dict[str, Any]) -> None:
         if level:

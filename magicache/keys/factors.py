@@ -5,17 +5,17 @@ inputs; the model's tag; whether AOT is on, as both modes share the store; and t
 is a premise of only those graphs that compute on it.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from magicache import trampoline
-from magicache.keys import compiler_config, distributed, machine, operators, sources
+from magicache.config import Options
+from magicache.errors import Unportable
+from magicache.keys import compiler_config, machine, sources
 from magicache.keys.names import class_name
 from magicache.keys.values import code_digest, describe, digest
-from magicache.options import Options
+from magicache.torch_compat import distributed, operators, private, settings, trampoline
 
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
@@ -35,15 +35,17 @@ class Key(NamedTuple):
 
 
 def frame_key(frame: Any, options: Options) -> Key:
+    """Raises Unportable for a frame that must not use the store."""
     factors: Factors = {}
     for part in _PARTS:
         factors |= part(frame, options)
+    if factors["rank"] and (name := compiler_config.collective_switch(factors)):
+        raise Unportable(f"{name} makes the ranks compile together, so a hit or a lock on one would strand the others")
     return Key({name: text for name, text in factors.items() if text})
 
 
 def frame_name(frame: Any) -> str:
-    # Dynamo names the rest of a function, after a graph break, for the line it starts at.
-    name = re.sub(r"torch_dynamo_resume_in_(.+?)_at_\d+", r"\1 after a graph break", frame.f_code.co_qualname)
+    name = private.name_of_code(frame.f_code)
     return name if frame.f_globals is vars(trampoline) else f"{frame.f_globals.get('__name__')}.{name}"
 
 
@@ -60,7 +62,7 @@ def _model(frame: Any, options: Options) -> Factors:
 
 
 def _software(frame: Any, options: Options) -> Factors:
-    return {"python": machine.python_build(), "torch": machine.torch_build(), **machine.backend_flags()}
+    return {"python": machine.python_build(), "torch": machine.torch_build(), **settings.backend_flags()}
 
 
 def _arguments(frame: Any, options: Options) -> Factors:
@@ -81,8 +83,7 @@ def _compiler(frame: Any, options: Options) -> Factors:
 
 
 def _ranks(frame: Any, options: Options) -> Factors:
-    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    buckets = "" if wrapper is None else str(wrapper.bucket_bytes_cap)  # Dynamo splits graphs by it
+    buckets = str(distributed.ddp_bucket_bytes() or "")  # Dynamo splits graphs by it
     return {"rank": distributed.rank(), "process groups": distributed.groups(), "DDP bucket size": buckets}
 
 

@@ -10,6 +10,7 @@ import sys
 import torch
 
 from magicache.keys.values import digest
+from magicache.torch_compat import settings
 
 
 def python_build() -> str:
@@ -56,55 +57,14 @@ def traits(device: str) -> dict[str, str]:
     name, major, minor, architecture, processors = (getattr(properties, trait, "") for trait in named)
     model = f"{name} ({architecture if torch.version.hip else f'sm_{major}{minor}'}, {processors} processors)"
     if place.type == "cuda":
-        _settle_attention_order()
+        settings.settle_attention_order()
     return {
         f"device {place}": model,
         "current device": str(runtime.current_device() if hasattr(runtime, "current_device") else 0),
         "GPU toolkit": str(torch.version.cuda or torch.version.hip),
         "Triton": _triton_release(),
-        "order of attention backends": str([int(backend) for backend in torch._C._get_sdp_priority_order()]),
+        "order of attention backends": str(settings.attention_order()),
     }
-
-
-@functools.cache
-def _settle_attention_order() -> None:
-    """Have torch choose an attention backend once. On some GPUs its first choice reorders them for good.
-
-    A cold process would do that while it traces, and a warm one never, so their keys would part from there on.
-    """
-    had_math = torch.backends.cuda.math_sdp_enabled()
-    torch.backends.cuda.enable_math_sdp(True)  # so that there is something to choose
-    try:
-        with torch.utils._python_dispatch._disable_current_modes():
-            query = torch.empty(0, 1, 1, 8, device="cuda")
-            torch._fused_sdp_choice(query, query, query)
-    finally:
-        torch.backends.cuda.enable_math_sdp(had_math)
-
-
-def backend_flags() -> dict[str, str]:
-    """Switches that decompositions and lowerings read, and that Dynamo does not guard."""
-    backends = torch.backends
-    flags = {
-        "mkldnn": (backends.mkldnn.enabled, backends.mkldnn.deterministic),
-        "cudnn": (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic),
-        "attention": (
-            backends.cuda.flash_sdp_enabled(),
-            backends.cuda.mem_efficient_sdp_enabled(),
-            backends.cuda.math_sdp_enabled(),
-            backends.cuda.cudnn_sdp_enabled(),
-            backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        ),
-        "fp32_precision": [
-            torch._C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
-            for backend in ("cuda", "mkldnn")
-            for op in ("matmul", "conv", "rnn")
-        ],
-        "mha": backends.mha.get_fastpath_enabled(),
-        "opt_einsum": (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
-        "fill_uninitialized_memory": torch._C._get_deterministic_fill_uninitialized_memory(),
-    }
-    return {f"torch.backends.{name}": str(value) for name, value in flags.items()}
 
 
 @functools.cache

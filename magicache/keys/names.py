@@ -8,12 +8,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from magicache.torch_compat.private import TORCH_FOLDER, is_dynamo
 
 # The key holds torch's build, and the others do not take part in what a graph computes.
 _LIBRARIES = frozenset({"torch", "functorch", "torchgen", "numpy", "sympy", "triton", "optree", "typing_extensions"})
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 def is_stdlib_file(path: str) -> bool:
@@ -22,12 +21,8 @@ def is_stdlib_file(path: str) -> bool:
     return path.startswith("<frozen ")
 
 
-def is_dynamo_file(path: str) -> bool:
-    return path.startswith(f"{_TORCH_FOLDER}_dynamo{os.sep}")
-
-
 def is_library_file(path: str) -> bool:
-    return path.startswith(_TORCH_FOLDER) or is_stdlib_file(path)
+    return path.startswith(TORCH_FOLDER) or is_stdlib_file(path)
 
 
 @functools.cache
@@ -101,7 +96,7 @@ def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
     inner: list[Any] = []
     if isinstance(value, types.FunctionType):
         # Dynamo wraps some of torch's methods at its first compile, which a hit never sees.
-        if not home(value).startswith("torch._dynamo."):
+        if not is_dynamo(home(value)):
             yield value
         inner = list(cell_values(value))
     elif isinstance(value, staticmethod | classmethod | types.MethodType):
@@ -123,3 +118,7 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from codes_in(constant)
+
+
+def place_of(code: types.CodeType) -> str:
+    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"

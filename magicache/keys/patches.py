@@ -1,17 +1,17 @@
 """Code that a program has patched into torch's namespaces and operators, where Dynamo does not look."""
 
 import types
-from typing import Any
 
 import torch
 
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import home, is_library
+from magicache.torch_compat import operators, purity
 
 NAMESPACES = {
     "torch": torch,
     "torch.nn.functional": torch.nn.functional,
-    "torch._C._nn": torch._C._nn,
+    **purity.NATIVE_NAMESPACES,
     "torch.fft": torch.fft,
     "torch.linalg": torch.linalg,
     "torch.special": torch.special,
@@ -41,23 +41,11 @@ def patches(names: list[str]) -> dict[str, str]:
 def python_kernels(names: list[str] | None = None) -> dict[str, str]:
     """Fingerprint what the program registered with `py_impl` for these ops of aten, or for any. Tracing runs that.
 
-    Looking at all of them would take a tenth of a hit's time, so a premise names those of `dispatched_operators`.
+    Looking at all of them would take a tenth of a hit's time, so a premise names only the ops that were traced.
     """
     return {
         f"{op} for {getattr(key, '__name__', key)}": f"#{behaviour(kernel, pure=False)}"
-        for op in _overloads(names)
+        for op in operators.aten_overloads(names)
         for key, kernel in (op.py_kernels | op.python_key_table).items()
         if not is_library(home(getattr(kernel, "func", kernel)))
     }
-
-
-def dispatched_operators() -> list[str]:
-    """The ops of aten for which any trace of this process has looked for a Python kernel."""
-    return sorted({op.overloadpacket.__name__ for op in _overloads(None) if op._dispatch_cache})
-
-
-def _overloads(names: list[str] | None) -> list[Any]:
-    """torch makes an op's object when it is first named, so one that is not there yet has no such kernel."""
-    made = vars(torch.ops.aten)
-    packets = [made.get(name) for name in (made if names is None else names)]
-    return [vars(p)[overload] for p in packets if type(p) is torch._ops.OpOverloadPacket for overload in p._dir]

@@ -7,7 +7,7 @@ import sys
 import xxhash
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_NO_PART_IN_A_VARIANT = ("cli", "store", "__pycache__")
+_NO_PART_IN_A_VARIANT = ("cli", "explain", "store", "__pycache__")
 
 
 @functools.cache

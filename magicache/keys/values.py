@@ -16,8 +16,8 @@ import torch
 import xxhash
 
 from magicache.errors import Unportable
-from magicache.keys import distributed
 from magicache.keys.names import class_name, home, is_library
+from magicache.torch_compat import distributed, private
 
 LONGEST_TEXT = 24  # longer strings may be secrets
 _LONGEST_LISTING = 160
@@ -36,7 +36,7 @@ _NATIVE_METHODS = (
     types.ClassMethodDescriptorType,
 )
 _PLAIN_CONSTANTS = frozenset({str, int, bool, type(None)})
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_OPERATORS = (private.OpOverload, private.OpOverloadPacket)
 
 
 def digest(*parts: object) -> str:
@@ -86,7 +86,7 @@ def describe(value: Any) -> str:
         return f"method {value.__qualname__}"
     if isinstance(value, _OPERATORS):
         return f"operator {value}"
-    if isinstance(value, torch._ops.HigherOrderOperator):
+    if isinstance(value, private.HigherOrderOperator):
         return f"operator {class_name(cls)} {value.name()}"
     if isinstance(value, importlib.machinery.ModuleSpec):
         return f"the spec of module {value.name}"
@@ -126,8 +126,8 @@ def describe_class(cls: type) -> str:
 
 def describe_function(function: types.FunctionType) -> str:
     module, code = home(function), function.__code__
-    original = getattr(function, "_torchdynamo_orig_callable", None)
-    if module.startswith("torch._dynamo.") and original is not None and is_library(home(original)):
+    original = private.wrapped_by_dynamo(function)
+    if private.is_dynamo(module) and original is not None and is_library(home(original)):
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]

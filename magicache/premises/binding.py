@@ -5,18 +5,16 @@ straight-line code that is generated when the variant is stored.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-import torch
-
 from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
-from magicache.premises.state import BoundState
-from magicache.premises.table import ROOT, Table
+from magicache.store.records import ROOT, Table
+from magicache.torch_compat.frame_hook import Recheck
+from magicache.torch_compat.private import TensorGuards
+from magicache.torch_compat.thread_state import BoundState
 
-Recheck = Callable[[dict[str, Any]], bool]
 _SINGLETONS = ("None", "True", "False")
 
 
@@ -69,13 +67,8 @@ def bind(table: Table, code: CodeType, values: list[Any], frame: Any) -> Recheck
             sizes.append(argument[0])
             strides.append(argument[1])
     if tensors:
-        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         scope["tensors"] = guards.check  # it also requires that no two of them are one tensor
     scope["state"] = BoundState().holds
     exec(code, scope)
     return scope["recheck"]
-
-
-def unbind(recheck: Recheck) -> None:
-    """Make a bound check fail from now on."""
-    recheck.__globals__["state"] = lambda: False

@@ -10,15 +10,16 @@ from typing import Any
 from magicache.keys.names import captured, class_name, functions_in, home, is_library
 from magicache.keys.values import describe_function, digest, outline
 from magicache.premises.objects import fingerprint
+from magicache.torch_compat import private
 
 # Dynamo acts on these without tracing or guarding the class's definition of them.
 _PROTOCOL = frozenset(
-    """__call__ _call_impl _wrapped_call_impl __getattr__ __getattribute__ __setattr__ __delattr__ __getitem__
+    """__call__ __getattr__ __getattribute__ __setattr__ __delattr__ __getitem__
     __setitem__ __missing__ __iter__ __next__ __len__ __bool__ __contains__ __eq__ __ne__ __hash__ __new__ __get__
     __set__ __enter__ __exit__ __lt__ __gt__ __slots__ __class_getitem__ __instancecheck__ __subclasscheck__
     __subclasshook__ __torch_function__ __torch_dispatch__ _missing_ apply setup_context vmap
     jvp""".split()  # noqa: SIM905
-)
+) | {private.MODULE_CALL, private.WRAPPED_MODULE_CALL}
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _OF_ANY_CLASS = ("__name__", "__qualname__")
 _NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subclass__"}

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import distributed
 from magicache.keys.behaviour import behaviour
-from magicache.keys.names import class_name
+from magicache.keys.names import class_name, functions_in, home
 from magicache.keys.values import describe, describe_class
+from magicache.torch_compat import distributed, tensors
 
 
 def fingerprint(value: Any) -> str:
@@ -35,12 +35,24 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
         "placements": distributed.layout(tensor),
         "size": sizes,
         "stride": strides,
-        "dispatch keys": torch._C._dispatch_keys(tensor).raw_repr(),
+        "dispatch keys": tensors.dispatch_keys(tensor),
     }
 
 
 def _tensor_type(tensor: torch.Tensor) -> str:
     cls = type(tensor)
     name = cls.__name__ if cls in (torch.Tensor, torch.nn.Parameter) else describe_class(cls)
-    hiding = [own for own in vars(tensor) if own == "_is_param" or hasattr(torch.Tensor, own)]
+    hiding = tensors.hiding_attributes(tensor)
     return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name
+
+
+def prepare_state(optimizer: Any, _: None) -> bool:
+    """Make an optimizer's missing state. Dynamo does so while it traces `step`, and the compiled code expects it."""
+    initialize = next(functions_in(tensors.state_initializer(optimizer)))
+    if not isinstance(optimizer, torch.optim.Optimizer) or not home(initialize).startswith("torch.optim."):
+        raise Unportable("its state is made by code that is not torch's")
+    if not all(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
+        raise Unportable("Dynamo changes the settings of an optimizer on an accelerator while it traces")
+    for group in optimizer.param_groups:
+        initialize(optimizer, group, *([] for _ in range(initialize.__code__.co_argcount - 2)))
+    return True

@@ -8,8 +8,9 @@ import sys
 from typing import Any
 
 from magicache.keys.behaviour import behaviour
+from magicache.torch_compat.private import PYTREE_NODES
 
-_BY_CLASS = ("copyreg.dispatch_table", "torch.utils._pytree.SUPPORTED_NODES")
+_BY_CLASS = ("copyreg.dispatch_table", PYTREE_NODES)
 _BY_CLASS_NAME = ("transformers.utils.output_capturing._CAN_RECORD_REGISTRY",)
 
 

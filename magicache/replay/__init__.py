@@ -1,1 +1,1 @@
-"""A hit: stored bytecode, graph loaders and kernels. A graph that loads directly imports no compiler."""
+"""A hit: load a stored frame and its graph. Only `graph/through_torch.py` imports the compiler."""

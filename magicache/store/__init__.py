@@ -1,7 +1,7 @@
 """Records and blobs, on disk and in a remote. Imports no torch."""
 
 from magicache.store.core import Store, open_store
-from magicache.store.format import digest
+from magicache.store.format import blob_id, by_id
 from magicache.store.records import Event, Variant
 
-__all__ = ["Event", "Store", "Variant", "digest", "open_store"]
+__all__ = ["Event", "Store", "Variant", "blob_id", "by_id", "open_store"]

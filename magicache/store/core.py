@@ -81,7 +81,7 @@ class Store:
         return remote.blob(variant, variant.blobs[role], is_local=self.local.has_blob)
 
     def publish(self, variant: Variant, blobs: Mapping[str, bytes]) -> bool:
-        """Store the variant, and start its upload. `blobs`, by digest, may leave out what is stored already."""
+        """Store the variant, and start its upload. `blobs`, by id, may leave out what is stored already."""
         journal = self._enter()
         if not self._writable:
             return False
@@ -102,10 +102,10 @@ class Store:
         for role, sha256 in variant.blobs.items():
             if sha256 not in given:
                 contents[sha256] = self.read(variant, role)
-            elif format.digest(given[sha256]) == sha256:
+            elif format.blob_id(given[sha256]) == sha256:
                 contents[sha256] = given[sha256]
             else:
-                raise ValueError(f"the blob for {role!r} does not have the digest that names it")
+                raise ValueError(f"the blob for {role!r} does not have the id that names it")
         return contents
 
     def discard(self, variant: Variant) -> None:

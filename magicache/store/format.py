@@ -13,7 +13,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import xxhash
@@ -43,9 +43,15 @@ class Untrusted(Damaged):
     """Intact bytes that none of our keys signed. They may serve someone else, so they are left in place."""
 
 
-def digest(data: bytes) -> str:
-    """The name of a blob with this content."""
+def blob_id(data: bytes) -> str:
+    """What a blob with this content is known by: its SHA-256."""
     return hashlib.sha256(data).hexdigest()
+
+
+def by_id(contents: Mapping[str, bytes]) -> tuple[dict[str, str], dict[str, bytes]]:
+    """From contents by role, make a variant's `blobs` and the contents by id, as `Store.publish` takes them."""
+    ids = {role: blob_id(content) for role, content in contents.items()}
+    return ids, {ids[role]: content for role, content in contents.items()}
 
 
 def is_hex(text: object, digits: int) -> bool:
@@ -66,7 +72,7 @@ def record_name(key: str, variant_id: str) -> str:
 
 def blob_name(sha256: str) -> str:
     if not is_hex(sha256, 64):
-        raise ValueError(f"a blob's digest is 64 hex digits, not {sha256!r}")
+        raise ValueError(f"a blob's id is 64 hex digits, not {sha256!r}")
     return f"blobs/{sha256[:2]}/{sha256}"
 
 
@@ -135,7 +141,7 @@ def encode_blob(sha256: str, data: bytes, keys: Keys, *, compress_from: int) -> 
 def decode_blob(sha256: str, stored: bytes, keys: Keys) -> bytes:
     name = blob_name(sha256)
     data = stored[len(_RAW) :] if stored.startswith(_RAW) else _decompress(name, _unseal("zstd", name, stored, keys))
-    if digest(data) != sha256:
+    if blob_id(data) != sha256:
         raise Damaged(f"{name} fails its checksum")
     return data
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import diskcache
 
-from magicache import report
-from magicache.errors import Damaged
+from magicache.errors import Damaged, log
 from magicache.store import format, mounts
+from magicache.store.counters import increments
 from magicache.store.folder import Folder
 from magicache.store.records import Event
 
@@ -53,7 +53,7 @@ class Index:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         if mounts.is_network(folder.root):  # SQLite's write-ahead log needs memory shared by all its users
-            name = f"magicache-{os.geteuid()}-{format.digest(os.fsencode(folder.root))[:16]}"
+            name = f"magicache-{os.geteuid()}-{format.blob_id(os.fsencode(folder.root))[:16]}"
             self._folder = Folder(os.path.join(tempfile.gettempdir(), name), shared=False)
         self._on_node = self._folder is not folder
         self.path = self._folder.path("index")
@@ -67,7 +67,7 @@ class Index:
         except _CORRUPT as error:
             if getattr(error, "sqlite_errorname", "").startswith(_NOT_CORRUPT):
                 raise
-            report.log.info("the index in %s is corrupt (%s); starting it anew", self.path, error)
+            log.info("the index in %s is corrupt (%s); starting it anew", self.path, error)
             self.clear()
             self._add(events)
 
@@ -76,7 +76,7 @@ class Index:
             counters = Counter(cache.get("counters", {}))
             positions = Counter(cache.get("positions", {}))
             for when, event in events:
-                counters.update(report.increments(event))
+                counters.update(increments(event))
                 if event.kind in ("miss", "fallback") and event.cause:
                     counters[f"{event.kind}:{event.cause}"] += 1
                 ring = "hit" if event.kind in ("hit", "graph_hit") else "other"
@@ -87,7 +87,7 @@ class Index:
             cache.set("positions", positions)
 
     def counters(self) -> dict[str, int | float]:
-        """The sums of `report.increments`, and misses and fallbacks by cause, as in `miss:shape`."""
+        """The sums of `increments`, and misses and fallbacks by cause, as in `miss:shape`."""
         if not self._exists():
             return {}
         with self._reading() as cache:

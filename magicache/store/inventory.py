@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from magicache.collector import collector_paused
 from magicache.errors import Damaged
 from magicache.store.local import Local
 from magicache.store.records import Variant
@@ -67,13 +66,12 @@ def _graph_in(entry: Entry, graphs: set[str]) -> bool:
 def take_inventory(local: Local, watch: Watch = unwatched) -> Inventory:
     local.check_trust()
     entries, unreadable = [], []
-    with collector_paused():
-        for name, status in watch(list(local.folder.records()), "Reading"):
-            _, key, variant_id = name.split("/")
-            try:
-                if variant := local.record(key, variant_id):
-                    entries.append(Entry(variant, status.st_size, status.st_mtime))
-            except (Damaged, OSError) as error:
-                unreadable.append(str(error))
-        blob_bytes = {name.rpartition("/")[2]: status.st_size for name, status in local.folder.blobs()}
+    for name, status in watch(list(local.folder.records()), "Reading"):
+        _, key, variant_id = name.split("/")
+        try:
+            if variant := local.record(key, variant_id):
+                entries.append(Entry(variant, status.st_size, status.st_mtime))
+        except (Damaged, OSError) as error:
+            unreadable.append(str(error))
+    blob_bytes = {name.rpartition("/")[2]: status.st_size for name, status in local.folder.blobs()}
     return Inventory(entries, blob_bytes, unreadable)

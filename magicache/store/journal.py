@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from magicache import report
-from magicache.errors import is_fatal
+from magicache.errors import is_fatal, log, warn_once
+from magicache.store.counters import count
 from magicache.store.local import Local
 from magicache.store.records import Event
 
@@ -24,7 +24,7 @@ class Journal:
         self._process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
-        report.count(event)
+        count(event)
         if not self._writable:
             return
         with self._lock:
@@ -47,13 +47,13 @@ class Journal:
             if is_fatal(error):
                 raise
             # No warning: a read-only store works as it should, and other faults show where they cost a hit.
-            report.log.debug("could not record events in the index: %r", error)
+            log.debug("could not record events in the index: %r", error)
 
     def trouble(self, event: Event, *, topic: str) -> None:
         """Count an error or a timeout, and warn if it is this store's first on `topic`."""
         message = f"{event.tag}: {event.message}" if event.tag else event.message
-        report.log.debug("%s", message)
-        report.warn_once(message, topic=f"{self._local.folder.root}: {topic}")
+        log.debug("%s", message)
+        warn_once(message, topic=f"{self._local.folder.root}: {topic}")
         self.note(event)
 
     @contextmanager

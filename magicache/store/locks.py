@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import filelock
 
-from magicache.report import log
+from magicache.errors import log
 from magicache.store import format, mounts
 from magicache.store.folder import Folder
 

@@ -1,7 +1,8 @@
 """What the store keeps, as plain data."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
@@ -49,3 +50,44 @@ class Event:
     tier: str = ""  # of a hit: `local` or `remote`
     seconds: float = 0.0  # compile time spent, or saved by a hit
     process: str = field(default="", compare=False)  # set by the journal: the same for all events of one process
+    code: str = ""  # with `cause` and `fields`, the reason that `message` puts into words
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+ROOT = -1  # the parent of a source that has none
+Source = tuple[str, int]  # where to look: a Python expression in which `{0}` is the value of a parent source, and that
+
+
+class Premise(NamedTuple):
+    source: int
+    kind: str
+    argument: Any
+    observed: Any
+
+
+class Table(NamedTuple):
+    """The blob `premises`: all that must hold for a variant to be loaded."""
+
+    state: dict[str, Any]  # empty where the state does not matter
+    sources: list[Source]  # parents first
+    premises: list[Premise]  # in the order of their sources
+    objects: list[int]  # sources of which it matters which are one object,
+    firsts: list[int]  # and for each, the first of them that was the same object
+    names: dict[str, list[str]]  # by kind, the argument that all its premises have, which is too long to repeat
+
+    def to_json(self) -> bytes:
+        return json.dumps(self._asdict(), separators=(",", ":")).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Table":
+        return cls(**json.loads(data))  # rows stay lists: making tuples of them would cost a millisecond
+
+    def expression(self, index: int) -> str:
+        template, parent = self.sources[index]
+        return template.format("" if parent == ROOT else self.expression(parent))
+
+
+class Missing(NamedTuple):
+    """Stands for the observation of something that could not be reached."""
+
+    error: Exception

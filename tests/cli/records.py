@@ -4,7 +4,7 @@ import json
 import os
 import time
 
-from magicache.store import Event, digest
+from magicache.store import blob_id
 from tests.store.samples import put, record_path
 
 MESH = "cpu mesh [0, 1] ('data',) at [0], groups ['0']"
@@ -39,9 +39,9 @@ def frame(store, number=1, *, factors=None, values=None, x=None, graph=None, day
     contents = of_graph | {"premises": json.dumps(table).encode(), "checks": b"not marshal", "frame": b"not code"}
     details = {"places": {"model.Net.forward": "model.py:12"}, "inputs": [{"name": "x", **x}], "paths": ["direct"]}
     fields = {"tag": "Net", "frame": factors["frame"], "details": details, "compile_seconds": 2.0} | fields
-    key = digest(repr(factors).encode())[:32]
+    key = blob_id(repr(factors).encode())[:32]
     stored = [
-        put(store, 0, key=digest(of_graph["graph"])[:32], kind="graph", contents=of_graph, tag=fields["tag"]),
+        put(store, 0, key=blob_id(of_graph["graph"])[:32], kind="graph", contents=of_graph, tag=fields["tag"]),
         put(store, number, key=key, factors=factors, contents=contents, **fields),
     ]
     for variant in stored:
@@ -49,9 +49,9 @@ def frame(store, number=1, *, factors=None, values=None, x=None, graph=None, day
     return stored[1]
 
 
-def missed(store, number, reason, cause, **fields):
-    variant = frame(store, number, reason=reason, **fields)
-    store.note(Event("miss", variant.tag, reason, cause, variant.key, variant.id, seconds=2.0))
+def missed(store, number, reason, **fields):
+    variant = frame(store, number, reason=reason.text, **fields)
+    store.note(reason.event("miss", variant.tag, variant.key, variant.id, seconds=2.0))
     return variant
 
 

@@ -3,16 +3,21 @@ from pathlib import Path
 
 import pytest
 
+from magicache.explain.reasons import Code
 from magicache.store import Event, Store
 from tests.cli.records import MESH, data, frame, missed, tensor
 
-NEW = "nothing is stored for it yet"
+NEW = Code.NEW("new")
+
+
+def gain(before, now):
+    return Code.VALUE("value", name="global GAIN", before=before, now=now)
 
 
 def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
-    meant = missed(store, 1, NEW, "new")
-    missed(store, 2, "global GAIN: 2 → 5", "value", values={"GAIN": "5"})
-    latest = missed(store, 3, "global GAIN: 2 → 3", "value", values={"GAIN": "3"}, x=tensor(dtype="torch.half"))
+    meant = missed(store, 1, NEW)
+    missed(store, 2, gain("2", "5"), values={"GAIN": "5"})
+    latest = missed(store, 3, gain("2", "3"), values={"GAIN": "3"}, x=tensor(dtype="torch.half"))
     store.note(Event("hit", "Net", key=latest.key, variant=latest.id, tier="local"))
     store.flush()
     told = data(cli("explain", "--json"))
@@ -22,19 +27,20 @@ def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
 
 
 def test_a_tag_or_an_id_picks_its_own_miss(store, cli):
-    first = missed(store, 1, NEW, "new")
-    missed(store, 2, "x: size[0] 2 → 3; declare it in dynamic_arg_dims", "shape", x=tensor((None, 4)))
-    missed(store, 3, NEW, "new", tag="Other")
+    first = missed(store, 1, NEW)
+    size = Code.ARGUMENT_SIZE("shape", name="x", trait="size[0]", dim=0, before="2", now="3")
+    missed(store, 2, size, x=tensor((None, 4)))
+    missed(store, 3, NEW, tag="Other")
     of_tag = data(cli("explain", "Net", "--json"))
     assert "dynamic_arg_dims={'x': 0}" in of_tag["advice"]
     assert of_tag["also_changed"] == []
-    assert data(cli("explain", first.public_id[:8], "--json"))["reason"] == NEW
+    assert data(cli("explain", first.public_id[:8], "--json"))["code"] == "new"
 
 
 def test_the_other_misses_of_that_process_are_listed_and_no_others(store, cli):
-    missed(Store(store.settings), 1, NEW, "new", tag="Earlier")
-    missed(store, 2, "helper.scale (helper.py:12): code changed", "code")
-    missed(store, 3, NEW, "new", factors={"frame": "model.Net.forward after a graph break"})
+    missed(Store(store.settings), 1, NEW, tag="Earlier")
+    missed(store, 2, Code.CODE("code", name="helper.scale", place="helper.py:12"))
+    missed(store, 3, NEW, factors={"frame": "model.Net.forward after a graph break"})
     assert data(cli("explain", "--json"))["same_process"] == [
         {"tag": "Net", "reason": "helper.scale (helper.py:12): code changed"}
     ]
@@ -42,16 +48,16 @@ def test_the_other_misses_of_that_process_are_listed_and_no_others(store, cli):
 
 def test_a_fallback_is_explained_at_every_start(store, cli):
     why = "its bytecode: it calls Python's random module"
-    variant = missed(store, 1, NEW, "new", kind="jit", fallback=why)
+    variant = missed(store, 1, NEW, kind="jit", fallback=why)
     assert why in cli("explain").stdout
-    Store(store.settings).note(Event("fallback", "Net", f"forward is traced at each start (JIT): {why}", "unstorable"))
+    Store(store.settings).note(Code.TRACED_EACH_START("unstorable", frame="forward", why=why).event("fallback", "Net"))
     shown = cli("explain").stdout
     assert "Net fell back to JIT" in shown and variant.public_id[:8] in shown
     assert shown.count(why) == 1
 
 
 def test_aot_that_was_off_is_pointed_out(store, cli):
-    missed(store, 1, NEW, "new", kind="jit")
+    missed(store, 1, NEW, kind="jit")
     assert "MAGI_COMPILE_AOT=1" in cli("explain").stdout
 
 
@@ -61,7 +67,7 @@ def test_a_tag_that_stored_nothing_is_explained_from_its_events(store, cli):
 
 
 def test_a_variant_keeps_its_reason_when_the_index_is_corrupt_or_gone(store, cli):
-    missed(store, 1, NEW, "new")
+    missed(store, 1, NEW)
     frame(store, 2, reason="global GAIN: 2 → 3", values={"GAIN": "3"})
     index = Path(store.settings.dir, "v1/index")
     (index / "cache.db").write_bytes(b"no database" * 100)
@@ -71,7 +77,7 @@ def test_a_variant_keeps_its_reason_when_the_index_is_corrupt_or_gone(store, cli
 
 
 def test_a_refused_miss_is_explained_by_its_event(store, cli):
-    stored = missed(store, 1, NEW, "new")
+    stored = missed(store, 1, NEW)
     store.note(Event("miss", "Net", "global GAIN: 2 → 3", "value", stored.key))
     shown = cli("explain").stdout
     for part in ("Net raised CacheMissError", "global GAIN: 2 → 3", stored.public_id[:8], "MAGICACHE_ON_MISS=compile"):
@@ -103,11 +109,11 @@ def test_a_rank_is_held_against_its_own_variant_and_like_placements_are_counted(
     def of_rank(rank, placement):
         return {"rank": f"{rank} of 2"} | {f"blocks.{n}.w: placements": f"{placement} on {MESH}" for n in range(6)}
 
-    reason = "nothing that fits is stored for rank 1 of 2 yet"
-    missed(store, 1, NEW, "new", factors=of_rank(0, "Shard(dim=0)"))
-    own = missed(store, 2, reason, "new", factors=of_rank(1, "Shard(dim=0)"))
+    reason = Code.NEW_RANK("new", rank="1 of 2")
+    missed(store, 1, NEW, factors=of_rank(0, "Shard(dim=0)"))
+    own = missed(store, 2, reason, factors=of_rank(1, "Shard(dim=0)"))
     assert data(cli("explain", "--json"))["nearest"] is None
-    missed(store, 3, reason, "new", factors=of_rank(1, "Replicate()"))
+    missed(store, 3, reason, factors=of_rank(1, "Replicate()"))
     told = data(cli("explain", "--json"))
     assert told["nearest"] == own.public_id
     assert told["also_changed"] == [

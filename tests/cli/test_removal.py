@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from magicache.explain.reasons import Code
 from magicache.store import Store, removal
 from tests.cli.records import data, frame, ids, missed, snapshot
 from tests.store.samples import OTHER_SIGNING_KEY, SIGNING_KEY, blob_path, files, loadable, record_path
@@ -86,7 +87,7 @@ def test_a_doubtful_request_removes_nothing(three, cli, tmp_path, arguments, set
 
 @pytest.mark.parametrize("arguments", [["clear", "--yes"], ["prune", "--max-size", "1B"], ["rm", "*"]])
 def test_files_of_others_stay_even_under_names_like_ours(store, cli, arguments):
-    missed(store, 1, "nothing is stored for it yet", "new")
+    missed(store, 1, Code.NEW("new"))
     names = ("thesis.tex", "v1/notes", f"v1/blobs/cc/{'c' * 64}", f"v1/tmp/{'d' * 32}", "v1/index/mine")
     theirs = [Path(store.settings.dir, name) for name in names]
     for path in theirs:

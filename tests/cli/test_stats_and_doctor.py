@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from magicache.cli.doctor.device import judge
+from magicache.explain.reasons import Code
 from magicache.store import Event
 from tests.cli.records import data, missed
 from tests.store.samples import SIGNING_KEY, files
@@ -13,7 +14,7 @@ from tests.store.samples import SIGNING_KEY, files
 
 @pytest.fixture
 def used(store):
-    missed(store, 1, "x: size[0] 2 → 3", "shape")
+    missed(store, 1, Code.MARKS("shape", name="x"))
     for kind, tier in (("hit", "local"), ("hit", "remote"), ("graph_hit", "local"), ("timeout", "remote")):
         store.note(Event(kind, "Net", tier=tier, seconds=1.5))
     store.flush()

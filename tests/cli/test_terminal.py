@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from magicache.explain.reasons import Code
 from tests.cli.records import MESH, ids, missed
 from tests.store.samples import environment
 
@@ -39,8 +40,9 @@ def on_terminal(store, *arguments, typed=b"", **variables):
 @pytest.fixture
 def hostile(store):
     layouts = {f"blocks.{n}.w: placements": f"Replicate(), Shard(dim={n}) on {MESH}" for n in range(5)}
-    missed(store, 1, "nothing is stored for it yet", "new", tag=HOSTILE, factors=layouts)
-    missed(store, 2, f"global GAIN: 2 → {HOSTILE}", "value", tag=HOSTILE, factors=layouts, values={"GAIN": HOSTILE})
+    missed(store, 1, Code.NEW("new"), tag=HOSTILE, factors=layouts)
+    reason = Code.VALUE("value", name="global GAIN", before="2", now=HOSTILE)
+    missed(store, 2, reason, tag=HOSTILE, factors=layouts, values={"GAIN": HOSTILE})
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ def test_the_fingerprint_is_the_same_before_and_after_the_compiler_is_imported_a
         "main.py",
         """
         import torch
-        from magicache.keys import compiler_config, machine
+        from magicache.keys import compiler_config
+        from magicache.torch_compat import settings
         from tests.support.inside import compiler_modules, report
 
         def factors():
-            return compiler_config.variables() | compiler_config.overrides({}) | machine.backend_flags()
+            return compiler_config.variables() | compiler_config.overrides({}) | settings.backend_flags()
 
         before, early = factors(), compiler_modules()
         torch.compile(lambda x: x @ x)(torch.ones(2, 2, requires_grad=True)).sum().backward()

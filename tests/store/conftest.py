@@ -6,17 +6,17 @@ from contextlib import ExitStack
 
 import pytest
 
-from magicache import report
+from magicache import errors
 from magicache.config import Settings
-from magicache.store import Store
+from magicache.store import Store, counters
 from tests.store import servers
 from tests.store.samples import SIGNING_KEY
 
 
 @pytest.fixture(autouse=True)
 def _fresh_report(monkeypatch):
-    monkeypatch.setattr(report, "_warned", set())
-    monkeypatch.setattr(report, "_counters", dict(report._ZERO))
+    monkeypatch.setattr(errors, "_warned", {})
+    monkeypatch.setattr(counters, "_counters", dict(counters._ZERO))
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)

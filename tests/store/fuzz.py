@@ -19,7 +19,7 @@ import xxhash
 
 from magicache.config import Settings
 from magicache.errors import Damaged
-from magicache.store import Store, digest, format
+from magicache.store import Store, blob_id, format
 from magicache.store.bundle import import_bundle, write_bundle
 from tests.store.samples import KEY, SIGNING_KEY, files, loadable, noise, put, sample
 
@@ -56,7 +56,7 @@ def record(rng):
 
 
 def blob(rng):
-    sha256, keys = digest(CONTENT), rng.choice([(), (SIGNING_KEY,)])
+    sha256, keys = blob_id(CONTENT), rng.choice([(), (SIGNING_KEY,)])
     if rng.random() < 0.5:
         stored = mutate(format.encode_blob(sha256, CONTENT, keys, compress_from=rng.choice([0, 1 << 20])), rng)
     else:

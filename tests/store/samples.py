@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from magicache.errors import Damaged
-from magicache.store import Variant, digest
+from magicache.store import Variant, blob_id
 
 ROOT = Path(__file__).parents[2]
 KEY = "ab" * 16
@@ -29,8 +29,8 @@ def sample(number=1, *, key=KEY, contents=None, **fields):
     if contents is None:
         contents = {"code": b"code %d" % number, "kernel": b"kernel %d " % number * 300}
     fields = {"kind": "aot", "tag": "model", "frame": "forward", "created": float(number)} | fields
-    variant = Variant(key, hex32(number), blobs={role: digest(data) for role, data in contents.items()}, **fields)
-    return variant, {digest(data): data for data in contents.values()}
+    variant = Variant(key, hex32(number), blobs={role: blob_id(data) for role, data in contents.items()}, **fields)
+    return variant, {blob_id(data): data for data in contents.values()}
 
 
 def put(store, *args, **kwargs):
@@ -45,7 +45,7 @@ def loadable(store, key=KEY):
     for variant in store.variants(key):
         try:
             for role, sha256 in variant.blobs.items():
-                assert digest(store.read(variant, role)) == sha256
+                assert blob_id(store.read(variant, role)) == sha256
         except Damaged:
             continue
         whole.append(variant)
@@ -67,7 +67,8 @@ def blob_path(store, sha256):
 
 PRELUDE = """
 import os, sys
-from magicache import report
+from magicache import errors
+from magicache.store import counters
 from magicache.config import Settings
 from magicache.store import Event, open_store
 from tests.store.samples import KEY, hex32, loadable, put, sample

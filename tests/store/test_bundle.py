@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 from magicache.errors import Damaged, MagicacheError
-from magicache.store import digest, format
+from magicache.store import blob_id, format
 from magicache.store.bundle import import_bundle, write_bundle
 from tests.store import faults
 from tests.store.samples import OTHER_SIGNING_KEY, SIGNING_KEY, blob_path, files, loadable, put, sample
@@ -61,7 +61,7 @@ def test_a_refused_bundle_changes_nothing(exported, store, change, settings, cau
 def test_only_whole_variants_under_their_own_names_come_in(store, tmp_path):
     variant, _ = sample(contents={"code": b"x"})
     record = (format.record_name(variant.key, variant.id), format.encode_record(variant, ()))
-    blob = (format.blob_name(digest(b"x")), b"magicache/1 raw\nx")
+    blob = (format.blob_name(blob_id(b"x")), b"magicache/1 raw\nx")
     for objects in ([record], [blob], [record, blob, blob], [record, blob, ("../../outside", b"x")]):
         with pytest.raises(Damaged):
             import_bundle(store.settings, forge(objects))

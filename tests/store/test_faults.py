@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from magicache import report
 from magicache.errors import Damaged
-from magicache.store import format
+from magicache.store import counters, format
 from tests.store import faults
 from tests.store.samples import KEY, SIGNING_KEY, blob_path, files, loadable, put, record_path, run, sample
 
@@ -64,7 +63,7 @@ def test_a_kill_at_any_step_of_a_write_leaves_the_old_or_the_new(new_store, tmp_
         assert writer.exitcode == -signal.SIGKILL
     assert [variant for variant, _ in itertools.groupby(outcomes)] == [old[0], new[0]]
     assert step > 15
-    assert report.stats()["errors"] == report.stats()["timeouts"] == 0
+    assert counters.stats()["errors"] == counters.stats()["timeouts"] == 0
 
 
 def flip(data, position):
@@ -101,7 +100,7 @@ def test_damage_to_the_bookkeeping_costs_no_hit(store, damage):
         DAMAGE[damage](path)
     assert compile_once(store, 2)
     assert loadable(store) == [sample(1)[0], sample(2)[0]]
-    assert report.stats()["errors"] == 0
+    assert counters.stats()["errors"] == 0
 
 
 def test_a_damaged_record_is_removed_with_one_warning(store, warnings):
@@ -112,7 +111,7 @@ def test_a_damaged_record_is_removed_with_one_warning(store, warnings):
     assert not any(path.exists() for path in paths)
     [warning] = warnings()
     assert "checksum" in warning
-    assert report.stats()["errors"] == 2
+    assert counters.stats()["errors"] == 2
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE], ids=errno.errorcode.get)
@@ -159,7 +158,7 @@ def test_a_store_that_cannot_be_written_still_hits(new_store):
             [variant] = loadable(store)
             store.note(Event("hit", tier=store.used(variant)))
             store.flush()
-            print(report.stats()["errors"])
+            print(counters.stats()["errors"])
             with store.lock(KEY, "model"):
                 print(store.publish(*sample(2)))
             """,

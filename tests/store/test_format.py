@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from magicache.errors import Damaged
-from magicache.store import Variant, digest, format
+from magicache.store import Variant, blob_id, format
 from tests.store import fuzz
 from tests.store.samples import KEY, SIGNING_KEY, hex32, sample
 
@@ -27,7 +27,7 @@ def test_the_committed_version_1_store_opens(new_store, tmp_path, keys):
         frame="Model.forward",
         created=1.5,
         factors={"torch": "2.13.0"},
-        blobs={role: digest(data) for role, data in contents.items()},
+        blobs={role: blob_id(data) for role, data in contents.items()},
         reason="first compile",
         compile_seconds=12.5,
         details={"premises": [["x", "shape", [2, 3]]]},
@@ -72,13 +72,13 @@ def test_records_past_the_limit_are_neither_written_nor_read(monkeypatch):
 
 def test_a_small_blob_that_expands_past_the_limit_is_refused(monkeypatch):
     data = bytes(1_000_000)
-    stored = format.encode_blob(digest(data), data, (), compress_from=0)
+    stored = format.encode_blob(blob_id(data), data, (), compress_from=0)
     monkeypatch.setattr(format, "MAX_BLOB_BYTES", 10_000)
     assert len(stored) < 1000
     with pytest.raises(Damaged, match="limit"):
-        format.decode_blob(digest(data), stored, ())
+        format.decode_blob(blob_id(data), stored, ())
     with pytest.raises(ValueError, match="limit"):
-        format.encode_blob(digest(data), data, (), compress_from=0)
+        format.encode_blob(blob_id(data), data, (), compress_from=0)
 
 
 @pytest.mark.parametrize(("target", "cases"), [("record", 2000), ("blob", 2000), ("bundle", 200)])

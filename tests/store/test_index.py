@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from magicache import report
-from magicache.store import Event, index, mounts
+from magicache.store import Event, counters, index, mounts
 from magicache.store.index import Index
 from tests.store.samples import noise, run
 
@@ -19,7 +18,7 @@ def database(store):
 def test_hits_wait_in_memory_until_a_miss(store):
     events = [Event("hit", "a", tier="remote", seconds=2.0), Event("miss", "b", "x changed", "shape", seconds=3.0)]
     store.note(events[0])
-    assert report.stats()["hits"] == 1
+    assert counters.stats()["hits"] == 1
     assert not database(store).exists()
     store.note(events[1])
     assert [event for _, event in Index(store.local.folder).events()] == events

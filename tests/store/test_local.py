@@ -3,10 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from magicache import report
 from magicache.config import Settings
 from magicache.errors import Damaged
-from magicache.store import digest, open_store
+from magicache.store import blob_id, counters, open_store
 from tests.store.samples import KEY, blob_path, files, hex32, loadable, put, record_path, run, sample
 
 
@@ -54,9 +53,9 @@ def test_a_stored_blob_may_be_left_out_and_is_kept_once(store):
     ("changes", "blobs", "cause"),
     [
         ({}, {}, "is missing"),
-        ({}, {digest(b"x"): b"y"}, "digest"),
-        ({"key": "../../escape"}, {digest(b"x"): b"x"}, "32 hex digits"),
-        ({"details": {"set": {1}}}, {digest(b"x"): b"x"}, "JSON"),
+        ({}, {blob_id(b"x"): b"y"}, "digest"),
+        ({"key": "../../escape"}, {blob_id(b"x"): b"x"}, "32 hex digits"),
+        ({"details": {"set": {1}}}, {blob_id(b"x"): b"x"}, "JSON"),
     ],
 )
 def test_what_cannot_be_stored_whole_is_not_published(store, warnings, changes, blobs, cause):
@@ -65,7 +64,7 @@ def test_what_cannot_be_stored_whole_is_not_published(store, warnings, changes, 
     assert files(store.settings.dir, "variants", "blobs") == []
     [warning] = warnings()
     assert cause in warning
-    assert report.stats()["errors"] == 1
+    assert counters.stats()["errors"] == 1
 
 
 def test_an_unknown_role_is_damage(store):

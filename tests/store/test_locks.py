@@ -2,8 +2,7 @@ import threading
 
 import pytest
 
-from magicache import report
-from magicache.store import mounts
+from magicache.store import counters, mounts
 from tests.store.samples import KEY, files, finish, hex32, start
 
 COMPILE = """
@@ -52,7 +51,7 @@ def test_another_thread_waits_and_then_goes_ahead(new_store, monkeypatch, warnin
 
     def contend():
         with store.lock(KEY, "model"):
-            ran.append(report.stats()["timeouts"])
+            ran.append(counters.stats()["timeouts"])
 
     with store.lock(KEY, "model"):
         thread = threading.Thread(target=contend)
@@ -70,7 +69,7 @@ def test_a_killed_holder_leaves_the_lock_free(new_store):
         assert holder.stdout.readline() == "holding\n"
         holder.kill()
     with store.lock(KEY, "model"):
-        assert report.stats()["timeouts"] == report.stats()["errors"] == 0
+        assert counters.stats()["timeouts"] == counters.stats()["errors"] == 0
 
 
 @pytest.mark.parametrize("error", [ValueError, OSError, TimeoutError])
@@ -79,7 +78,7 @@ def test_an_error_of_the_body_passes_through_and_frees_the_lock(new_store, error
     with pytest.raises(error, match="mine"), store.lock(KEY, "model"):
         raise error("mine")
     with store.lock(KEY, "model"):
-        assert report.stats()["timeouts"] == report.stats()["errors"] == 0
+        assert counters.stats()["timeouts"] == counters.stats()["errors"] == 0
 
 
 def test_keys_share_lock_files(store):

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from magicache.config import Settings
 from magicache.errors import Damaged
-from magicache.store import Store, digest, eviction
+from magicache.store import Store, blob_id, eviction
 from tests.store.samples import SIGNING_KEY, blob_path, files, hex32, record_path, sample
 
 KEYS = [hex32(number) for number in range(2)]
@@ -65,8 +65,8 @@ class StoreAgainstModel(RuleBasedStateMachine):
 
     @rule(content=st.sampled_from(CONTENTS))
     def damage_a_blob(self, content):
-        if self.blobs.pop(digest(content), None) is not None:
-            with blob_path(self.store, digest(content)).open("ab") as file:
+        if self.blobs.pop(blob_id(content), None) is not None:
+            with blob_path(self.store, blob_id(content)).open("ab") as file:
                 file.write(b"!")
 
     @rule(max_size=st.sampled_from([1, 6000, 10**9]))

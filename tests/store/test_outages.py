@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from magicache import report
 from magicache.errors import Damaged
-from magicache.store import digest
+from magicache.store import blob_id, counters
 from magicache.store.remote import redact
 from magicache.store.remote.redis import RedisBackend
 from magicache.store.remote.shared_folder import FolderBackend
@@ -74,7 +73,7 @@ def test_a_dead_remote_costs_one_warning_and_one_count(machine, warnings, reques
     work(machine(url(request.getfixturevalue(port)), remote_timeout=0.2))
     [warning] = warnings()
     assert "going on with the local store" in warning
-    assert report.stats()["remote_errors"] == 1
+    assert counters.stats()["remote_errors"] == 1
 
 
 @pytest.mark.parametrize("url", [redis_url, lambda port: s3_url(port, "x")], ids=["redis", "s3"])
@@ -110,7 +109,7 @@ def test_a_local_hit_does_not_ask_the_remote(machine, silent_port):
     assert next(store.variants(KEY)) == variant
     assert store.read(variant, "code") == b"code 1"
     assert store.used(variant) == "local"
-    assert report.stats()["remote_errors"] == 0
+    assert counters.stats()["remote_errors"] == 0
 
 
 def test_an_outage_during_a_load_is_a_miss_and_the_remote_is_used_again_later(machine, proxy, warnings):
@@ -137,7 +136,7 @@ def test_a_process_does_not_wait_for_its_own_lease(machine, proxy):
     store.flush()
     with (other := machine(redis_url(proxy.port), lock_timeout=0.05)).lock(KEY, "model"):
         assert loadable(other) == [first, second]
-    assert report.stats()["timeouts"] == 0
+    assert counters.stats()["timeouts"] == 0
 
 
 def test_a_claim_that_stalls_behind_a_rival_is_no_outage(machine, tmp_path, monkeypatch, warnings):
@@ -181,7 +180,7 @@ def test_a_large_blob_is_one_redis_key_of_small_parts(machine, redis_client, red
 def test_a_blob_above_the_limit_of_a_redis_value_makes_the_trip(machine, redis_client, redis_port):
     backend, data = RedisBackend(machine(redis_url(redis_port)).settings), noise(1 << 20) * 513
     backend.put("blobs/00/large", data)
-    assert digest(backend.get("blobs/00/large", int)) == digest(data)
+    assert blob_id(backend.get("blobs/00/large", int)) == blob_id(data)
     redis_client.flushall()
 
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from magicache import report
 from magicache.errors import Damaged
-from magicache.store import format
-from magicache.store.remote.backend import connect, ignore_progress
+from magicache.store import counters, format
+from magicache.store.remote.backend import ignore_progress
+from magicache.store.remote.connect import connect
 from tests.store.samples import (
     KEY,
     OTHER_SIGNING_KEY,
@@ -45,7 +45,7 @@ def test_another_machine_hits_and_keeps_a_copy(remote, machine):
     assert reader.read(variant, "large") == contents["large"]
     assert [reader.used(variant), reader.used(variant)] == ["remote", "local"]
     assert loadable(machine("", dir=reader.settings.dir)) == [variant]
-    assert report.stats()["errors"] == 0
+    assert counters.stats()["errors"] == 0
 
 
 def test_local_variants_come_first_and_once(remote, machine):
@@ -181,7 +181,7 @@ def test_a_waiter_says_for_whom_and_then_sees_what_was_published(remote, machine
 
 def test_a_living_holder_keeps_its_lease_past_the_lease_time(remote, machine):
     with machine(remote, lease_time=1.0).lock(KEY, "model"), machine(remote, lock_timeout=1.5).lock(KEY, "model"):
-        assert report.stats()["timeouts"] == 1
+        assert counters.stats()["timeouts"] == 1
 
 
 def test_a_dead_holder_is_replaced(remote, machine, tmp_path):
@@ -208,7 +208,7 @@ def test_a_lost_lease_stays_with_its_new_holder_and_both_publish(remote, machine
         first.flush()
         assert lease_of(second) == taken
     assert loadable(machine(remote)) == variants
-    assert report.stats()["errors"] == 0
+    assert counters.stats()["errors"] == 0
 
 
 @pytest.mark.parametrize("line", [b"\xff\0", b"a b nan \x1b[2J", b"x" * 5000], ids=["bytes", "fields", "long"])
@@ -216,13 +216,13 @@ def test_a_garbled_lease_is_taken_over(remote, machine, line):
     store = machine(remote, lease_time=0.2, lock_timeout=20)
     assert connect(store.settings).swap(LEASE, None, line, 60)
     with store.lock(KEY, "model"):
-        assert report.stats()["timeouts"] == report.stats()["errors"] == 0
+        assert counters.stats()["timeouts"] == counters.stats()["errors"] == 0
 
 
 def test_a_forked_child_does_not_hang_or_release_its_parents_lease(remote, tmp_path):
     code = """
         import multiprocessing
-        from magicache.store.remote.backend import connect
+        from magicache.store.remote.connect import connect
 
         def work():
             with store.lock(hex32(5), "model"):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from magicache.errors import Damaged
-from magicache.store import digest, format, trust
+from magicache.store import blob_id, format, trust
 from tests.store.samples import (
     KEY,
     OTHER_SIGNING_KEY,
@@ -68,7 +68,7 @@ def test_nothing_is_decoded_before_its_signature_holds(monkeypatch):
 
 def test_a_plain_blob_cannot_be_swapped():
     with pytest.raises(Damaged, match="checksum"):
-        format.decode_blob(digest(b"ours"), b"magicache/1 raw\ntheirs", (SIGNING_KEY,))
+        format.decode_blob(blob_id(b"ours"), b"magicache/1 raw\ntheirs", (SIGNING_KEY,))
 
 
 @pytest.mark.parametrize("folder", [".", "v1", "v1/variants"])

@@ -4,9 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import forks
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 900
@@ -24,6 +27,10 @@ class Run:
     stderr: str
     returncode: int
 
+    def checked(self):
+        assert self.returncode == 0, f"{self.stdout[-2000:]}\n{self.stderr[-6000:]}"
+        return self
+
     @property
     def reports(self):
         """What the script passed to `tests.support.inside.report`."""
@@ -35,6 +42,8 @@ class Run:
 
 
 class Project:
+    forks = "LD_PRELOAD" not in os.environ and not os.path.exists("/dev/nvidiactl")  # CUDA does not survive a fork
+
     def __init__(self, folder, torch_cache):
         self.folder = folder
         self.cache = folder / "cache"
@@ -76,11 +85,19 @@ class Project:
             run = Run(*process.communicate(timeout=SECONDS), process.returncode)
         finally:
             process.kill()
-        assert not check or run.returncode == 0, f"{run.stdout[-2000:]}\n{run.stderr[-6000:]}"
-        return run
+        return run.checked() if check else run
 
     def run(self, *arguments, check=True, **settings):
-        return self.finish(self.start(*arguments, **settings), check)
+        """`python ARGUMENTS`, forked where that makes no difference."""
+        arguments = list(map(str, arguments))
+        is_script = arguments[0].endswith(".py") or arguments[:2] == ["-m", "tests.support.inside"]
+        if not (self.forks and is_script) or any(name.startswith(forks.READ_AT_START) for name in settings):
+            return self.finish(self.start(*arguments, **settings), check)
+        with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+            environment, outputs = self.environment(**settings), [stdout.name, stderr.name]
+            code = forks.run(self.runs, arguments, self.folder, environment, outputs, SECONDS)
+            run = Run(stdout.read(), stderr.read(), code)
+        return run.checked() if check else run
 
     def torchrun(self, ranks, *arguments, **settings):
         return self.run(*torchrun(ranks), *arguments, **settings)

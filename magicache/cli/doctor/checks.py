@@ -1,9 +1,8 @@
-"""What must work for the cache to. Each check gives a status, `ok`, `warn` or `fail`, and a sentence."""
+"""What must work for the cache to. Each check gives a status, `ok`, `warn` or `fail`, and a message."""
 
 import importlib.metadata
 import os
 import platform
-import re
 import shutil
 import tempfile
 import threading
@@ -13,7 +12,7 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from magicache.cli import display
-from magicache.config import TESTED_TORCH, Settings
+from magicache.config import TESTED_TORCH, Settings, is_tested
 from magicache.errors import MagicacheError
 from magicache.store import locks, mounts
 from magicache.store.folder import Folder
@@ -29,9 +28,8 @@ def _torch(settings: Settings) -> Result:
         version = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         return "warn", "not installed for this Python, so only the command line works here"
-    oldest, newest = TESTED_TORCH
     about = f"{version} on Python {platform.python_version()}"
-    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
+    if is_tested(version):
         return "ok", f"{about} is supported"
     tested = " to ".join(f"{major}.{minor}" for major, minor in TESTED_TORCH)
     return "warn", f"{about} is not among the tested releases, {tested}, so frames are traced at each start (JIT)"

@@ -19,7 +19,7 @@ def check_device(device: str) -> Result:
 
 
 def judge(device: str, cold: dict[str, Any], warm: dict[str, Any]) -> Result:
-    """`cold` and `warm` are the reports of magicache.selftest."""
+    """`cold` and `warm` are the reports of `api/selftest.py`."""
     if not cold["difference"] <= _TOLERANCE:
         return "fail", f"on {device}, torch's own compiled code differs from eager by {cold['difference']:.1e}"
     if not warm["difference"] <= _TOLERANCE:
@@ -41,7 +41,7 @@ def _run(device: str, folder: str, step: str) -> dict[str, Any]:
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(folder, step),
         "TRITON_CACHE_DIR": os.path.join(folder, step, "triton"),
     }
-    command = [sys.executable, "-m", "magicache.selftest", device]
+    command = [sys.executable, "-m", "magicache.api.selftest", device]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
     if done.returncode:

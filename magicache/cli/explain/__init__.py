@@ -4,10 +4,12 @@ from typing import Any
 
 import click
 
-from magicache.cli import contents, display, selection
-from magicache.cli.explain import occasions
-from magicache.cli.explain.advice import advice
-from magicache.premises.wording import short_name
+from magicache.cli import display, selection
+from magicache.cli.explain import misses
+from magicache.explain import contents
+from magicache.explain.advice import advice
+from magicache.explain.reasons import Reason
+from magicache.explain.spelling import short_name
 
 _MOST_LINES = 5
 _OUTCOMES = {
@@ -27,30 +29,33 @@ def explain(name: str | None, as_json: bool) -> None:
     Explains the latest miss of all, the latest of a TAG, or the one that stored the variant ID.
     """
     view = selection.open_view()
-    events = occasions.recent_events(view)
-    occasion = occasions.find(view, events, name)
-    variant = occasion.variant
-    nearest, changes = occasions.nearest(view, occasion)
-    cause = "" if occasion.cause == "new" and nearest else occasion.cause  # it is not the first after all
-    steps = [advice(cause, occasion.reason, occasion.fallback, occasion.outcome)]
-    if variant and variant.kind == "jit" and not (variant.fallback or occasion.fallback):
+    events = misses.recent_events(view)
+    miss = misses.find(view, events, name)
+    variant, reason = miss.variant, miss.reason
+    nearest, also_changed = misses.nearest(view, miss)
+    advised = (
+        reason._replace(cause="") if reason.cause == "new" and nearest else reason
+    )  # it is not the first after all
+    steps = [advice(advised, miss.fallback, miss.outcome == "refused")]
+    if variant and variant.kind == "jit" and not (variant.fallback or miss.fallback):
         steps.append(_AOT_OFF)
     data = {
-        "tag": occasion.tag,
-        "time": occasion.when,
-        "outcome": occasion.outcome,
-        "seconds": occasion.seconds,
-        "cause": occasion.cause,
-        "reason": occasion.reason,
-        "fallback": occasion.fallback,
+        "tag": miss.event.tag,
+        "time": miss.when,
+        "outcome": miss.outcome,
+        "seconds": miss.event.seconds,
+        "cause": reason.cause,
+        "code": (miss.fallback if miss.fallback and not reason.text else reason).code.name.lower(),
+        "reason": reason.text,
+        "fallback": miss.fallback.text if miss.fallback else "",
         "frame": variant and variant.frame,
         "variant": variant and variant.public_id,
         "mode": variant and contents.mode_of(variant),
         "nearest": nearest and nearest.public_id,
-        "also_changed": [change for change in changes if not occasions.is_same_change(occasion.reason, change)],
+        "also_changed": [change.text for change in also_changed],
         "advice": " ".join(filter(None, steps)),
-        "hits_since": _hits_since(events, occasion),
-        "same_process": _same_process(events, occasion),
+        "hits_since": _hits_since(events, miss),
+        "same_process": _same_process(events, miss),
     }
     if as_json:
         display.print_json(data)
@@ -58,22 +63,23 @@ def explain(name: str | None, as_json: bool) -> None:
         _print(data, f"{selection.short_id(nearest)}, compiled {display.age(nearest.created)}" if nearest else "")
 
 
-def _hits_since(events: occasions.Events, occasion: occasions.Occasion) -> int:
-    variant = occasion.variant
-    hits = (event for when, event in events if event.kind == "hit" and when > occasion.when)
+def _hits_since(events: misses.Events, miss: misses.Miss) -> int:
+    variant = miss.variant
+    hits = (event for when, event in events if event.kind == "hit" and when > miss.when)
     return sum((event.key, event.variant) == (variant.key, variant.id) for event in hits) if variant else 0
 
 
-def _same_process(events: occasions.Events, occasion: occasions.Occasion) -> list[dict[str, str]]:
+def _same_process(events: misses.Events, miss: misses.Miss) -> list[dict[str, str]]:
     """Its other reasons, earliest first: one edit can cost several frames, and the first tells most."""
+    told = [miss.reason.text, *([miss.fallback.text] if miss.fallback else [])]
     others = dict.fromkeys(
         (event.tag, event.message)
         for _, event in events
         if event.kind in ("miss", "fallback", "error", "timeout")
-        and occasion.process
-        and event.process == occasion.process
-        and not (event.tag == occasion.tag and event.message in (occasion.reason, occasion.fallback))
-        and not (event.kind == "fallback" and occasion.reason and event.message.endswith(occasion.reason))
+        and miss.event.process
+        and event.process == miss.event.process
+        and not (event.tag == miss.event.tag and event.message in told)
+        and not (event.kind == "fallback" and Reason.of(event).fields["why"] == miss.reason.text)
     )
     return [{"tag": tag, "reason": message} for tag, message in others]
 
@@ -83,8 +89,8 @@ def _print(data: dict[str, Any], nearest: str) -> None:
     display.line(f"{data['tag']} {_OUTCOMES[data['outcome']].format(age=display.age(data['time']))}{took}:")
     display.line()
     is_repeated = data["fallback"].endswith(data["reason"])
-    for sentence in filter(None, ("" if is_repeated else data["reason"], short_name(data["fallback"]))):
-        display.line(sentence, indent=2, hang=2, bold=True)
+    for text in filter(None, ("" if is_repeated else data["reason"], short_name(data["fallback"]))):
+        display.line(text, indent=2, hang=2, bold=True)
     since = f", loaded {display.count(data['hits_since'], 'time')} since" if data["hits_since"] else ""
     facts = [
         ("frame", short_name(data["frame"] or "")),

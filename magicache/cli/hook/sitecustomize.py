@@ -48,10 +48,10 @@ def _install() -> None:
     except ImportError:
         sys.stderr.write("magicache: warning: not installed for " + sys.executable + ", so nothing is cached there\n")
         return
-    from magicache import report
+    from magicache.store import counters
 
     magicache.install()
-    report.copy_events_to(os.environ.get("_MAGICACHE_EVENTS", ""))
+    counters.copy_events_to(os.environ.get("_MAGICACHE_EVENTS", ""))
 
 
 def _run_the_hidden_sitecustomize() -> None:

@@ -1,9 +1,7 @@
-"""What an engine must offer to be a remote, and which engine serves which URL."""
+"""What an engine must offer to be a remote."""
 
 from collections.abc import Callable
 from typing import Protocol
-
-from magicache.config import Settings
 
 Progress = Callable[[int], None]
 
@@ -30,22 +28,6 @@ class Backend(Protocol):
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         """Change a lease only if it is `old`; None is no lease. The engine may drop it after `seconds`."""
-
-
-def connect(settings: Settings) -> Backend:
-    """Make the client for MAGICACHE_REMOTE. Sends nothing yet."""
-    scheme = settings.remote.partition(":")[0]
-    if scheme in ("redis", "rediss"):
-        from magicache.store.remote.redis import RedisBackend
-
-        return RedisBackend(settings)
-    if scheme == "file":
-        from magicache.store.remote.shared_folder import FolderBackend
-
-        return FolderBackend(settings)
-    from magicache.store.remote.objects import ObjectBackend
-
-    return ObjectBackend(settings)
 
 
 def ignore_progress(count: int) -> None:

@@ -12,7 +12,8 @@ from magicache.store import format
 from magicache.store.inventory import Entry, Inventory, Watch, unwatched
 from magicache.store.records import Variant
 from magicache.store.remote import redact
-from magicache.store.remote.backend import connect, ignore_progress
+from magicache.store.remote.backend import ignore_progress
+from magicache.store.remote.connect import connect
 from magicache.store.remote.tier import COMPRESS_FROM, bound_key
 
 _SIDE_BY_SIDE = 8

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
-from magicache.errors import Damaged
-from magicache.report import log
+from magicache.errors import Damaged, log
 from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.link import Link
 

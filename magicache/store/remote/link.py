@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from magicache.config import Settings
-from magicache.errors import Damaged, is_fatal
-from magicache.report import log
+from magicache.errors import Damaged, is_fatal, log
 from magicache.store.journal import Journal
 from magicache.store.records import Event, EventKind
 from magicache.store.remote import redact
-from magicache.store.remote.backend import Backend, Progress, connect, ignore_progress
+from magicache.store.remote.backend import Backend, Progress, ignore_progress
+from magicache.store.remote.connect import connect
 
 Request = Callable[[Backend, Progress], Any]
 

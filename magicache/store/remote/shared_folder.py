@@ -45,7 +45,7 @@ class FolderBackend:
         # A link is made atomically on NFS too, and fails if the name is taken. Linking the new content to a
         # name made from the old admits one of those who saw `old`; a rename then ends its turn.
         self._folder.make("leases")
-        turn = self._folder.path(f"tmp/{format.digest(name.encode() + old)[:32]}" if old is not None else name)
+        turn = self._folder.path(f"tmp/{format.blob_id(name.encode() + old)[:32]}" if old is not None else name)
         staged = self._folder.stage(new or b"", sync=False)
         try:
             os.link(staged, turn)

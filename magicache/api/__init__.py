@@ -1,0 +1,1 @@
+"""What users call: `compile` and `install`, and the objects that those put in a target's place."""

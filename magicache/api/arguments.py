@@ -1,0 +1,64 @@
+"""The arguments of `compile`, checked."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from magicache.config import STORED_BACKENDS, Options
+from magicache.errors import ConfigError
+from magicache.torch_compat import settings
+
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def require(name: str, value: object, holds: bool, wanted: str) -> None:
+    if not holds:
+        raise ConfigError(f"magicache.compile: {name} must be {wanted}, not {value!r}")
+
+
+def checked_options(
+    backend: Any = "inductor",
+    mode: Any = None,
+    options: Any = None,
+    dynamic: Any = None,
+    fullgraph: Any = False,
+    dynamic_arg_dims: Any = None,
+    aot: Any = None,
+    extra_key: Any = None,
+    model_tag: Any = None,
+) -> Options:
+    require("backend", backend, isinstance(backend, str) or callable(backend), "a backend's name or a callable")
+    if isinstance(backend, str) and backend not in STORED_BACKENDS:
+        wanted = f"{', '.join(STORED_BACKENDS)} or another registered backend"
+        require("backend", backend, backend in settings.registered_backends(), wanted)
+    require("mode", mode, mode is None or isinstance(mode, str), "a string")
+    require("mode", mode, backend != "inductor" or mode in (None, *_MODES), f"one of {', '.join(_MODES)}")
+    is_named = isinstance(options, Mapping) and all(isinstance(name, str) for name in options)
+    require("options", options, options is None or is_named, "a dict from option names to values")
+    if mode is not None and options is not None:
+        raise ConfigError("magicache.compile: give mode or options, not both")
+    # Dropping a guard would drop a premise, so all are kept.
+    options = {name: value for name, value in (options or {}).items() if name != "guard_filter_fn"}
+    for given in options if backend == "inductor" else ():
+        if not settings.is_inductor_option(name := given.replace("-", "_")):
+            similar = difflib.get_close_matches(name, settings.inductor_options(), 1)
+            hint = f"; did you mean {similar[0]!r}?" if similar else ""
+            raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{hint}")
+    for name, value in (("dynamic", dynamic), ("aot", aot)):
+        require(name, value, value is None or isinstance(value, bool), "True, False or None")
+    require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
+    for name, value in (("extra_key", extra_key), ("model_tag", model_tag)):
+        require(name, value, value is None or isinstance(value, str), "a string")
+    mode, dims = None if mode == "default" else mode, _checked_dims(dynamic_arg_dims)
+    return Options(backend, mode, options, dynamic, fullgraph, dims, aot, extra_key or "", model_tag or "")
+
+
+def _checked_dims(given: Any) -> dict[str, tuple[int, ...]]:
+    require("dynamic_arg_dims", given, given is None or isinstance(given, Mapping), "a dict such as {'x': 0}")
+    checked = {}
+    for path, dims in (given or {}).items():
+        require("a key of dynamic_arg_dims", path, isinstance(path, str) and all(path.split(".")), "an argument name")
+        several = tuple(dims) if isinstance(dims, list | tuple | set | range) else (dims,)
+        require(f"dynamic_arg_dims[{path!r}]", dims, all(type(d) is int for d in several), "a dim or a list of dims")
+        checked[path] = tuple(sorted(set(several)))
+    return dict(sorted(checked.items()))

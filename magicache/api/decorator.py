@@ -1,0 +1,142 @@
+"""`compile`: one decorator for classes, instances, methods and functions."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+
+from magicache.api.arguments import checked_options, require
+from magicache.api.entries import CompiledMethod, compiled_function
+from magicache.config import Options, Settings
+from magicache.errors import ConfigError
+
+T = TypeVar("T")
+_NOTHING: Any = object()
+
+
+@overload
+def compile(target: T, /, **keywords: Any) -> T: ...
+@overload
+def compile(**keywords: Any) -> Callable[[T], T]: ...
+def compile(  # type: ignore[misc]
+    target: Any = _NOTHING,
+    /,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    disable: bool = False,
+    dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = None,
+    method_name: str | None = None,
+    model_tag: str | None = None,
+    enable_if: Callable[[], object] | None = None,
+    aot: bool | None = None,
+    extra_key: str | None = None,
+) -> Any:
+    """Compile `target` as `torch.compile` would, and keep the result for later processes.
+
+    A class or an instance is changed in place and returned; for a function or a method, use what
+    is returned. `backend`, `mode`, `options`, `dynamic`, `fullgraph` and `disable` are torch's.
+
+    Args:
+        dynamic_arg_dims: Argument name, such as "x" or "batch.ids", to the dims that are dynamic at once.
+        method_name: The method of a class or an instance to compile: `forward`, or `__call__` without one.
+        model_tag: The name in logs and the CLI; the qualified name by default. It is not in the key.
+        enable_if: Asked once, when decorating. If it gives false, the target is returned untouched.
+        aot: Overrides MAGI_COMPILE_AOT for this target.
+        extra_key: Added to the key, for what only you know that the result depends on.
+    """
+    checked = checked_options(backend, mode, options, dynamic, fullgraph, dynamic_arg_dims, aot, extra_key, model_tag)
+    require("disable", disable, isinstance(disable, bool), "True or False")
+    require("enable_if", enable_if, enable_if is None or callable(enable_if), "a callable that takes no arguments")
+    require("method_name", method_name, method_name is None or isinstance(method_name, str), "a string")
+
+    def decorate(target: Any) -> Any:
+        is_target = callable(target) or isinstance(target, classmethod) or hasattr(target, method_name or "forward")
+        require("the target", target, is_target, "a class, a model, a method or a function")
+        settings = Settings.from_environment()
+        if disable or settings.mode == "eager" or (enable_if is not None and not enable_if()):
+            return target
+        return _apply(target, method_name, checked, settings)
+
+    return decorate if target is _NOTHING or target is None else decorate(target)
+
+
+magi_compile = compile
+
+
+def _apply(target: Any, method_name: str | None, options: Options, settings: Settings) -> Any:
+    is_routine = inspect.isroutine(target) or isinstance(target, _ROUTINES)
+    named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
+    if isinstance(target, CompiledMethod):
+        named = target.__wrapped__
+    options = dataclasses.replace(options, tag=options.tag or named.__qualname__)
+    if is_routine:
+        if method_name not in (None, getattr(target, "__name__", None)):
+            raise ConfigError(f"magicache.compile: method_name is for a class or an instance, not for {options.tag}")
+        return _compiled(target, options, settings)
+    name = method_name or ("forward" if hasattr(target, "forward") else "__call__")
+    cls = target if isinstance(target, type) else type(target)
+    is_defined = any(name in vars(base) for base in cls.__mro__) or name in getattr(target, "__dict__", ())
+    if not is_defined or not callable(getattr(target, name)) or _is_unwritten_forward(getattr(target, name)):
+        raise ConfigError(f"magicache.compile: {cls.__qualname__} has no method {name!r}; give its name as method_name")
+    if isinstance(target, type):
+        setattr(target, name, _compiled(inspect.getattr_static(target, name), options, settings, is_method=True))
+    elif name == "__call__" or not hasattr(target, "__dict__"):
+        return _compile_through_class(target, name, options, settings)
+    elif isinstance(inspect.getattr_static(target, name), types.FunctionType) and name not in vars(target):
+        vars(target)[name] = CompiledMethod(target, getattr(cls, name), options, settings, follows=name)
+    else:
+        vars(target)[name] = _compiled(getattr(target, name), options, settings)
+    return target
+
+
+_ROUTINES = (staticmethod, classmethod, functools.partial, functools._lru_cache_wrapper, CompiledMethod)
+
+
+def _compiled(routine: Any, options: Options, settings: Settings, is_method: bool = False) -> Any:
+    if isinstance(routine, staticmethod | classmethod):
+        return type(routine)(_compiled(routine.__func__, options, settings))
+    if isinstance(routine, CompiledMethod):
+        return CompiledMethod(routine.__self__, routine._function, options, settings, routine._follows)
+    if isinstance(routine, types.MethodType):
+        return CompiledMethod(routine.__self__, routine.__func__, options, settings)
+    return compiled_function(routine, options, settings, is_method)
+
+
+def _is_unwritten_forward(method: Any) -> bool:
+    return getattr(method, "__func__", method) is torch.nn.Module.forward
+
+
+def _compile_through_class(target: Any, name: str, options: Options, settings: Settings) -> Any:
+    """Python looks `__call__` up on the class, so this one object gets a subclass of its own."""
+    base: Any = getattr(type(target), "_magicache_base", type(target))
+
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return (_blank, (base, name, vars(options)), *object.__reduce_ex__(self, 4)[2:])
+
+    members = {
+        "__slots__": (),
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "_magicache_base": base,
+    }
+    members[name] = _compiled(inspect.getattr_static(base, name), options, settings, is_method=True)
+    if base.__reduce_ex__ is object.__reduce_ex__ and base.__reduce__ is object.__reduce__:
+        members["__reduce_ex__"] = reduce
+    try:
+        target.__class__ = type(base)(base.__name__, (base,), members)
+    except (TypeError, AttributeError):  # an object of a built-in or frozen class
+        return compiled_function(getattr(target, name), options, settings, is_method=False)
+    return target
+
+
+def _blank(base: Any, name: str, fields: dict[str, Any]) -> Any:
+    target, settings = base.__new__(base), Settings.from_environment()
+    return target if settings.mode == "eager" else _compile_through_class(target, name, Options(**fields), settings)

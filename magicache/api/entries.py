@@ -1,0 +1,139 @@
+"""What stands in place of a compiled function or method."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magicache.api import dynamic_dims
+from magicache.config import Options, Settings
+from magicache.keys.names import home, is_library
+from magicache.runtime.call import dispatcher_for
+from magicache.torch_compat import frame_hook, tensors
+from magicache.torch_compat.trampoline import trampoline
+
+# torch's own compile, also after `install` has replaced it.
+TORCH_COMPILE = getattr(torch.compile, "_magicache_original", torch.compile)
+
+
+def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
+    """A function that calls `function` through the cache."""
+    function = getattr(function, "_magicache_original", function) if is_entry(function) else function
+    if options.dynamic_arg_dims:
+        dynamic_dims.check_names(function, options.dynamic_arg_dims)
+    if not _is_users(function):
+        return _entry(function, trampoline(_name(function), is_method), options, settings)
+    return _entry(function, function, options, settings)
+
+
+def compiled_call(call: Callable[..., Any], module: torch.nn.Module, options: Options, settings: Settings) -> Any:
+    """A function that calls a module, hooks and all. As in torch, each hook and the forward are frames of their own."""
+    if settings.mode == "eager":
+        return functools.partial(call)
+    if _is_users(getattr(module.forward, "__func__", module.forward)):
+        return _entry(call, call, options, settings)
+    return _entry(call, trampoline(_name(module), is_method=False), options, settings)
+
+
+def _is_users(function: object) -> bool:
+    return isinstance(function, types.FunctionType) and not is_library(home(function))
+
+
+def _name(target: object) -> str:
+    return getattr(target, "__qualname__", type(target).__qualname__)
+
+
+def _entry(function: Callable[..., Any], start: Callable[..., Any], options: Options, settings: Settings) -> Any:
+    """`start` is the first frame: `function` itself, or a trampoline that takes it as first argument."""
+    declared, extra_key = options.dynamic_arg_dims, options.extra_key
+    run = _plain_runner(function, options) if settings.mode == "off" else dispatcher_for(options, settings).run
+    first = () if start is function else (function,)
+    if isinstance(start, types.FunctionType):
+        frame_hook.entry_codes[id(start.__code__)] = start.__code__
+    undeclared = frame_hook.Call(options.tag, list)
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
+        if torch.compiler.is_dynamo_compiling() and len(extra_key) >= 0:
+            return function(*args, **kwargs)
+        if not declared:
+            return run(start, first + args, kwargs, undeclared)
+        dims = functools.partial(dynamic_dims.declared_dims, function, declared, args, kwargs)
+        return run(start, first + args, kwargs, frame_hook.Call(options.tag, dims))
+
+    frame_hook.shield(entry.__code__)
+    functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
+    entry._magicache_original = function  # type: ignore[attr-defined]
+    return entry
+
+
+def is_entry(function: object) -> bool:
+    return isinstance(function, types.FunctionType) and function.__globals__ is globals()
+
+
+def _plain_runner(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
+    compiled = TORCH_COMPILE(function, options=options.options or None, **arguments)
+
+    def run(start: object, args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
+        for tensor, dim in call.dynamic_dims():
+            tensors.mark_dynamic(tensor, dim)
+        return compiled(*(args if start is function else args[1:]), **kwargs)
+
+    return run
+
+
+class CompiledMethod:
+    """A compiled method of one object. Unlike a closure, it follows the object into copies and pickles.
+
+    With `follows`, it stands for whatever the object's class has under that name, also after a patch.
+    """
+
+    def __init__(self, owner: object, function: Any, options: Options, settings: Settings, follows: str = "") -> None:
+        self.__self__ = owner
+        self._options, self._settings, self._follows = options, settings, follows
+        self._adopt(function)
+
+    def _adopt(self, function: Any) -> None:
+        self.__func__ = compiled_function(function, self._options, self._settings, is_method=True)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._follows and (function := getattr(type(self.__self__), self._follows)) is not self._function:
+            self._adopt(function)
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> types.MethodType:
+        return types.MethodType(self.__func__._magicache_original, self.__self__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+            raise AttributeError(f"a compiled method has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"<compiled method {_name(self._function)} of a {type(self.__self__).__qualname__}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledMethod":
+        twin = memo[id(self)] = object.__new__(CompiledMethod)
+        vars(twin).update(vars(self), __self__=copy.deepcopy(self.__self__, memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Settings are left out: they belong to the process that loads the pickle.
+        spaces = (vars(cls) for cls in type(self.__self__).__mro__)
+        names = (name for space in spaces for name, value in space.items() if value is self._function)
+        method = self._follows or next(names, self._function)
+        return _unpickled, (self.__self__, method, vars(self._options), self._follows)
+
+
+def _unpickled(owner: object, method: Any, fields: dict[str, Any], follows: str) -> Callable[..., Any]:
+    function = getattr(type(owner), method) if isinstance(method, str) else method
+    settings = Settings.from_environment()
+    if settings.mode == "eager":
+        return types.MethodType(function, owner)
+    return CompiledMethod(owner, function, Options(**fields), settings, follows)

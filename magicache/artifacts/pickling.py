@@ -1,0 +1,127 @@
+"""Pickle for what compiled code refers to: operators, modules, FX graphs and code objects."""
+
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Container
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.errors import Unportable, is_fatal
+from magicache.keys import hidden
+from magicache.keys.names import class_name, load_module
+from magicache.keys.values import digest
+from magicache.torch_compat import distributed, operators, private
+
+
+def dumps(value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = ()) -> bytes:
+    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes."""
+    file = io.BytesIO()
+    try:
+        _Pickler(file, own_globals, secrets).dump(value)
+    except Exception as error:
+        if is_fatal(error) or isinstance(error, Unportable):
+            raise
+        raise Unportable(f"it refers to something that cannot be stored ({error})") from error
+    return file.getvalue()
+
+
+def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
+    return _Unpickler(io.BytesIO(data), own_globals).load()
+
+
+def module_of(value: object) -> str | None:
+    """The name of the module whose globals `value` is."""
+    name = value.get("__name__") if type(value) is dict else None
+    return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value else None
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None, secrets: Container[str]) -> None:
+        super().__init__(file, protocol=5)
+        self.own_globals, self.secrets = own_globals, secrets
+
+    def persistent_id(self, value: Any) -> str | None:
+        if self.secrets and type(value) in (str, bytes) and os.fsdecode(value) in self.secrets:
+            return f"#{digest(value)}"
+        return "" if value is self.own_globals and value is not None else module_of(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return load_module, (value.__name__,)
+        if isinstance(value, types.CodeType):
+            bare = value.replace(co_consts=(None,) * len(value.co_consts))
+            return _rebuild_code, (marshal.dumps(bare), value.co_consts)
+        if isinstance(value, private.OpOverload | private.OpOverloadPacket):
+            return operators.load, (str(value),)
+        if isinstance(value, private.HigherOrderOperator):
+            return operators.higher_order, (type(value).__module__, value.name())
+        if isinstance(value, fx.GraphModule):
+            return _rebuild_graph, _graph_parts(value)
+        if isinstance(value, fx.Node):
+            return _NodeName, (value.name,)
+        if isinstance(value, private.FakeTensor | torch.SymInt | torch.SymFloat) or type(value) is object:
+            raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
+        if torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
+            return distributed.group_named, (value.group_name,)  # the key holds what each name stands for
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+        super().__init__(file)
+        self.own_globals = own_globals
+
+    def persistent_load(self, name: str) -> Any:
+        if name.startswith("#"):
+            return hidden.recall(name[1:])
+        return vars(load_module(name)) if name else self.own_globals
+
+
+class FunctionByValue:
+    """Pickles as a copy of `function` with `scope` for its globals, so that its module need not be imported."""
+
+    def __init__(self, function: types.FunctionType, scope: dict[str, Any]) -> None:
+        self.parts = (function.__code__, scope, function.__defaults__, function.__kwdefaults__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_function, self.parts
+
+
+def _rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any) -> Any:
+    function = types.FunctionType(code, scope, None, defaults)
+    function.__kwdefaults__ = keywords
+    return function
+
+
+class _NodeName(str):
+    pass
+
+
+def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
+    nodes = [(node.name, node.op, node.target, node.args, dict(node.kwargs)) for node in module.graph.nodes]
+    attributes = {path: attrgetter(path)(module) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
+    meta = {name: value for name, value in module.meta.items() if name == private.CHECKPOINT_CONTEXT}
+    return nodes, attributes, type(private.codegen_of(module)), meta
+
+
+def _rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, meta: dict[str, Any]) -> Any:
+    graph = fx.Graph()
+    graph.set_codegen(codegen())
+    made: dict[str, fx.Node] = {}
+    for name, op, target, *arguments in nodes:
+        args, kwargs = fx.node.map_aggregate(arguments, lambda a: made[a] if isinstance(a, _NodeName) else a)
+        made[name] = graph.create_node(op, target, tuple(args), dict(kwargs), name=name)
+    module = fx.GraphModule(attributes, graph)
+    module.meta.update(meta)
+    return module
+
+
+def _rebuild_code(bare: bytes, constants: tuple[Any, ...]) -> types.CodeType:
+    return marshal.loads(bare).replace(co_consts=constants)

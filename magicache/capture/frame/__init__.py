@@ -1,0 +1,1 @@
+"""What a trace read, as premises, and the bytecode that it made."""

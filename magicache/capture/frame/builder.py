@@ -1,0 +1,195 @@
+"""Collect premises into a table, observing each on the live frame."""
+
+import contextlib
+import json
+import marshal
+import os
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.secrets import Secrets
+from magicache.errors import Unportable, is_fatal
+from magicache.explain.spelling import readable
+from magicache.keys.names import reference
+from magicache.keys.values import describe, digest
+from magicache.premises import binding
+from magicache.premises.check import accessors_of, first_occurrences
+from magicache.premises.kinds import KINDS
+from magicache.premises.scope import scope_of
+from magicache.store.records import ROOT, Premise, Source, Table
+
+_OF_CODE = ("is", "function", "equals", "value")
+_OF_CONTAINERS = ("length", "keys", "all keys", "contains")
+
+
+def escaped(text: str) -> str:
+    """Text as part of a source's template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+class TableBuilder:
+    def __init__(self, frame: Any, secrets: Secrets, copies: dict[int, tuple[Any, Any]]) -> None:
+        """`copies` has containers as they were when the trace read them."""
+        self.secrets, self._copies = secrets, copies
+        self.values: list[Any] = []
+        self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
+        self._scope, self._locals = scope_of(frame), frame.f_locals
+        self._table = Table({}, [], [], [], [], {})
+        self._accessors: dict[str, Any] = {}
+        self._indices: dict[Source, int] = {}
+        self._definitions: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
+        self._premises: dict[tuple[int, str, str], Premise] = {}
+        self._kinds: dict[int, set[str]] = defaultdict(set)  # by source
+        self._firsts: dict[int, int] = {}  # id of a value -> the first source that gave it
+        self.recallable: set[str] = set()  # secrets that a check of these premises finds again
+        self._pairs: dict[tuple[int, int], None] = {}
+
+    @contextlib.contextmanager
+    def covering(self, subject: str) -> Iterator[None]:
+        """Note it as a problem if `subject` cannot be made a premise."""
+        try:
+            yield
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            detail = error if isinstance(error, Unportable) else repr(error)
+            self.problems.append(self.secrets.scrubbed(f"{readable(subject)}: {detail}"))
+
+    def source(self, template: str, parent: int = ROOT) -> int:
+        if template == "{0}":
+            return parent
+        # Many sources lead to one class or module. A premise says that each still does, so its contents need one check.
+        parent = parent if parent == ROOT else self._definitions.get(id(self.values[parent]), parent)
+        template = self._without_secrets(template, parent)
+        source = (template, parent)
+        if source not in self._indices:
+            if template not in self._accessors:
+                self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)
+            value = self._accessors[template](None if parent == ROOT else self.values[parent], self._locals)
+            index = self._indices[source] = len(self.values)
+            self._table.sources.append(source)
+            self.values.append(value)
+            self._firsts.setdefault(id(value), index)
+            if isinstance(value, type | types.ModuleType):
+                self._definitions.setdefault(id(value), index)
+                self.require(index, "is")
+        return self._indices[source]
+
+    def _without_secrets(self, template: str, parent: int) -> str:
+        for key in self.secrets.keys:
+            if (spelt := escaped(repr(key))) in template:
+                is_its_key = parent != ROOT and isinstance(self.values[parent], dict)
+                found = f"key_of({{0}}, {digest(key)!r})" if is_its_key else f"recall({digest(key)!r})"
+                template = template.replace(spelt, found)
+                self.recallable.add(key)
+        return template
+
+    def nowhere(self) -> int:
+        """The source of premises whose argument says all."""
+        return self.source("None")
+
+    def type_of(self, source: int) -> int:
+        return self.source("type({0})", source)
+
+    def class_source(self, cls: type) -> int | None:
+        return self._definitions.get(id(cls))
+
+    def locate(self, value: object) -> list[int]:
+        """The sources that lead to an object: one that the trace used, and the name that a stored graph calls."""
+        sources = [self._firsts[id(value)]] if id(value) in self._firsts else []
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            sources.append(self.source(f"module({value.__name__!r})"))
+        elif named := reference(value):
+            sources.append(self.source(f"resolve{named!r}"))
+        if not sources:
+            raise Unportable("the compiler uses it, and no name leads to it")
+        return sources
+
+    def globals_source(self, scope: dict[str, Any]) -> int:
+        if scope is self._scope["G"]:
+            return self.source("G")
+        if getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope:
+            return self.source(f"vars(module({scope['__name__']!r}))")
+        for source, function in self.instances(types.FunctionType):
+            if function.__globals__ is scope:
+                return self.source("{0}.__globals__", source)
+        raise Unportable("it is looked up in globals that no name leads to")
+
+    def kinds_of(self, source: int) -> set[str]:
+        return self._kinds[source]
+
+    def guarded_code(self) -> list[Any]:
+        """The functions and code objects that a premise already fingerprints."""
+        values = (self.values[source] for source, kind, _ in self._premises if kind in _OF_CODE)
+        return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
+
+    def parent_of(self, source: int) -> Source:
+        return self._table.sources[source]
+
+    def expression(self, source: int) -> str:
+        return self._table.expression(source)
+
+    def require(self, source: int, kind: str, argument: Any = None, observed: Any = None) -> Any:
+        """Add a premise and give its observation, which is made now unless one is given."""
+        slot = (source, kind, repr(argument))
+        if slot not in self._premises:
+            value = self.values[source]
+            if kind in _OF_CONTAINERS and id(value) in self._copies and type(self._copies[id(value)][1]) is type(value):
+                value = self._copies[id(value)][1]
+            observed = KINDS[kind].observe(value, argument) if observed is None else observed
+            if json.loads(json.dumps([argument, observed])) != [argument, observed]:
+                raise Unportable(f"{argument!r} cannot be written down")
+            if kind == "secret" and isinstance(value, str | bytes):
+                self.recallable |= self.secrets.values & {os.fsdecode(value)}
+            self._kinds[source].add(kind)
+            self._premises[slot] = Premise(source, kind, argument, observed)
+        return self._premises[slot].observed
+
+    def require_variable(self, name: bytes, value: bytes | None) -> None:
+        """Of the environment. Only a hash of its value is stored."""
+        source = self.source(escaped(f"module('os').environ._data.get({name!r})"))
+        self.require(source, "secret", None, KINDS["secret"].observe(value, None))
+
+    def require_names(self, kind: str, names: set[str], sources: list[int]) -> None:
+        """Add a premise for each source, which says which of these names it has."""
+        self._table.names[kind] = sorted(names)
+        for source in sources if names else ():
+            self.require(source, kind, None, KINDS[kind].observe(self.values[source], names))
+
+    def instances(self, among: type | tuple[type, ...]) -> list[tuple[int, Any]]:
+        """Each one that the sources lead to, with the first source that does."""
+        found = ((source, self.values[source]) for source in self._firsts.values())
+        return [(source, value) for source, value in found if issubclass(type(value), among)]
+
+    def require_same(self, first: int, second: int) -> None:
+        if first != second:
+            self._pairs[min(first, second), max(first, second)] = None
+
+    def finish(self, state: dict[str, Any]) -> tuple[Table, bytes]:
+        """The table, and the marshalled code that checks it."""
+        self.require(self.source("True"), "holds")  # the last source, so that a check fetches them all
+        paired = {source for pair in self._pairs for source in pair}
+        objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
+        premises = sorted(self._premises.values(), key=lambda premise: premise.source)
+        table = Table(
+            state, self._table.sources, premises, objects, first_occurrences(objects, self.values), self._table.names
+        )
+        return table, marshal.dumps((accessors_of(table), binding.generate(table, list(self._pairs))))
+
+
+def _has_identity(value: object) -> bool:
+    """Whether a trace can tell this object from an equal one."""
+    if isinstance(value, type | torch.Tensor | list | dict | set) or type(value) in (object, types.FunctionType):
+        return True
+    if isinstance(value, tuple | frozenset | types.MappingProxyType | types.CellType | types.MethodType):
+        return False
+    try:
+        describe(value)
+    except Unportable:
+        return True
+    return False

@@ -1,0 +1,117 @@
+"""Write Dynamo's bytecode for a frame, and the globals that it installed, for `replay/frame.py` to load."""
+
+import builtins
+import dis
+import types
+from typing import Any
+
+from magicache.artifacts import pickling
+from magicache.artifacts.records import (
+    Global,
+    GraphGlobal,
+    ModuleGlobal,
+    ObjectGlobal,
+    ResumeGlobal,
+    SourceGlobal,
+    StoredFrame,
+)
+from magicache.capture.frame.guards import GuardTranslator
+from magicache.capture.graph import Graph
+from magicache.errors import Unportable
+from magicache.keys.names import reference
+from magicache.keys.values import describe
+from magicache.premises import registries
+from magicache.torch_compat.compiler import dynamo
+
+
+def frame_blob(
+    code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Graph | None, held: list[int]
+) -> bytes:
+    """`held` are the sources of the tensors that the graph holds."""
+    trace = guards.trace
+    written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
+    installed: dict[str, Global] = {}
+    for name in _globals_used(code):
+        is_module = name not in written and isinstance(frame.f_globals.get(name), types.ModuleType)
+        if is_module or name in trace.installed:
+            value = frame.f_globals[name]
+            source = guards.table.class_source(value) if isinstance(value, type) else None
+            installed[name] = _installed(name, value, frame, graph, held) if source is None else SourceGlobal(source)
+        elif name not in written:
+            raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
+    _check_constants(code, frame)
+    if any(type(constant) is int and constant in guards.addresses for constant in code.co_consts):
+        raise Unportable("it keeps the id() of an object")
+    # Bytecode finds a key by its position, and no premise says where a registry's keys are.
+    orders = {
+        name: list(dict.keys(registries.table(name)))
+        for name in guards.registries
+        if "dict_keys_getitem" in code.co_names
+    }
+    orders = {name: keys for name, keys in orders.items() if name.rpartition(".")[2] in code.co_names}
+    if orders and "clear" in code.co_names:
+        raise Unportable("it may rewrite a library's registry")
+    place = (frame.f_code.co_filename, frame.f_code.co_firstlineno)
+    stored, secrets = StoredFrame(code, installed, orders, uses_streams(code, graph), *place), guards.table.secrets
+    blob = pickling.dumps(stored, frame.f_globals, guards.table.recallable)
+    if secrets.shaped(code) or secrets.are_in([blob]):
+        raise Unportable("it holds text from the environment, or long text, which may be a secret")
+    return blob
+
+
+def uses_streams(code: types.CodeType, graph: Graph | None) -> bool:
+    """Whether a frame needs what Dynamo's bytecode offers its graph: streams, events and other such objects."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_")]
+    # An offer asks for the current stream once. If it is asked for again, the frame keeps or returns it.
+    is_kept = names.count("get_current_stream") > names.count("store_user_object_weakrefs")
+    is_only_offered = names.count("get_current_stream") == 1 and not is_kept
+    takes_offer = bool(graph and graph.uses and graph.uses.uses_streams)
+    return is_kept or takes_offer or ("store_user_object_weakrefs" in names and not is_only_offered)
+
+
+def _globals_used(code: types.CodeType) -> list[str]:
+    return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
+
+
+def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: list[int]) -> Global:
+    if isinstance(value, types.ModuleType):
+        return ModuleGlobal(value.__name__)
+    if value is frame.f_builtins:
+        return ObjectGlobal(None)
+    if graph and name.startswith(dynamo.GRAPH):
+        return GraphGlobal(held, dynamo.inlined_torch_functions(value, graph.run))
+    if name.startswith(dynamo.RESUME):
+        return _resume(value, frame)
+    if value is frame.f_globals or (isinstance(value, type) and reference(value)):
+        return ObjectGlobal(value)
+    if name.startswith(dynamo.RANDOM_VALUES):
+        raise Unportable("it calls Python's random module")
+    raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
+
+
+def _resume(value: Any, frame: Any) -> ResumeGlobal:
+    code, form, scope = dynamo.resume_parts(value, frame.f_globals)
+    _check_constants(code, frame)
+    used = _globals_used(code)
+    if any(name.startswith((dynamo.RESUME, dynamo.GRAPH, dynamo.OTHER)) for name in used):
+        raise Unportable("the code after its graph break refers to other code that Dynamo made")
+    if not _has_name(scope, frame):
+        raise Unportable("it breaks the graph in a function that belongs to no module")
+    imports = {name: scope[name].__name__ for name in used if name.startswith(dynamo.IMPORT)}
+    return ResumeGlobal(code, form, scope, imports)
+
+
+def _check_constants(code: types.CodeType, frame: Any) -> None:
+    """A copy must do as well as the constant itself."""
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            _check_constants(constant, frame)
+        elif not _has_name(constant, frame):
+            try:
+                describe(list(constant.items()) if type(constant) is dict else constant)  # a function's annotations
+            except Unportable:
+                raise Unportable(f"it holds {constant!r:.60}, an object of this process") from None
+
+
+def _has_name(scope: object, frame: Any) -> bool:
+    return scope is frame.f_globals or pickling.module_of(scope) is not None

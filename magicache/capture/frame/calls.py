@@ -1,0 +1,186 @@
+"""Premises for the calls that Dynamo answered while it traced. See Note [What a trace reads].
+
+Such a call is known to be pure, or is repeated at load, or makes the frame JIT.
+"""
+
+import abc
+import importlib.metadata
+import importlib.util
+import inspect
+import operator
+import sys
+import types
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.guards import GuardTranslator
+from magicache.errors import Unportable
+from magicache.keys.names import home, is_library, is_stdlib, reference
+from magicache.torch_compat import private
+from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
+from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized
+from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.purity import ABOUT_THE_GPU, ASKED_OF_TENSOR, PURE_IN_TORCH, PURE_OF_TENSOR, is_pure
+
+# Their answers may differ between processes, and asking changes nothing. So are those that Dynamo lists as foldable.
+_QUESTIONS = (
+    *(importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit),
+    *(torch.get_num_threads, torch.get_device_module),
+)
+# Pure, but Dynamo runs them on real objects, of which they read more than it guards. They are repeated on each.
+_OF_REAL_OBJECTS: dict[object, str] = {
+    **dict.fromkeys((str, format, str.format), "str({0})"),
+    **dict.fromkeys((repr, ascii, operator.mod), "repr({0})"),
+    inspect.signature: "signature({0})",
+}
+
+
+def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> list[Attribute]:
+    """Gives the calls that only read an attribute, which are judged as any other such read."""
+    attributes = []
+    for call in trace.reads.calls:
+        function = real_object(call.callee)
+        if any(function is access for access in (getattr, hasattr, setattr, delattr)):
+            if len(call.args) < 2 or type(name := real_object(call.args[1])) is not str:
+                continue
+            trace.names.add(name)
+            if function is hasattr or call.result is None or (function is getattr and len(call.args) > 2):
+                attributes.append(Attribute(call.args[0], name, None))
+            if function is getattr and call.result is not None and not call.is_traced:
+                attributes.append(Attribute(call.args[0], name, call.result))
+        elif call.result is not None and not call.is_traced:
+            called = getattr(function, "__name__", None) or vars(call.callee).get("name", "a method")
+            with table.covering(f"the call of {called}"):
+                _require_call(table, guards, call, function)
+    return attributes
+
+
+def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+    if method := native_method(call):
+        _require_method(table, guards, *method, call.result)
+    elif isinstance(function, types.MethodDescriptorType) and function.__objclass__ is private.TensorBase:
+        _require_method(table, guards, realized(call.args[0]), function.__name__, call.result)
+    elif function is isinstance or function is issubclass:
+        _require_subclass(table, guards, call, function.__name__)
+    elif function is hash:
+        table.require(table.source("hash('a string')"), "fact")
+    elif any(function is other for other in _OF_REAL_OBJECTS):
+        for argument in (item for given in (*call.args, *call.kwargs.values()) for item in _items(given)):
+            if _is_folded(call.result) or function is inspect.signature:
+                _repeat_on(table, guards, argument, _OF_REAL_OBJECTS[function])
+    elif any(function is other for other in _QUESTIONS):
+        # `inspect.unwrap` asks for the recursion limit, which Inductor raises. Its result does not depend on that.
+        if not (is_stdlib(call.caller) and is_pure(call.caller)):
+            _repeat(table, guards, call, function)
+    elif getattr(function, "__name__", "") in ABOUT_THE_GPU:
+        table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
+    elif callable(function) and _is_folded(call.result) and not _is_pure(call.callee, function):
+        if function not in constant_fold_functions:
+            raise Unportable("Dynamo ran it while tracing, and its result may differ in another process")
+        _repeat(table, guards, call, function)
+
+
+def _is_folded(result: Any) -> bool:
+    """Whether a result has a constant in it. A call that gives None is there for its effect, which the graph has."""
+    constants = (realized(item) for item in _items(result))
+    return any(is_a(item, variables.ConstantVariable) and item.value is not None for item in constants)
+
+
+def _items(variable: Any) -> list[Any]:
+    items = vars(realized(variable)).get("items")
+    return [leaf for item in items for leaf in _items(item)] if isinstance(items, list) else [variable]
+
+
+def _is_pure(callee: Any, function: Any) -> bool:
+    """Classes only build their instances. A function of the user's is either traced or fingerprinted whole."""
+    if isinstance(function, type | private.OperatorBase | private.OpOverloadPacket):
+        return True
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    module = getattr(function, "__module__", None) or (home(owner) if owner is not None else home(function))
+    if is_stdlib(module):
+        return is_pure(module)
+    if is_a(callee, variables.LambdaVariable):  # Dynamo's stand-in for a method of an object that has its own premise
+        return True
+    is_torch = module.partition(".")[0] == "torch"
+    return getattr(function, "__name__", "") in PURE_IN_TORCH if is_torch else True
+
+
+def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+    if call.callee.source and guards.is_outside(call.callee.source):
+        callee = guards.source(call.callee.source)
+    else:
+        callee = table.locate(function)[0]
+    arguments = [guards.literal(argument.as_python_constant()) for argument in call.args]
+    arguments += [f"{name}={guards.literal(value.as_python_constant())}" for name, value in call.kwargs.items()]
+    source = table.source(f"{{0}}({', '.join(arguments)})", callee)
+    then = realized(call.result)
+    is_plain = is_a(then, variables.ConstantVariable) and type(then.value) in (bool, int, str)
+    if is_plain and then.value != table.values[source]:
+        raise Unportable("its result changed while it was compiled")
+    table.require(source, "fact")
+
+
+def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Any, template: str) -> None:
+    variable, value = realized(variable), real_object(variable)
+    if is_a(variable, variables.ConstantVariable) or value is None or isinstance(value, str | int | float):
+        return
+    if variable.source and guards.is_outside(variable.source):
+        source = table.source(template, guards.source(variable.source))
+    elif reference(value):
+        source = table.source(template, table.locate(value)[0])
+    else:  # made while tracing, or part of something that is fingerprinted whole
+        return
+    if " at 0x" in str(table.values[source]) and "signature" not in template:
+        raise Unportable("its result holds an address of this process")
+    table.require(source, "fact")
+
+
+def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, question: str) -> None:
+    """A class's fingerprint has its bases. A metaclass can answer otherwise, as after `ABC.register`."""
+    subject = realized(call.args[0])
+    for cls in (real_object(item) for item in _items(call.args[1])):
+        if not isinstance(cls, type) or type(cls).__instancecheck__ is type.__instancecheck__:
+            continue
+        has_source = subject.source and guards.is_outside(subject.source)
+        try:
+            kind = real_object(subject) if question == "issubclass" else subject.python_type()
+        except NotImplementedError:
+            kind = type(real_object(subject))
+        is_by_type = type(cls).__instancecheck__ is abc.ABCMeta.__instancecheck__
+        if is_library(home(cls)) and is_library(home(kind)) and (is_by_type or not has_source):
+            continue
+        against = escaped(table.expression(table.locate(cls)[0]))
+        if has_source and not is_by_type:
+            source = table.source(f"{question}({{0}}, {against})", guards.source(subject.source))
+        elif is_by_type:
+            source = table.source(f"issubclass({{0}}, {against})", table.locate(kind)[0])
+        else:
+            raise Unportable(f"{type(cls).__name__} decides it for an object that was made while tracing")
+        table.require(source, "fact")
+
+
+def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, name: str, result: Any) -> None:
+    """A method that is not written in Python."""
+    source = guards.source(owner.source) if owner.source and guards.is_outside(owner.source) else None
+    if is_a(owner, variables.TensorVariable):
+        require_tensor_fact(table, source, name, result)
+    elif source is not None and _is_folded(result) and is_a(owner, variables.UserDefinedObjectVariable):
+        defining = next((cls for cls in type(owner.value).__mro__ if name in vars(cls)), object)
+        # A container's items have sources, and an optimizer's state has a premise of its own.
+        if home(defining) not in ("builtins", "collections") and not isinstance(owner.value, torch.optim.Optimizer):
+            table.require(source, "value")
+
+
+def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: Any) -> None:
+    """For an attribute or a method of a tensor. One without a source may have its answer from any input."""
+    if name in PURE_OF_TENSOR or not hasattr(torch.Tensor, name):
+        return
+    is_method = callable(getattr(torch.Tensor, name))
+    is_value = not is_method and name in ASKED_OF_TENSOR
+    if not (is_value or _is_folded(result) or type(result).__name__ == "UntypedStorageVariable"):
+        return
+    template = ASKED_OF_TENSOR.get(name, f"{{0}}.{name}()" if is_method else f"{{0}}.{name}")
+    for each in [source] if source is not None else [source for source, _ in table.instances(torch.Tensor)]:
+        table.require(table.source(template, each), "fact")

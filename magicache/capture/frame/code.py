@@ -1,0 +1,169 @@
+"""Premises for the code that was traced or run during a compile. Dynamo guards little of it.
+
+Note [Source files]
+Each module that took part in a trace gets a premise on its source, as a net under all the other premises:
+
+    def helper(x): ...    # edited, and no other premise notices: the next process traces again,
+    def unused(): ...     # edited: likewise, and as it gets the same graph, it compiles nothing
+    # a comment           # edited: still a hit
+"""
+
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.guards import GuardTranslator
+from magicache.capture.graph.identity import Dependencies
+from magicache.errors import Unportable
+from magicache.keys import sources
+from magicache.keys.behaviour import behaviour
+from magicache.keys.names import captured, codes_in, functions_in, home, is_library, is_stdlib_file, place_of, resolve
+from magicache.premises import objects
+from magicache.torch_compat import operators
+from magicache.torch_compat.compiler import dynamo
+from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.private import is_dynamo_file
+
+
+def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: set[str]) -> dict[str, str]:
+    """Add a premise for each function that was traced, and give their files and lines by qualified name."""
+    traced = {id(code): code for code in trace.code if not is_dynamo_file(code.co_filename)}
+    covered = list(codes_in(frame.f_code))
+    closures = {function for function in trace.closures if not is_library(home(function)) and captured(function)}
+    places = {}
+    for value in table.guarded_code():
+        code = getattr(value, "__code__", value)
+        covered += codes_in(code)
+        if isinstance(value, types.FunctionType) and not is_library(home(value)):
+            places[f"{home(value)}.{code.co_qualname}"] = place_of(code)
+    for cls, source in _classes(table).items():
+        with table.covering(cls.__qualname__):
+            table.require(source, "protocol")
+            for registry in sorted(registries):
+                table.require(source, "registered", registry)
+            # Methods are found from the object's own class, which also notices a new override.
+            for name, function in _methods(cls):
+                if any(id(code) in traced for code in codes_in(function.__code__)):
+                    table.require(source, "method", name)
+                    covered += codes_in(function.__code__)
+                    if function in closures:
+                        table.require(source, "closure", name)
+                    if not is_library(home(function)):
+                        places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
+    known = set(map(id, covered))
+    for code in traced.values():
+        if id(code) not in known:
+            with table.covering(f"{code.co_qualname} ({place_of(code)})"):
+                known.update(map(id, _require_by_name(table, code, any(f.__code__ is code for f in closures))))
+    return places
+
+
+def require_source_files(table: TableBuilder, frame: Any) -> None:
+    """See Note [Source files]. These come last, so that a miss names the edit itself if another premise sees it."""
+    classes = [base for cls in _classes(table) for base in cls.__mro__]
+    modules = {frame.f_globals.get("__name__") or "", *map(home, [*table.values, *classes])}
+    last = table.source("'source files'")
+    for name in sorted(name for name in modules if not is_library(name) and not name.startswith("magicache.")):
+        if fingerprints := sources.module_fingerprints(name):
+            table.require(last, "source", [name, *fingerprints])
+
+
+def fingerprint_before_call(function: Any) -> str | Unportable:
+    try:
+        return "" if is_library(home(function)) else behaviour(function)
+    except Unportable as error:
+        return error
+
+
+def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
+    """Add premises for the `assume_constant_result` functions, whose results are in the graph.
+
+    A load calls each again, but only once its fingerprint shows that it reads no file, clock or the like.
+    """
+    for function, arguments, fingerprint, result in trace.constant_calls:
+        with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
+            if arguments is None:
+                raise Unportable("its result depends on arguments that are no constants")
+            if isinstance(fingerprint, Unportable):
+                raise fingerprint
+            if isinstance(result, torch.Tensor):
+                raise Unportable("it gives a tensor, which is baked into its graph")
+            sources = table.locate(function)
+            for source in sources if fingerprint else ():
+                table.require(source, "behaviour", None, f"code #{fingerprint}")
+            call = table.source(f"call_again({', '.join(['{0}', *map(guards.literal, arguments)])})", sources[-1])
+            table.require(call, "value", None, objects.fingerprint(result))
+
+
+def require_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
+    """Have a hit make the state of each optimizer whose state Dynamo made. It keeps a weak reference to those."""
+    for name in sorted(name for name in trace.installed if name.startswith(dynamo.OPTIMIZER)):
+        with table.covering("its optimizer"):
+            if not frame.f_globals.get("__name__", "").startswith("torch.optim."):
+                raise Unportable("its state is made in the middle of the frame")
+            table.require(table.locate(frame.f_globals[name]())[0], "optimizer")
+
+
+def require_graph(table: TableBuilder, guards: GuardTranslator, uses: Dependencies, mutated: list[int]) -> None:
+    """Add premises for the code that the backend ran, with the fingerprints that it had before that."""
+    for value, fingerprint in uses.code:
+        is_operator = isinstance(value, operators.OPERATORS)
+        with table.covering(operators.name_of(value) if is_operator else getattr(value, "__qualname__", repr(value))):
+            if is_operator:
+                table.require(table.nowhere(), "operator", operators.name_of(value), f"code #{fingerprint}")
+            else:
+                for source in table.locate(value):
+                    table.require(source, "behaviour", None, f"code #{fingerprint}")
+    with table.covering("a function patched into torch"):
+        table.require(table.nowhere(), "patches", uses.torch_names)
+    for source, _ in table.instances(torch.Tensor) if uses.uses_offsets else ():
+        table.require(table.source("{0}.storage_offset()", source), "fact")
+    if mutated:
+        with table.covering("inputs that the graph writes to"):
+            inputs = [table.expression(guards.source(source)) if source else "None" for source in uses.sources]
+            table.require(table.source(escaped(f"({', '.join(inputs)},)")), "storage", mutated)
+
+
+def _classes(table: TableBuilder) -> dict[type, int]:
+    """The Python classes that the sources lead to, or to instances of which they lead, and the user's metaclasses."""
+    found: dict[type, int] = {}
+    for index, value in enumerate(list(table.values)):
+        cls = value if isinstance(value, type) else type(value)
+        if cls not in found and _is_written_in_python(cls):
+            known = table.class_source(cls)
+            found[cls] = table.type_of(index) if known is None else known
+            if not is_library(home(type(cls))):
+                found.setdefault(type(cls), table.type_of(found[cls]))
+    return found
+
+
+def _is_written_in_python(cls: type) -> bool:
+    immutable_type = 1 << 8
+    return not cls.__flags__ & immutable_type and cls not in (torch.Tensor, torch.nn.Parameter)
+
+
+def _methods(cls: type) -> Iterable[tuple[str, types.FunctionType]]:
+    for base in cls.__mro__:
+        for name, attribute in list(vars(base).items()):
+            yield from ((name, function) for function in functions_in(attribute))
+
+
+def _require_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool) -> list[types.CodeType]:
+    path = code.co_qualname.partition(".<locals>")[0]
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == code.co_filename or name == "__main__":
+            try:
+                found = [inner for f in functions_in(resolve(name, path)) for inner in codes_in(f.__code__)]
+            except AttributeError:
+                continue
+            if any(inner is code for inner in found):
+                for kind in ("code", "closure") if with_cells else ("code",):
+                    table.require(table.source(f"resolve({name!r}, {path!r})"), kind)
+                return found
+    if is_stdlib_file(code.co_filename):  # Dynamo chose it, as when it traces the Python version of a C function
+        return []
+    raise Unportable("this function was traced, and no name leads to it")

@@ -1,0 +1,352 @@
+"""Turn Dynamo's guards into premises. A kind of guard that is not known here makes the frame JIT."""
+
+import ast
+import contextlib
+import enum
+import os
+import re
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.errors import Unportable
+from magicache.keys.names import reference
+from magicache.keys.values import digest
+from magicache.premises import registries
+from magicache.store.records import ROOT
+from magicache.torch_compat import distributed
+from magicache.torch_compat.compiler import dynamo
+from magicache.torch_compat.compiler.dynamo import ChainedSource, Source, keywords_of
+from magicache.torch_compat.compiler.reads import ENVIRONMENT
+from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.tensors import HOOK_TABLES, dim_marks
+
+# The table's state covers these.
+_OF_STATE = frozenset(
+    """GRAD_MODE DETERMINISTIC_ALGORITHMS FSDP_TRAINING_STATE GLOBAL_STATE TORCH_FUNCTION_STATE DEFAULT_DEVICE
+    DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()  # noqa: SIM905
+)
+_OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RANDOM_VALUE", "BACKWARD_STATE")
+_ADDRESS = re.compile(r"\d{9}")
+_GLOBAL = re.compile(r"G\['([^']+)'\]")
+_IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
+
+
+class GuardTranslator:
+    def __init__(self, table: TableBuilder, trace: Trace, frame: Any) -> None:
+        self.table = table
+        self.trace = trace
+        self.globals = frame.f_globals
+        self.registries: set[str] = set()  # those that the trace looked into
+        self._typed = {guard.name for guard in trace.guards if guard.create_fn_name() == "TYPE_MATCH"}
+        self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
+        self._sources: dict[Any, int] = {}
+        self._tensors: dict[int, int] = {}  # id -> source
+
+    def translate(self, with_sizes: bool) -> None:
+        for guard in sorted(self.trace.guards, key=_order):
+            kind = guard.create_fn_name()
+            if kind not in _OF_STATE and (with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV")):
+                with self.table.covering(guard.name or "a shape guard"):
+                    if not self.is_in_dynamo(guard.originating_source):
+                        self._translate(kind, guard)
+        for source in self.trace.ordered:
+            with self.table.covering(source.name):
+                if not self.is_in_dynamo(source):
+                    self.keys(self.source(source), None)
+        for guard in self.trace.alias_guards:
+            with self.table.covering("inputs that the graph writes to"):
+                if not hasattr(guard, "input_source_a"):
+                    raise Unportable("they overlap in memory")
+                self.table.require_same(self.source(guard.input_source_a), self.source(guard.input_source_b))
+
+    def is_in_dynamo(self, source: Any) -> bool:
+        """Such a source needs no premise: the key has torch's build and settings. A check would import Dynamo."""
+        if dynamo.IN_DYNAMO.search(source.name):
+            return True
+        while dynamo.ITS_NAME_IN_TORCH in source.name and isinstance(source, ChainedSource):
+            is_named_so = getattr(source, "member", "") == dynamo.ITS_NAME_IN_TORCH
+            if is_named_so and self.table.values[self.source(source.base)] is torch:
+                return True
+            source = source.base
+        return False
+
+    def is_outside(self, source: Any) -> bool:
+        """Whether a source leads to something of the program's, not to what Dynamo has or made for this trace."""
+        return source.guard_source.name not in _OF_THIS_TRACE and not self.is_in_dynamo(source)
+
+    def _translate(self, kind: str, guard: Any) -> None:
+        source = guard.originating_source
+        if kind == "SHAPE_ENV":
+            for expression in guard.code_list or ():
+                if not self.table.require(self.table.source(self._portable(escaped(expression))), "holds"):
+                    raise Unportable(f"{expression} does not hold")
+        elif kind == "HASATTR":
+            owner, name = dynamo.attribute_asked_for(guard)
+            self.table.require(self.source(owner), "has", name)
+        elif kind not in _TRANSLATIONS:
+            raise Unportable(f"Dynamo's {kind} guard cannot be stored")
+        elif not self.is_incidental_key(source):
+            _TRANSLATIONS[kind](self, self.source(source), guard)
+
+    def source(self, source: Any) -> int:
+        if source not in self._sources:
+            if isinstance(source, ChainedSource):
+                self._sources[source] = self.table.source(self._template(source), self.source(source.base))
+            else:
+                self._sources[source] = self.table.source(self._portable(escaped(source.name)))
+        return self._sources[source]
+
+    def _template(self, source: Any) -> str:
+        template, index = dynamo.template_of(source), getattr(source, "index", None)
+        if isinstance(index, Source):  # the n-th key of the same dict
+            base = self.source(source.base)
+            key = list(dict.keys(self.table.values[base]))[index.index]
+            by_position = escaped(index.name).replace(escaped(source.base.name), "{0}")
+            by_value = type(key) is str or self._is_registry(base)
+            template = template.replace(escaped(index.name), self.literal(key) if by_value else by_position)
+        elif type(index) is int and index in self.addresses:
+            template = template.replace(str(index), self.literal(index))
+        if "{0}" not in template:  # a default argument's source spells out its base
+            template = template.replace(escaped(source.base.name), "{0}")
+        return "{0}.__dict__" if template == "dict({0}.__dict__)" else self._portable(template)
+
+    def _portable(self, template: str) -> str:
+        return _IMPORT.sub(r"module('\1')", _GLOBAL.sub(self._portable_global, template))
+
+    def _portable_global(self, match: re.Match[str]) -> str:
+        name = match[1]
+        if name.startswith(dynamo.BUILTINS):
+            return "B"
+        if not name.startswith(dynamo.IMPORT) and name not in self.trace.installed:
+            return match[0]
+        value = self.globals[name]
+        if isinstance(value, types.ModuleType):
+            return f"module({value.__name__!r})"
+        if value is self.globals:
+            return "G"
+        for source, known in enumerate(self.table.values):
+            if value is known and isinstance(value, type):  # a tensor subclass
+                return escaped(self.table.expression(source))
+            if isinstance(value, weakref.ref) and value() is known:  # the source goes on to call it
+                return f"(lambda: {escaped(self.table.expression(source))})"
+            # The globals of code that exec made, as for a namedtuple.
+            if isinstance(known, types.FunctionType) and known.__globals__ is value:
+                return escaped(f"{self.table.expression(source)}.__globals__")
+            for name in ("__new__", "__init__", "forward") if isinstance(known, type) else ():
+                if getattr(getattr(known, name, None), "__globals__", None) is value:
+                    return escaped(f"{self.table.expression(source)}.{name}.__globals__")
+        raise Unportable("Dynamo reaches it through an address in this process")
+
+    def literal(self, key: object) -> str:
+        """A dict's key or a call's argument as part of a template."""
+        if type(key) is int and key in self.addresses:
+            return f"id({escaped(self.table.expression(self.addresses[key]))})"
+        if named := reference(key):
+            return f"resolve{named!r}"
+        if isinstance(key, enum.Enum) and (named := reference(type(key))):
+            return f"resolve{named!r}[{key.name!r}]"
+        if _is_spellable(key):
+            return escaped(repr(key))
+        raise Unportable(f"{key!r} has no name in another process")
+
+    def _hook_owner(self, source: int) -> int | None:
+        """The module of which this source is a table of hooks, keyed by counters of the process."""
+        template, parent = self.table.parent_of(source)
+        if template.removeprefix("{0}.") in HOOK_TABLES and isinstance(self.table.values[parent], torch.nn.Module):
+            return parent
+        return None
+
+    def _is_registry(self, source: int) -> bool:
+        if name := registries.name_of(self.table.values[source]):
+            self.registries.add(name)
+        return name is not None
+
+    def _is_secret(self, source: int) -> bool:
+        """Long text, or a value of the environment under any name, or of what its name says is a copy of it."""
+        parent, value = self.table.parent_of(source)[1], self.table.values[source]
+        if isinstance(value, str | bytes) and os.fsdecode(value) in self.table.secrets.values:
+            return True
+        is_named_so = value is not None and "environ" in self.table.expression(source)
+        return is_named_so or (parent != ROOT and self.table.values[parent] is ENVIRONMENT)
+
+    def is_incidental_key(self, source: Any) -> bool:
+        """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
+        if not source.is_dict_key() or not isinstance(source, ChainedSource):
+            return False
+        owner = self._hook_owner(self.source(source.base))
+        if owner is not None:
+            self.table.require(owner, "hooks")
+        return owner is not None or self._is_registry(self.source(source.base))
+
+    def identity(self, source: int, guard: Any) -> None:
+        value = self.table.values[source]
+        is_lasting = value is None or isinstance(
+            value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType
+        )
+        if isinstance(value, types.CodeType):
+            self.table.require(source, "equals")
+            owner = self.table.parent_of(source)[1]
+            if isinstance(self.table.values[owner], types.FunctionType):
+                self.table.require(owner, "function")
+            return
+        self.addresses.setdefault(id(value), source)
+        # With a guard on its type, Dynamo treats it as any other object, and guards what it reads of it.
+        is_traced = isinstance(value, torch.optim.Optimizer) or guard.name in self._typed
+        is_traced = is_traced and not isinstance(value, torch.Tensor)
+        self.table.require(source, "is" if is_lasting else "traced instance" if is_traced else "instance")
+
+    def equality(self, source: int, guard: Any) -> None:
+        value = self.table.values[source]
+        if isinstance(value, types.CodeType):
+            self.identity(source, guard)
+        elif self._is_secret(source):
+            self.table.require(source, "secret")
+        else:
+            self.table.require(source, "described" if _is_nan(value) else "equals")
+
+    def function(self, source: int, guard: Any) -> None:
+        if type(self.table.values[source]) is types.FunctionType:
+            self.table.require(source, "function")
+        else:
+            self.identity(source, guard)
+
+    def length(self, source: int, guard: Any) -> None:
+        if not self._is_registry(source):
+            self.table.require(source, "length")
+        if not isinstance(self.table.values[source], dict):
+            self.table.type_of(source)
+
+    def keys(self, source: int, guard: Any) -> None:
+        mapping = self.table.values[source]
+        if mapping and (owner := self._hook_owner(source)) is not None:
+            self.table.require(owner, "hooks")
+        elif not self._is_registry(source):
+            self.table.require(source, "keys")
+
+    def contents(self, source: int, guard: Any) -> None:
+        if not self._is_registry(source):
+            self.table.require(source, "contents")
+
+    def contains(self, source: int, guard: Any) -> None:
+        self._has_key(source, keywords_of(guard)["key"])
+
+    def lacks(self, source: int, key: Any) -> None:
+        """`key` is Dynamo's variable for one that was looked for in vain."""
+        if self.table.kinds_of(source).isdisjoint(("keys", "contents")) and not self._is_registry(source):
+            if key.is_python_constant() and _is_spellable(key.as_python_constant()):
+                self._has_key(source, key.as_python_constant())
+            else:
+                self.all_keys(source)
+
+    def all_keys(self, source: int) -> None:
+        kinds, mapping = self.table.kinds_of(source), self.table.values[source]
+        if "keys" in kinds or ("length" in kinds and not mapping) or self._is_registry(source):
+            return
+        if (owner := self._hook_owner(source)) is not None:
+            self.table.require(owner, "hooks")
+        else:
+            self.table.require(source, "all keys")
+
+    def _has_key(self, source: int, key: Any) -> None:
+        container = self.table.values[source]
+        if (owner := self._hook_owner(source)) is not None:
+            self.table.require(owner, "hooks")
+        elif container is ENVIRONMENT:
+            self.table.require_variable(key, ENVIRONMENT.get(key))
+        elif type(key) is str and key in self.table.secrets.values | self.table.secrets.keys:
+            self.table.require(self.table.source(f"has_key({{0}}, {digest(key)!r})", source), "equals")
+        elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
+            self.table.require(source, "contains", key)
+        else:
+            base = "dict" if isinstance(container, dict) else "type({0})"
+            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {self.literal(key)})", source), "equals")
+
+    def tensor(self, source: int, guard: Any) -> None:
+        tensor = self.table.values[source]
+        if dynamo.match_on_id_for_tensor(guard):
+            self.identity(source, guard)
+        elif (first := self._tensors.setdefault(id(tensor), source)) != source:
+            self.table.require_same(first, source)
+        else:
+            self.table.require(source, "tensor", self.trace.static_sizes[guard.originating_source])
+            if not isinstance(tensor, torch.nn.Parameter):
+                self.table.require(source, "marks", dim_marks(tensor))
+                self.table.require(source, "hints")
+            if distributed.has_spmd_types(tensor):
+                self.table.require(source, "layout")
+
+    def opaque(self, source: int, guard: Any) -> None:
+        if dynamo.has_guard_function(type(self.table.values[source])):
+            self.table.require(source, "equals")
+
+    def duplicate(self, source: int, guard: Any) -> None:
+        other = keywords_of(guard)["source_b"]
+        if not self.is_in_dynamo(other) and self.table.values[source] is self.table.values[self.source(other)]:
+            self.table.require_same(source, self.source(other))
+
+
+_Translation = Callable[[GuardTranslator, int, Any], object]
+
+
+def _premise(kind: str, template: str = "{0}") -> _Translation:
+    return lambda self, source, guard: self.table.require(self.table.source(template, source), kind)
+
+
+def _typed(template: str) -> _Translation:
+    return lambda self, source, guard: (self.table.type_of(source), _premise("equals", template)(self, source, guard))
+
+
+def _not_in_dict(self: GuardTranslator, source: int, guard: Any) -> None:
+    self.table.require(self.table.source("{0}.__dict__", source), "contains", keywords_of(guard)["attr"])
+
+
+def _order(guard: Any) -> tuple[object, ...]:
+    """Shape guards read tensors that the others vouch for. Dynamo's own globals, and keys that are the
+    address of an object, are found through the sources of the others."""
+    has_address = bool(_ADDRESS.search(f"{guard.name} {keywords_of(guard).get('key')}"))
+    is_late = has_address or guard.name.startswith(f"G['{dynamo.OTHER}")
+    return not guard.name, is_late, guard.name.count("."), guard.name, guard.create_fn_name()
+
+
+def _is_spellable(value: object) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return isinstance(value, torch.dtype | torch.device) or ast.literal_eval(repr(value)) == value
+    return False
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float | complex) and value != value
+
+
+_BY_TRANSLATION: list[tuple[str, _Translation]] = [
+    ("TYPE_MATCH FAKE_SCRIPT_TYPE_MATCH", lambda self, source, guard: self.table.type_of(source)),
+    ("ID_MATCH FUNCTION_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH NN_MODULE", GuardTranslator.identity),
+    ("EQUALS_MATCH CONSTANT_MATCH BOOL_MATCH NONE_MATCH", GuardTranslator.equality),
+    ("CLOSURE_MATCH FUNCTION_CODE_MATCH", GuardTranslator.function),
+    ("SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT", GuardTranslator.length),
+    ("DICT_KEYS_MATCH MAPPING_KEYS_CHECK ORDERED_DICT_KEYS_MATCH ORDERED_DICT_ORDER_MATCH", GuardTranslator.keys),
+    ("DICT_CONTAINS DICT_NOT_CONTAINS SET_CONTAINS SET_NOT_CONTAINS", GuardTranslator.contains),
+    ("DICT_VERSION", GuardTranslator.contents),
+    ("TENSOR_MATCH", GuardTranslator.tensor),
+    ("OPAQUE_OBJ_GUARD_FN_MATCH", GuardTranslator.opaque),
+    ("DUPLICATE_INPUT", GuardTranslator.duplicate),
+    ("NOT_PRESENT_IN_GENERIC_DICT", _not_in_dict),
+    ("NOT_NONE_MATCH WEAKREF_ALIVE", _premise("present")),
+    ("NATIVE_METHOD_MATCH", _premise("described")),
+    ("DISPATCH_KEY_SET_MATCH", _premise("equals", "{0}.raw_repr()")),
+    ("TENSOR_SUBCLASS_METADATA_MATCH", _premise("subclass")),
+    ("DTENSOR_SPEC_MATCH", _premise("spec")),
+    ("CONSTANT_SUBCLASS_MATCH", _typed("{0}.__getnewargs__()")),
+    ("TUPLE_ITERATOR_LEN LIST_REVERSEITERATOR_LEN", _typed("{0}.__length_hint__()")),
+    ("RANGE_ITERATOR_MATCH", _typed("{0}.__reduce__()[1:]")),
+    ("COUNT_ITERATOR_MATCH", _typed("repr({0})")),
+    ("NO_TANGENT_MATCH", _premise("equals", "has_tangent({0})")),
+    ("FAKE_TENSOR_MATCH", _premise("equals", "is_fake_tensor({0})")),
+    ("COW_TENSOR_MATCH", _premise("equals", "is_cow_tensor({0})")),
+]
+_TRANSLATIONS = {kind: translation for kinds, translation in _BY_TRANSLATION for kind in kinds.split()}

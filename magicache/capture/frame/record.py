@@ -1,0 +1,160 @@
+"""Make the variant of a frame from what was observed while Dynamo compiled it."""
+
+import marshal
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+
+from magicache.capture.frame import code
+from magicache.capture.frame.builder import TableBuilder
+from magicache.capture.frame.bytecode import frame_blob, uses_streams
+from magicache.capture.frame.guards import GuardTranslator
+from magicache.capture.frame.secrets import Secrets
+from magicache.capture.frame.values import require_reads, require_resolution
+from magicache.capture.graph import Graph
+from magicache.errors import Unportable
+from magicache.explain import changes
+from magicache.explain.spelling import readable
+from magicache.keys.values import outline
+from magicache.premises import binding
+from magicache.premises.check import check
+from magicache.premises.kinds import has_tensors
+from magicache.store.records import Kind, Table
+from magicache.torch_compat import frame_hook
+from magicache.torch_compat.compiler import dynamo, shapes
+from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.operators import dispatched_operators
+from magicache.torch_compat.private import DisableTorchFunction
+from magicache.torch_compat.thread_state import is_storable, portable_state
+
+
+@dataclass
+class Record:
+    kind: Kind
+    contents: dict[str, bytes]  # by role
+    details: dict[str, Any] = field(default_factory=dict)
+    fallback: str = ""
+    recheck: frame_hook.Recheck | None = None  # the premises, bound as a warm process would bind them
+
+
+def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
+    """The record of a frame that Dynamo left to Python. That is never wrong, so a few premises are enough."""
+    actions = frame_hook.skip_of(answer)
+    if actions is None or dynamo.has_dispatch_modes() or dynamo.config.suppress_errors:
+        return None
+    builder = TableBuilder(frame, Secrets(trace), {})
+    if trace.started:
+        guards = GuardTranslator(builder, trace, frame)
+        guards.translate(with_sizes=False)
+        for name, value in sorted(trace.reads.variables.items()):
+            builder.require_variable(name, value)
+        code.require_inlined_code(builder, trace, frame, guards.registries)
+    elif not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
+        builder.require(builder.source("L"), "tensorless")
+    table, checks = builder.finish({})
+    if builder.secrets.are_in([table.to_json(), checks]):
+        return None
+    return Record("skip", {"premises": table.to_json(), "checks": checks}, {"skip": actions})
+
+
+def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot: bool) -> Record:
+    """The record of a compiled frame: whole if `aot` and it can be. Else its premises only serve to explain misses."""
+    state, secrets = portable_state(outline), Secrets(trace)
+    # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.
+    has_optimizer = any(name.startswith(dynamo.OPTIMIZER) for name in trace.installed)
+    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies)
+    builder.problems += [graph.refusal for graph in graphs if graph.refusal]
+    if len(graphs) > 1:
+        builder.problems.append("it was split into several graphs")
+    if not is_storable(state):
+        builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
+    with DisableTorchFunction():
+        host = _require_machine(builder, answer.guarded_code.code, graphs)
+        guards = GuardTranslator(builder, trace, frame)
+        guards.translate(with_sizes=True)
+        require_reads(builder, guards, trace)
+        places = code.require_inlined_code(builder, trace, frame, guards.registries)
+        code.require_constant_calls(builder, guards, trace)
+        code.require_optimizers(builder, trace, frame)
+        held = [source for graph in graphs for source in _require_graph_inputs(builder, guards, graph)]
+        require_resolution(builder, trace)
+        if aot:
+            code.require_source_files(builder, frame)
+        table, checks = builder.finish(state)
+    if secrets.are_in([table.to_json(), checks]):
+        builder.problems.append("a premise would spell out a long key, which may be a secret")
+        table, checks = TableBuilder(frame, secrets, {}).finish(state)
+    history = shapes.history(frame, lambda name: secrets.scrubbed(name) == name)
+    contents = {"premises": table.to_json(), "checks": checks, "history": history}
+    recheck = None
+    if aot and not builder.problems:
+        with builder.covering("its bytecode"):
+            blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0] if graphs else None, held)
+        with builder.covering("its premises"):
+            recheck = _verified(contents["premises"], checks, frame)
+        if not builder.problems:
+            contents["frame"] = blob
+    stored = [graph.variant.details for graph in graphs if graph.variant]
+    details = {"places": places, "inputs": _signature(table), "host": host}
+    details["graphs"] = [graph.variant.key for graph in graphs if graph.variant]
+    details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
+    fallback = builder.problems[0] if aot and builder.problems else ""
+    return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
+
+
+def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Graph]) -> dict[str, str]:
+    """Require the devices that the graphs run on, and give the host's traits if it is one of them.
+
+    These premises come first, so that another machine's variant is turned down at once.
+    """
+    devices = [device for graph in graphs if graph.uses for device in graph.uses.devices]
+    if torch.accelerator.is_available() and uses_streams(bytecode, graphs[0] if graphs else None):
+        devices.append(str(torch.accelerator.current_accelerator()))
+    for device in devices:
+        builder.require(builder.nowhere(), "machine", device)
+    needs_host = any(graph.variant and graph.variant.details["host"] for graph in graphs)
+    return builder.require(builder.nowhere(), "machine", "cpu") if needs_host else {}
+
+
+def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
+    """Add the premises of a graph, and give the sources of the tensors that it holds."""
+    held: list[int] = []
+    if graph.variant:
+        with builder.covering("a Python kernel for one of torch's ops"):
+            ops = sorted({*graph.variant.details["ops"], *dispatched_operators()})
+            builder.require(builder.nowhere(), "python kernels", ops)
+    if graph.uses:
+        code.require_graph(builder, guards, graph.uses, graph.variant.details["mutated"] if graph.variant else [])
+        for source in graph.uses.sources[: graph.held]:
+            with builder.covering("a tensor that is baked into its graph"):
+                if source is None or type(source).__name__ == "ConstantSource":
+                    raise Unportable("it was made while tracing")
+                held.append(guards.source(source))
+                builder.require(held[-1], "instance")
+    return held
+
+
+def _verified(premises: bytes, checks: bytes, frame: Any) -> frame_hook.Recheck:
+    """Check the premises as a later process will. One that fails here would never hit."""
+    table = Table.from_json(premises)
+    accessors, of_later_calls = marshal.loads(checks)
+    result = check(table, accessors, frame)
+    if result.difference is not None:
+        raise Unportable(f"they change while it compiles: {changes.of_premise(*result.difference[:3], {}).text}")
+    recheck = binding.bind(table, of_later_calls, result.values, frame)
+    if not recheck(frame.f_locals):
+        raise Unportable("they cannot be checked on later calls")
+    return recheck
+
+
+def _signature(table: Table) -> list[dict[str, Any]]:
+    """The tensors that the frame reads, but for plain parameters, of which a model has too many to list."""
+    tensors = [(source, seen) for source, kind, _, seen in table.premises if kind == "tensor"]
+    traits = ("dtype", "size", "device", "placements")
+    return [
+        {"name": readable(table.expression(source)), **{trait: seen[trait] for trait in traits}}
+        for source, seen in tensors
+        if seen["type"] != "Parameter"
+    ][:64]

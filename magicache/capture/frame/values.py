@@ -1,0 +1,195 @@
+"""Premises for the values, attributes and keys that a trace read. See Note [What a trace reads]."""
+
+import enum
+import types
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.calls import require_calls, require_tensor_fact
+from magicache.capture.frame.guards import GuardTranslator
+from magicache.errors import Unportable
+from magicache.keys.behaviour import reached_from
+from magicache.keys.names import captured, home, is_library, is_library_file, is_stdlib_file
+from magicache.keys.values import outline
+from magicache.torch_compat import private, trampoline
+from magicache.torch_compat.compiler.dynamo import variables
+from magicache.torch_compat.compiler.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized
+from magicache.torch_compat.compiler.trace import Trace
+
+_ABSENT = object()
+_LITERALS = (bool, int, float, complex, str, bytes, type(None))
+# Dynamo reads whatever it uses of these through sources of their own, so of the object itself only the type counts.
+_READ_BY_PARTS = frozenset(
+    """UserDefinedObjectVariable ConstDictVariable SetVariable BaseListVariable IteratorVariable ListIteratorVariable
+    MappingProxyVariable DictViewVariable FunctoolsPartialVariable WeakRefVariable CellVariable
+    NumpyNdarrayVariable TensorVariable SymNodeVariable LazyVariableTracker WrapperUserFunctionVariable
+    TorchFunctionModeVariable TorchScriptObjectVariable StreamVariable EventVariable
+    LoggingLoggerVariable""".split()  # noqa: SIM905
+)
+_DEFINITIONS = (type, types.FunctionType, types.ModuleType)
+
+
+def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
+    reads = trace.reads
+    for name, text in sorted(reads.variables.items()):
+        table.require_variable(name, text)
+    for source, (value, variable) in list(reads.values.items()):
+        with table.covering(source.name):
+            try:
+                if guards.is_outside(source) and not guards.is_incidental_key(source):
+                    _require_value(table, guards.source(source), value, variable)
+            except AttributeError:  # Dynamo gives its own helpers sources that lead nowhere, as it never follows them
+                if not (callable(value) and is_library(home(value))):
+                    raise
+    attributes = reads.attributes + require_calls(table, guards, trace)
+    for attribute in attributes:
+        with table.covering(f"attribute {attribute.name}"):
+            _require_attribute(table, guards, trace, attribute)
+    for source, key in reads.keys:
+        with table.covering(source.name):
+            if guards.is_outside(source):
+                guards.lacks(guards.source(source), realized(key))
+    for source in reads.whole_dicts:
+        with table.covering(source.name):
+            if guards.is_outside(source):
+                guards.all_keys(guards.source(source))
+    for scope, names in reads.builtins.values():
+        with table.covering(f"the builtin {min(names)}"):
+            if not is_library(scope.get("__name__") or "") and scope is not vars(trampoline):
+                table.require(table.globals_source(scope), "globals", sorted(names))
+    trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
+
+
+def _require_value(table: TableBuilder, source: int, value: Any, variable: Any) -> None:
+    """`value` is what the trace got from the source, and `variable` what Dynamo made of it."""
+    now, kinds = table.values[source], table.kinds_of(source)
+    if now is not value and _summary(now) != _summary(value):
+        raise Unportable("it changed while it was compiled")
+    if not kinds.isdisjoint(("is", "instance", "equals", "function", "described", "secret", "tensor", "contents")):
+        return
+    is_dynamic = type(value) in _LITERALS and not is_a(variable, variables.ConstantVariable)
+    is_partly_read = not _READ_BY_PARTS.isdisjoint(cls.__name__ for cls in type(variable).__mro__)
+    if is_dynamic or (is_partly_read and not isinstance(value, types.FunctionType | types.MethodType)):
+        table.type_of(source)
+    else:
+        table.require(source, "value")
+    # `@torch.no_grad()` and its like keep a bound method of their context, whose mode Dynamo reads directly.
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, private.DecoratorContext):
+        table.require(source, "context")
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return type(value), value.dtype, value.device, value.shape, value.requires_grad
+    return type(value), len(value) if isinstance(value, list | dict | set | tuple) else outline(value)
+
+
+def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trace, attribute: Attribute) -> None:
+    owner, name, result = realized(attribute.owner), attribute.name, attribute.result
+    if result is not None and (result.source in trace.reads.values or not result.is_realized()):
+        return  # it is a value of its own, or was never looked at
+    if name == "__dict__":
+        return  # its items have sources, and its keys are in `require_resolution`
+    if is_super := is_a(owner, variables.SuperVariable):
+        owner = realized(owner.objvar)
+    if owner.source and not guards.is_outside(owner.source):
+        return
+    holder, source = real_object(owner, _ABSENT), guards.source(owner.source) if owner.source else None
+    if holder is not _ABSENT and source is not None:
+        holder = table.values[source]  # Dynamo may hold a fake of it
+    if result is None:
+        _require_presence(table, source, holder, name)
+    elif is_a(owner, variables.TensorVariable):
+        require_tensor_fact(table, source, name, result)
+    elif isinstance(holder, _DEFINITIONS):
+        _require_definition(table, holder, name)
+    elif holder is not _ABSENT and not is_a(owner, variables.ConstantVariable):
+        if is_super or attribute.is_inherited or name not in attributes_of(holder):
+            if not is_a(result, variables.UserMethodVariable):  # which has a premise for its code
+                _require_definition(table, type(holder), name)
+        elif source is not None:  # Dynamo built its variable by hand
+            spelt = f"{{0}}.__dict__[{escaped(repr(name))}]"
+            own = guards.source(result.source) if result.source else table.source(spelt, source)
+            _require_value(table, own, table.values[own], result)
+        elif isinstance(holder, enum.Enum):
+            table.locate(type(holder))  # whose fingerprint has its members
+        elif not (owner.mutation_type or _is_plumbing(holder) or _is_covered(trace, holder)):
+            table.require(table.locate(holder)[0], "constant", name)
+
+
+def _require_presence(table: TableBuilder, source: int | None, holder: Any, name: str) -> None:
+    if source is not None:
+        table.require(source, "offers", name)
+    elif isinstance(holder, private.OpNamespace):
+        table.require(table.source(f"getattr(torch.ops, {holder.name!r})"), "offers", name)
+    elif isinstance(holder, types.ModuleType):  # a lazy module can only be asked, as its dict does not tell
+        table.require(table.locate(holder)[0], "offers", name)
+    elif holder is not _ABSENT:
+        _require_definition(table, holder if isinstance(holder, _DEFINITIONS) else type(holder), name)
+
+
+def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
+    """Of a class, a function or a module whose attribute Dynamo took for a constant."""
+    is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
+    if is_data or not is_library(home(holder)):
+        table.require(table.locate(holder)[0], "constant", name)
+
+
+def _is_plumbing(value: object) -> bool:
+    """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
+    return home(value).startswith("torch") or (is_library(home(value)) and hasattr(type(value), "__get__"))
+
+
+def _is_covered(trace: Trace, value: object) -> bool:
+    """Whether an object without a source lies within one that is fingerprinted whole."""
+    roots = [real_object(attribute.owner) for attribute in trace.reads.attributes]
+    owners = {id(root): root for root in roots if isinstance(root, type | types.FunctionType)}
+    return id(value) in reached_from([*owners.values(), *map(captured, trace.closures)])
+
+
+def require_resolution(table: TableBuilder, trace: Trace) -> None:
+    """A guard says what was found for a name. These say that the search for it would end there again.
+
+    They come last, when every object and class that the trace met has a source.
+    """
+    spelt = {name for code in trace.code if not private.is_dynamo_file(code.co_filename) for name in code.co_names}
+    names = trace.names | {name for name in spelt if not name.startswith("__")}
+    _refuse_changes(table, trace, names)
+    objects = [(source, value) for source, value in table.instances(object) if _has_attributes(value)]
+    classes = [source for source, value in objects if isinstance(value, type)]
+    table.require_names("attributes", names, [source for source, value in objects if not isinstance(value, type)])
+    table.require_names("definitions", names, classes)
+    # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
+    users = {name for code in trace.code if not is_library_file(code.co_filename) for name in code.co_names}
+    for_users = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
+    if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
+        for source, value in objects:
+            if not is_library(home(value)) if isinstance(value, type) else type(value).__dictoffset__:
+                table.require(source, "namespace")
+    with table.covering("a function patched into torch"):
+        # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
+        table.require(table.nowhere(), "patches", sorted((users | trace.names).intersection(dir(torch.Tensor))))
+
+
+def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:
+    """Premises describe objects as they are now, so another thread must not have changed them since they were read."""
+    for value, before in trace.reads.copies.values():
+        if isinstance(before, dict) and not isinstance(value, dict):
+            now = attributes_of(value)
+            for name in names.union(OF_A_FUNCTION) & (before.keys() | now.keys()):
+                is_wrapped_by_torch = callable(now.get(name)) and private.is_dynamo(home(now[name]))
+                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_wrapped_by_torch:
+                    table.problems.append(f"attribute {name}: it changed while it was compiled")
+
+
+def _has_attributes(value: object) -> bool:
+    """Modules gain names as a script runs, so they are only asked for those that a trace missed."""
+    if isinstance(value, type):
+        return not value.__flags__ & 1 << 8 and not issubclass(value, torch.Tensor)  # not an immutable type
+    if isinstance(value, types.ModuleType | torch.Tensor):
+        return False
+    if is_library(home(value)) and (callable(value) or isinstance(value, dict)):
+        return isinstance(value, torch.nn.Module)  # on its functions and operators, a library caches what it likes
+    return bool(type(value).__dictoffset__ or hasattr(type(value), "__slots__"))

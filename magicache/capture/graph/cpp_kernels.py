@@ -1,0 +1,38 @@
+"""Take the binaries of the C++ kernels that Inductor builds."""
+
+import ast
+import contextlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from magicache.keys.values import digest
+from magicache.torch_compat.compiler.inductor import Build, cpp_source, intercepting_builds
+
+Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, binary
+
+
+def keeping(built: Built) -> contextlib.AbstractContextManager[None]:
+    """Add each kernel that is built in the block to `built`."""
+
+    def keep(source: object, build: Build) -> Callable[[], Any]:
+        wait = build()
+
+        def finish() -> Any:
+            kernel = wait()
+            # An unreadable binary is no reason to fail the compile; storing the graph then reports it.
+            with contextlib.suppress(OSError):
+                if (name := digest(source)) not in built:
+                    built[name] = (kernel.__name__, Path(inspect.getfile(kernel.__self__)).read_bytes())
+            return kernel
+
+        return finish
+
+    return intercepting_builds(keep)
+
+
+def defined_by(builder: str, call: ast.Call) -> str | None:
+    """The digest of the kernel that this call in a wrapper builds, if it is a C++ kernel."""
+    is_cpp = builder == "async_compile.cpp_pybinding" and not call.keywords
+    return digest(cpp_source(*map(ast.literal_eval, call.args))) if is_cpp else None

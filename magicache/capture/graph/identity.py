@@ -1,0 +1,205 @@
+"""Fingerprint one of Dynamo's graphs, with all that a backend will read of it.
+
+Nodes are counted, not named, so a retrace that renames them gives the same fingerprint. torch's own
+hash has the names in it, and refuses graphs with a custom autograd function or a pass without a uuid.
+"""
+
+import functools
+import operator
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.errors import Unportable
+from magicache.keys import machine
+from magicache.keys.behaviour import behaviour, operator_behaviour, user_parts
+from magicache.keys.names import codes_in, functions_in, home, is_library
+from magicache.keys.patches import NAMESPACES, patches, python_kernels
+from magicache.keys.values import describe, digest, outline
+from magicache.torch_compat import distributed, operators, private, purity
+from magicache.torch_compat.compiler import dynamo
+from magicache.torch_compat.thread_state import portable_state
+
+_NODE_META = ("custom", "recompute", "ac_graph_id", "tensor_dict", "partitioner_tag", "nested_region_config")
+_GRAPH_META = (private.CHECKPOINT_CONTEXT, "cudagraph_annotation", "nested_region_config")
+_SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass
+class Dependencies:
+    """What a graph depends on that no guard of its frame covers."""
+
+    digest: str = ""
+    code: list[tuple[object, str]] = field(default_factory=list)  # what the backend will run, with fingerprints
+    torch_names: list[str] = field(default_factory=list)  # through which it will call torch
+    devices: list[str] = field(default_factory=list)
+    uses_offsets: bool = False  # of its inputs in their storage, which Dynamo does not guard
+    uses_streams: bool = False  # or other objects that the bytecode leaves in a table of Dynamo's
+    sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
+
+    def changed_code(self) -> str:
+        """The name of something in `code` that no longer has its fingerprint."""
+        for value, fingerprint in self.code:
+            name = operators.name_of(value) if isinstance(value, operators.OPERATORS) else ""
+            if (operator_behaviour(name) if name else behaviour(value)) != fingerprint:
+                return name or getattr(value, "__qualname__", type(value).__qualname__)
+        return ""
+
+
+def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
+    """Tensors that a graph has as attributes, such as an optimizer's state. AOTAutograd passes them first."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def identify(module: fx.GraphModule) -> Dependencies:
+    reader = _Reader()
+    held = held_tensors(module)
+    parts = [reader.graph(module), [reader.example(tensor) for tensor in held.values()]]
+    names = sorted(reader.names)
+    devices = sorted(reader.devices - {"cpu", "meta"})
+    known = dynamo.sources_of_attributes(module)
+    sources = [known.get(name) for name in held]
+    for node in module.graph.find_nodes(op="placeholder"):
+        is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
+        sources.append(dynamo.source_of(node) if is_tensor else None)
+    context: list[object] = [patches(names), [machine.traits(device) for device in devices], portable_state(outline)]
+    context.append(sorted(python_kernels().items()))
+    # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
+    context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
+    code = list(reader.code.values())
+    streams = reader.uses_streams or len(dynamo.graph_bytecode_inputs.index_to_external_object_weakref) > 1
+    return Dependencies(digest(parts, context), code, names, devices, reader.uses_offsets, streams, sources)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.code: dict[object, tuple[object, str]] = {}
+        self.names: set[str] = set()
+        self.devices: set[str] = set()
+        self.offsets: list[object] = []
+        self.uses_offsets = self.uses_streams = False
+        self._objects: dict[int, tuple[object, str]] = {}
+
+    def graph(self, module: fx.GraphModule) -> list[object]:
+        numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+        parts: list[object] = [self.value(module.meta.get(name), numbers) for name in _GRAPH_META]
+        for node in numbers:
+            meta = [(name, self.value(node.meta[name], numbers)) for name in _NODE_META if node.meta.get(name)]
+            keywords = {name: value for name, value in node.kwargs.items() if name not in _SIDE_TABLE_INDICES}
+            parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
+            if isinstance(example := node.meta.get("example_value"), torch.Tensor):
+                self.devices.add(str(example.device))
+        hooks = [
+            name for name in ("saved_tensors_hooks_pack_0", "saved_tensors_hooks_unpack_0") if hasattr(module, name)
+        ]
+        return parts + [self.graph(getattr(module, name)) for name in hooks]
+
+    def target(self, module: fx.GraphModule, node: fx.Node) -> object:
+        if node.op == "placeholder":
+            source = dynamo.source_of(node)  # says whether Inductor takes its address as fixed
+            return self.example(node.meta.get("example_value")), source and source.guard_source.name
+        if node.op in ("get_attr", "call_module"):
+            value = operator.attrgetter(node.target)(module)
+            if isinstance(value, fx.GraphModule):
+                return self.graph(value)
+            is_held = isinstance(value, torch.Tensor)
+            return list(held_tensors(module)).index(node.target) if is_held else self.object(value)
+        self.uses_offsets |= "as_strided" in str(node.target)
+        self.uses_streams |= _is_about_streams(node)
+        if node.op == "call_method":
+            self.names |= {node.target, *_names_reached(vars(torch.Tensor).get(node.target))}
+        elif node.op == "call_function":
+            self.names |= _names_reached(node.target)
+            return self.object(node.target), self.triton_kernel(node)
+        return node.target
+
+    def triton_kernel(self, node: fx.Node) -> object:
+        if "kernel_idx" not in node.kwargs:
+            return None
+        constants = dynamo.kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
+        kernel = dynamo.kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+        return self.object(kernel), {name: repr(value) for name, value in constants.items()}
+
+    def value(self, value: Any, numbers: dict[fx.Node, int]) -> object:
+        if isinstance(value, fx.Node):
+            return ("node", numbers[value])
+        if isinstance(value, list | tuple):
+            return [type(value).__name__, *(self.value(item, numbers) for item in value)]
+        if isinstance(value, dict):
+            return [(self.value(key, numbers), self.value(item, numbers)) for key, item in value.items()]
+        if isinstance(value, slice):
+            return ("slice", self.value((value.start, value.stop, value.step), numbers))
+        if isinstance(value, _SYMBOLS):
+            # Inductor picks index types by a size's bounds, and tunes for a hint that the user gave.
+            env, symbols = value.node.shape_env, sorted(value.node.expr.free_symbols, key=str)
+            known = [(str(env.var_to_range.get(symbol)), env.var_to_hint_override.get(symbol)) for symbol in symbols]
+            return f"{value.node.expr} {known}"
+        return value if value is None or type(value) in (bool, int, float, str) else self.object(value)
+
+    def example(self, value: Any) -> object:
+        if isinstance(value, _SYMBOLS):
+            return type(value).__name__, self.value(value, {})
+        if not isinstance(value, torch.Tensor):
+            return self.value(value, {})
+        if value.layout != torch.strided or value.is_nested:
+            raise Unportable("it takes a sparse or nested tensor")
+        self.devices.add(str(value.device))
+        geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride())]
+        self.offsets.append(self.value(value.storage_offset(), {}))
+        flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
+        traits = [str(value.dtype), str(value.device), isinstance(value, torch.nn.Parameter), distributed.layout(value)]
+        if private.is_traceable_wrapper_subclass(value):
+            inner, context = value.__tensor_flatten__()
+            traits += [self.object(type(value)), [self.example(getattr(value, name)) for name in inner]]
+            traits += [] if distributed.layout(value) else [self.value(context, {})]
+        return geometry, flags, private.is_view(value) and private.base_of(value).requires_grad, traits
+
+    def object(self, value: Any) -> str:
+        value = getattr(value, "real_obj", value)  # behind a fake process group or mesh
+        if id(value) not in self._objects:
+            self._objects[id(value)] = (value, self._fingerprint(value))
+        return self._objects[id(value)][1]
+
+    def _fingerprint(self, value: Any) -> str:
+        try:
+            for part in user_parts(value):
+                if isinstance(part, operators.OPERATORS):
+                    self.code[operators.name_of(part)] = (part, operator_behaviour(operators.name_of(part)))
+                else:
+                    self.code[id(part)] = (part, behaviour(part))
+            return behaviour(value)
+        except Unportable as error:
+            is_named = isinstance(value, type | types.FunctionType)
+            name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
+            raise Unportable(f"the compiler runs {name}, and {error}") from None
+
+
+def _is_about_streams(node: fx.Node) -> bool:
+    is_stream = isinstance(node.meta.get("example_value"), torch.Stream | torch.Event)
+    is_operator = isinstance(node.target, operators.OPERATORS) and str(node.target).startswith("streams.")
+    is_lookup = home(node.target) in dynamo.STREAM_MODULES
+    return is_stream or is_operator or is_lookup or "stream" in (node.meta.get("custom") or ())
+
+
+def _names_reached(target: Any) -> set[str]:
+    """The names in torch's namespaces that calling `target` may look up."""
+    if getattr(target, "__module__", None) == operator.add.__module__:
+        name = describe(target).rpartition(".")[2].strip("_")
+        return {f"__{name}__", f"__r{name}__"}
+    return set(_names_in(target)) if isinstance(target, types.FunctionType) and is_library(home(target)) else set()
+
+
+@functools.cache
+def _names_in(function: types.FunctionType) -> frozenset[str]:
+    names: set[str] = set()
+    pending = list(functions_in(function))
+    while pending:
+        fresh = {name for code in codes_in(pending.pop().__code__) for name in code.co_names} - names
+        names |= fresh
+        named = (vars(space).get(name) for space in NAMESPACES.values() for name in fresh)
+        pending += [f for value in named for f in functions_in(value) if home(f) in purity.OPERATIONS_IN_PYTHON]
+    return frozenset(n for n in names if hasattr(torch.Tensor, n) or any(n in vars(s) for s in NAMESPACES.values()))

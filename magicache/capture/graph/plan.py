@@ -1,0 +1,82 @@
+"""Read from AOTAutograd's metadata what `replay/graph/direct.py` has to do around a graph."""
+
+from typing import Any
+
+import torch
+
+from magicache.artifacts.records import Plan, Training
+from magicache.errors import Unportable
+from magicache.torch_compat import private
+from magicache.torch_compat.compiler import aot_autograd
+
+_FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
+
+
+def plan_of(entry: Any) -> Plan:
+    meta = entry.runtime_metadata
+    if needs := aot_autograd.needs_of(entry):
+        raise Unportable(f"it needs torch's runtime for {needs[0]}")
+    written = [(index, meta.input_info[index]) for index in meta.mutated_inp_runtime_indices]
+    outputs = list(enumerate(meta.output_info))
+    return Plan(
+        written_in_graph=list(meta.mutated_graph_handled_indices_seen_by_autograd),
+        written_after=[(index, info.mutates_data, info.mutates_metadata, info.is_leaf) for index, info in written],
+        outputs=len(outputs),
+        views=[
+            _view(index, info, len(outputs)) for index, info in outputs if info.output_type.name not in _FRESH_OUTPUTS
+        ],
+        dynamic_dims=[(index, set(info.dynamic_dims)) for index, info in outputs if info.dynamic_dims],
+        dynamic_mark=aot_autograd.DYNAMIC_MARK,
+        grad_mode_after=meta.grad_enabled_mutation,
+        autocast=private.is_any_autocast_on(),
+        training=_training(entry) if entry.compiled_bw else None,
+    )
+
+
+def _view(index: int, info: Any, outputs: int) -> tuple[int, str, int, bool, Any]:
+    kind, base = {
+        "is_input": ("input itself", info.base_idx),
+        "alias_of_input": ("input", info.base_idx),
+        "alias_of_intermediate": ("result", outputs + info.base_idx),
+        "alias_of_intermediate_save_as_output": ("result", outputs + info.base_idx),
+        "alias_of_intermediate_base_is_user_output": ("result", info.base_idx),
+    }[info.output_type.name]
+    steps = info.view_meta_sequence and info.view_meta_sequence.sequence
+    replays = aot_autograd.config.view_replay_for_aliased_outputs and steps is not None
+    is_replayed = replays and not any(step.has_symbolic_inputs for step in steps)
+    return index, kind, base, info.requires_grad, steps if is_replayed else None
+
+
+def _training(entry: Any) -> Training:
+    meta = entry.runtime_metadata
+    written = [meta.input_info[index] for index in meta.mutated_inp_runtime_indices]
+    first = len(written)
+    with_gradient = [index for index, info in enumerate(written) if info.mutates_data and info.requires_grad]
+    with_gradient += [first + index for index, info in enumerate(meta.output_info) if _has_tangent(info)]
+    with_gradient += range(first + meta.num_outputs, first + meta.num_outputs + meta.num_intermediate_bases)
+    if len(with_gradient) != len(meta.subclass_tangent_meta):
+        raise Unportable("its backward takes other gradients than its outputs suggest")
+    layouts = [tangent.memory_format for tangent in meta.subclass_tangent_meta]
+    return Training(
+        detached=list(entry.indices_of_inps_to_detach),
+        returns=meta.num_forward_returns,
+        saved=meta.tensors_saved_for_backwards_with_vc_check_slice,
+        saved_unchecked=meta.tensors_saved_for_backwards_no_vc_check_slice,
+        saved_sizes=meta.symints_saved_for_backwards_slice,
+        hidden=[index for index, info in enumerate(written) if info.mutates_metadata and not info.mutates_data]
+        + [first + index for index in meta.aliased_out_indices],
+        unsafe_views=[first + index for index in meta.unsafe_view_out_indices],
+        constant=[index for index, info in enumerate([*written, *meta.output_info]) if not info.requires_grad],
+        tangents=[
+            (index, layout.memory_format, tuple(layout.size or ()), tuple(layout.stride or ()))
+            for index, layout in zip(with_gradient, layouts, strict=True)
+        ],
+        deterministic=meta.deterministic,
+        backward_writes_inputs=bool(meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw),
+        generators=[meta.graphsafe_rng_state_index] * meta.num_graphsafe_rng_states,
+    )
+
+
+def _has_tangent(info: Any) -> bool:
+    is_fresh_tensor = info.output_type.name in _FRESH_OUTPUTS and issubclass(info.raw_type, torch.Tensor)
+    return is_fresh_tensor and aot_autograd.gets_gradient(info)

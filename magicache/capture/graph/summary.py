@@ -1,0 +1,68 @@
+"""A readable record of a lowered graph, for people and for an audit: no hit loads it."""
+
+import json
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.keys.values import digest
+from magicache.torch_compat import distributed, operators, private
+
+
+def summarize(module: fx.GraphModule) -> list[dict[str, Any]]:
+    """One row for each node, with its labels from torch.fx.traceback.annotate."""
+    rows: list[dict[str, Any]] = []
+    for node in module.graph.nodes:
+        labels = {str(name): str(value) for name, value in (node.meta.get("custom") or {}).items()}
+        rows.append({"code": _line(node) + _contents(module, node), **({"annotations": labels} if labels else {})})
+        if operators.is_collective(node.target):
+            collective = {"node": node.name, "op": str(node.target), **_group(module, node), "annotations": labels}
+            rows[-1]["collective"] = collective
+    return rows
+
+
+def summary_blob(forward: list[dict[str, Any]], backward: list[dict[str, Any]]) -> bytes:
+    graphs = {
+        name: {
+            "nodes": [{field: value for field, value in row.items() if field != "collective"} for row in rows],
+            "collectives": [row["collective"] for row in rows if "collective" in row],
+        }
+        for name, rows in (("forward", forward), ("backward", backward))
+        if rows
+    }
+    return json.dumps(graphs).encode()
+
+
+def _line(node: fx.Node) -> str:
+    value = node.meta.get("val", node.meta.get("example_value"))
+    name = f"{node.name}: {tensor_signature(value)}" if isinstance(value, torch.Tensor) else node.name
+    if node.op == "placeholder":
+        return f"input {name}"
+    arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
+    if node.op == "output":
+        return f"return {arguments}"
+    is_operator = isinstance(node.target, private.OpOverload)
+    return f"{name} = {node.target if is_operator else getattr(node.target, '__name__', node.target)}({arguments})"
+
+
+def _contents(module: fx.GraphModule, node: fx.Node) -> str:
+    """A hash of a constant tensor, so that an audit sees when its values change."""
+    constant: Any = getattr(module, node.target, None) if node.op == "get_attr" else None
+    if type(constant) is not torch.Tensor or constant.is_meta:
+        return ""
+    with private.no_dispatch_modes():
+        return f"  # values {digest(constant.flatten().tolist())[:8]}"
+
+
+def tensor_signature(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+
+
+def _group(module: fx.GraphModule, node: fx.Node) -> dict[str, Any]:
+    names = operators.argument_names(node.target)
+    group = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("group_name")
+    if isinstance(group, fx.Node):  # the group is an input or a constant of the graph
+        value = getattr(module, group.target, None) if group.op == "get_attr" else group.meta.get("val")
+        group = getattr(getattr(value, "real_obj", value), "group_name", None)
+    return {"group": str(group), "ranks": distributed.ranks_of(group)}

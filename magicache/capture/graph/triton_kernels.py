@@ -1,0 +1,53 @@
+"""Take the cubins of the Triton kernels that Inductor builds. See Note [Tuning records]."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any
+
+from magicache.artifacts.records import TritonKernel
+from magicache.artifacts.tuning import Tuners, first_choice, save_choices
+from magicache.errors import Unportable
+from magicache.keys.values import digest
+from magicache.store import Store, Variant
+from magicache.torch_compat.compiler.inductor import Output
+
+
+@dataclass
+class Collected:
+    """The Triton kernels of one graph."""
+
+    kernels: dict[str, TritonKernel] = field(default_factory=dict)
+    cubins: dict[str, bytes] = field(default_factory=dict)  # by role
+    refusals: dict[str, str] = field(default_factory=dict)  # kernel -> why only Triton can launch it
+
+    def add(self, name: str, source: str, tuner: Any, cache: str) -> None:
+        """`cache` is the folder that Triton compiled into."""
+        from magicache.torch_compat.compiler.triton import needs_tuning
+
+        if not getattr(tuner, "launchers", None):
+            raise Unportable(f"Triton has not compiled kernel {name}")
+        first, refusal = first_choice(tuner, self.cubins, cache)
+        if refusal:
+            self.refusals[digest(source)] = f"kernel {name} {refusal}"
+        self.kernels[digest(source)] = TritonKernel(name, source, first, needs_tuning(tuner))
+
+
+def defined_by(builder: str, call: ast.Call) -> tuple[str, str] | None:
+    """The name and the source of the kernel that this call in a wrapper builds, if it is a Triton kernel."""
+    if builder != "async_compile.triton":
+        return None
+    return ast.literal_eval(call.args[0]), ast.literal_eval(call.args[1])
+
+
+def save_when_tuned(output: Output, tuners: Tuners, store: Store, variant: Variant) -> None:
+    """Have a forward or a backward store the choices of these kernels as soon as it has run them."""
+    graph, program = output.graph, output.graph.current_callable
+
+    def run(inputs: list[Any]) -> Any:
+        outputs = program(inputs)
+        save_choices(tuners, store, variant, output.triton_cache)
+        if not tuners:
+            graph.current_callable = program
+        return outputs
+
+    graph.current_callable = run

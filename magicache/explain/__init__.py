@@ -1,0 +1,1 @@
+"""Why something missed, as typed reasons, and the words for them. Imports no torch."""

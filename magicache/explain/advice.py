@@ -1,0 +1,54 @@
+"""What to do about each cause of a miss."""
+
+from magicache.explain.reasons import Code, Reason
+
+_BOTH_KEPT = "Each case is compiled once and then kept beside the other, so going back is a hit."
+_BY_CAUSE = {
+    "new": "Nothing: this is its first compile in this store. If an earlier run should have stored it, "
+    "`magicache doctor` shows which folder and remote are in use.",
+    "code": f"Nothing, if the edit is meant. {_BOTH_KEPT}",
+    "value": "The value is a constant in the compiled code, so each new one compiles once. "
+    "If it differs at every start, pass it as a tensor or keep it out of the compiled function.",
+    "structure": f"Nothing, if the model is meant to differ; else build it the same way at each start. {_BOTH_KEPT}",
+    "shape": f"Nothing, if there are only a few shapes. {_BOTH_KEPT}",
+    "tensor": f"Nothing, if both are meant; else convert the tensor before the call. {_BOTH_KEPT}",
+    "placements": "Nothing, if the new layout is meant: other placements need other collectives, "
+    "so the old code would have given wrong numbers.",
+    "ranks": "Each rank of each world size has its own variant. Create process groups in the same order at each start.",
+    "state": f"Call it under the same grad mode, autocast and defaults at each start, or warm up each. {_BOTH_KEPT}",
+    "aliasing": "Compiled code depends on which arguments are one object or share memory. "
+    "Pass them the same way at each call, or clone one.",
+    "software": "Compiled code belongs to one build of torch, Python and magicache. "
+    "Once no job uses an old torch, `magicache prune --torch VERSION` frees its space.",
+    "machine": "Kernels are built for one kind of machine. Warm the cache once on each kind.",
+    "config": f"Nothing, if the setting is meant; else set it the same way at each start. {_BOTH_KEPT}",
+    "damaged": "The compile has replaced it. `magicache verify --repair` checks the rest of the store.",
+    "graph": "Nothing, if it happens once: the graph was evicted, or it depends on something read while tracing. "
+    "`magicache stats` shows how full the store is.",
+    "refresh": "Unset MAGICACHE_MODE to load what is stored.",
+}
+_DYNAMIC = (
+    "If the size varies, make it dynamic from the first call, so that one variant serves all sizes: "
+    "dynamic_arg_dims={{{name!r}: {dim}}} in magicache.compile{hint}, or dynamic=True in torch.compile."
+)
+_TRACED = (
+    "It runs correctly and its compiled graph is reused, but each start pays for tracing. "
+    "To store it whole, move what is named above out of the compiled function."
+)
+_COMPILED = "It runs correctly, but each start pays for compiling until what is named above is changed."
+_REFUSED = "To store it, run once with MAGICACHE_ON_MISS=compile."
+
+
+def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
+    if fallback or reason.cause == "bypass":
+        is_traced = fallback and fallback.code is not Code.COMPILED_EACH_START and reason.cause != "bypass"
+        return _TRACED if is_traced else _COMPILED
+    text = _BY_CAUSE.get(reason.cause, "")
+    if reason.code is Code.ARGUMENT_SIZE:
+        name = reason.fields["name"]
+        by_position = name.startswith(("args[", "kwargs["))  # the frame is a wrapper, which has no names for them
+        hint = f", where NAME is the parameter that takes {name}" if by_position else ""
+        text = _DYNAMIC.format(name="NAME" if by_position else name, dim=reason.fields["dim"], hint=hint)
+    if is_refused:
+        return _REFUSED if text.startswith("Nothing") else f"{_REFUSED} {text}".strip()
+    return text

@@ -1,0 +1,73 @@
+"""Everything that separates two stored variants."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from magicache.explain import changes, contents
+from magicache.explain.reasons import Code, Reason
+from magicache.store.local import Local
+from magicache.store.records import Table, Variant
+
+_OF_A_CLASS = ("method", "protocol", "registered")  # kinds that differ as a matter of course for another class
+_OF_LAYOUTS = (Code.PLACEMENTS, Code.MESH, Code.PLACEMENTS_AND_MESH)
+
+
+class Differences(NamedTuple):
+    factors: list[Reason]
+    premises: list[Reason]  # of which both have one, with another value
+    only_before: list[str]
+    only_now: list[str]
+
+
+def between(local: Local, before: Variant, now: Variant) -> Differences:
+    places = before.details.get("places", {}) | now.details.get("places", {})
+    factors = changes.of_factors(before.factors, now.factors, places.get(now.frame, ""))
+    old, new = contents.premises_of(local, before), contents.premises_of(local, now)
+    old_rows, new_rows = _by_subject(old), _by_subject(new)
+    changed = changes.of_state(old.state, new.state) if old.state and new.state else []
+    subjects = [subject for subject, row in old_rows.items() if row[3] != new_rows.get(subject, row)[3]]
+    replaced = {expression for expression, kind, _ in subjects if kind == "is"}
+    changed += [
+        changes.of_premise(old, old_rows[subject], new_rows[subject][3], places)
+        for subject in subjects
+        if not (subject[0] in replaced and subject[1] in _OF_A_CLASS)
+    ]
+    changed = [reason for reason in {reason.text: reason for reason in changed}.values() if reason not in factors]
+    return Differences(_folded(factors), _folded(changed), [*_only_in(old, new)], [*_only_in(new, old)])
+
+
+def _folded(reasons: list[Reason]) -> list[Reason]:
+    """Where many tensors changed their placements alike, name the first and count the rest."""
+    groups = defaultdict(list)
+    for reason in reasons:
+        groups[_renamed(reason, "").text if reason.code in _OF_LAYOUTS else reason.text].append(reason)
+    return [
+        reason
+        for first, *rest in groups.values()
+        for reason in (first, *(rest if len(rest) < 3 else [_renamed(first, f"{len(rest):,} more tensors")]))
+    ]
+
+
+def _renamed(reason: Reason, name: str) -> Reason:
+    return reason._replace(fields=reason.fields | {"name": name})
+
+
+def _by_subject(table: Table) -> dict[tuple[str, ...], list[Any]]:
+    rows = {}
+    for source, kind, argument, observed in table.premises:
+        if kind == "source":  # its argument has the fingerprints
+            argument, observed = argument[:1], argument[-1]
+        says_how_to_look = kind in ("tensor", "patches", "python kernels")  # and not what at
+        subject: tuple[str, ...] = (table.expression(source), kind, "" if says_how_to_look else repr(argument))
+        rows[subject] = [source, kind, argument, observed]
+    return rows
+
+
+def _only_in(table: Table, other: Table) -> Iterator[str]:
+    others = _by_subject(other)
+    yield from (
+        ": ".join(contents.statement(table, row)) for key, row in _by_subject(table).items() if key not in others
+    )
+    for name, first in sorted(set(contents.aliases(table)) - set(contents.aliases(other))):
+        yield f"{name}: the same object as {first}"

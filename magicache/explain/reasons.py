@@ -1,0 +1,83 @@
+"""Why a call was no hit. A reason is a code and its fields, and this is the one place that puts it into words."""
+
+import enum
+from typing import Any, NamedTuple, Self
+
+from magicache.store.records import Event, EventKind
+
+
+class Code(enum.Enum):
+    """Each with its words. `{change}` is made from the fields `before` and `now`."""
+
+    NEW = "nothing is stored for it yet"
+    NEW_RANK = "nothing that fits is stored for rank {rank} yet"
+    ONLY_GRAPH = "only its graph was stored, not the whole frame"
+    GRAPH_GONE = "its premises hold, but its graph is not in the store"
+    REFRESH = "MAGICACHE_MODE is refresh"
+    TEXT = "{why}"  # what stood against storing it, or a reason that an earlier release recorded
+    TRACED_EACH_START = "{frame} is traced at each start (JIT): {why}"
+    COMPILED_EACH_START = "{frame} is compiled at each start: {why}"
+    DAMAGED = "stored variant {variant} is damaged ({error})"
+    NOT_LOADED = "stored variant {variant} did not load ({error})"
+    NOT_STORED = "the compiled code could not be stored ({error})"
+
+    FACTOR = "{name} {change}"
+    OTHER_RELEASE = "an older magicache stored it (or a newer one), and a release trusts only what it has checked"
+    OTHER_COMMIT = "{name}: built from commit {change}"
+    OTHER_CPU = "cpu: another model, with other feature flags"
+    NO_DEVICE = "this machine has no device {name}"
+
+    VALUE = "{name}: {change}"
+    TRAIT = "{name}: {trait} {change}"
+    HIDDEN = "{name}: {trait} changed"  # only a hash of it is stored
+    CODE = "{name}{place}: code changed"
+    REACHED_CODE = "{name}: code changed, or something that it calls or reads"
+    SOURCE = "the source of module {name} changed"
+    NO_SOURCE = "the source of module {name} cannot be read"
+    PYTHON_KERNEL = "the Python kernel of {name} changed"
+    ADDED = "{name} was added"
+    REMOVED = "{name} was removed"
+    IS_NOW = "{name} is now {trait}"
+    IS_NO_LONGER = "{name} is no longer {trait}"
+    GONE = "{name} no longer exists"
+    UNREACHABLE = "{name} cannot be reached: {error}"
+
+    ARGUMENT_SIZE = "{name}: size[{dim}] {change}; declare it in dynamic_arg_dims"
+    ARGUMENT_STRIDE = "{name}: stride[{dim}] {change}; pass it in one layout, as by .contiguous()"
+    DISPATCH_KEYS = "{name}: dispatch keys changed, as when a tensor is made under inference_mode or is a lazy view"
+    MARKS = "{name}: other dims are marked dynamic or static"
+    CONDITION = "the condition {name} no longer holds"
+    SHARED_MEMORY = "inputs that the graph writes to share memory in another way"
+    PLACEMENTS = "{name}: placements {change}"
+    MESH = "{name}: placements {placements} on {change}"
+    PLACEMENTS_AND_MESH = "{name}: placements {change}, on {mesh_before} → {mesh_now}"
+
+    def __call__(self, cause: str = "", **fields: Any) -> "Reason":
+        return Reason(self, fields, cause)
+
+
+class Reason(NamedTuple):
+    code: Code
+    fields: dict[str, Any]  # JSON
+    cause: str  # a class of reasons to count by, such as `code` or `shape`
+
+    @property
+    def text(self) -> str:
+        before, now, place = self.fields.get("before"), self.fields.get("now"), self.fields.get("place")
+        change = f"{before} → {now}" if before != now else "changed" if before in ("set", None) else f"{before} changed"
+        return self.code.value.format_map(self.fields | {"change": change, "place": f" ({place})" if place else ""})
+
+    def event(self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0) -> Event:
+        code = self.code.name.lower()
+        return Event(kind, tag, self.text, self.cause, key, variant, seconds=seconds, code=code, fields=self.fields)
+
+    @classmethod
+    def of(cls, event: Event) -> Self:
+        if code := Code.__members__.get(event.code.upper()):
+            return cls(code, event.fields, event.cause)
+        # The first release recorded only the words.
+        for code in (Code.TRACED_EACH_START, Code.COMPILED_EACH_START) if event.kind == "fallback" else ():
+            frame, found, why = event.message.partition(code.value.format(frame="", why=""))
+            if found:
+                return cls(code, {"frame": frame, "why": why}, event.cause)
+        return cls(Code.TEXT, {"why": event.message}, event.cause)

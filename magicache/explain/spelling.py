@@ -1,0 +1,66 @@
+"""Dynamo's expressions and our fingerprints, spelt as a user would."""
+
+import re
+
+_DIGEST = re.compile(r" ?#[0-9a-f]{32}")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"L\['_magicache_target'\]\.__self__", "self"),
+        (r"L\['_magicache_target'\]", "the compiled function"),
+        (r"L\['_magicache_self'\]", "self"),
+        (r"L\['(\w+)'\]", r"\1"),
+        (r"(?:key_of\(.*?, |recall\()'[0-9a-f]{32}'\)", "<a long key>"),
+        (r"^G\['(\w+)'\]$", r"global \1"),
+        (r"[GB]\['(\w+)'\]", r"\1"),
+        (r"module\('([\w.]+)'\)", r"\1"),
+        (r"getattr\(torch\.ops, '(\w+)'\)", r"torch.ops.\1"),
+        (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
+        (r"^call_again\(([^,]+?)(?:, (.*))?\)$", r"\1(\2)"),
+        (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']+)'\]", r".\1"),
+        (r"^(?:[\w.]+\.)?environ(?:\._data)?(?:\[|\.get\()b?'([^']+)'[])]$", r"environment variable \1"),
+        (r"^list\(inspect\.get_annotations\((.*)\)\.items\(\)\)$", r"\1's annotations"),
+        (r"\.__closure__\[(\d+)\]\.cell_contents", r".<closure variable \1>"),
+        (r"\.__defaults__\[(\d+)\]", r".<default argument \1>"),
+        (r"\.__kwdefaults__\['(\w+)'\]", r".<default of \1>"),
+        (r"list\(dict\.keys\(([^()]+)\)\)", r"list(\1)"),
+        (r"\.(size|stride)\(\)\[", r".\1["),
+        (r"^type\(([^()]+)\)(?:\.__mro__\[\d+\])?\.(?!__)", r"\1."),  # a class attribute, read through the object
+        (r"^type\((.*)\)$", r"\1's type"),
+        (r"^self\.(\d+)\b", r"self[\1]"),
+        (r"^self\.", ""),
+    )
+]
+
+
+def readable(expression: str) -> str:
+    """`L['self']._modules['norm']._parameters['weight']` is `norm.weight`."""
+    for pattern, replacement in _REWRITES:
+        expression = pattern.sub(replacement, expression)
+    return expression
+
+
+def short_name(qualified: str) -> str:
+    return qualified.replace("<locals>.", "").removeprefix("__main__.")
+
+
+def without_digests(value: object) -> str:
+    return _DIGEST.sub("", str(value))
+
+
+def with_short_digests(value: object) -> str:
+    return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24,32}\b", r"\1", str(value))
+
+
+def extent(size: int | None) -> str:
+    return "dynamic" if size is None else str(size)
+
+
+def dims(sizes: list[int | None]) -> str:
+    return f"[{', '.join(map(extent, sizes))}]"
+
+
+def split_layout(layout: str) -> tuple[str, str]:
+    """The placements of a tensor, and its mesh."""
+    placements, _, mesh = layout.partition(" on ")
+    return placements.replace("(dim=", "("), mesh

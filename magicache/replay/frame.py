@@ -1,0 +1,100 @@
+"""Bring a stored frame back: its bytecode, and the globals that Dynamo installed for it."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from magicache.artifacts import pickling
+from magicache.artifacts.records import GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
+from magicache.config import Settings
+from magicache.keys.names import load_module
+from magicache.keys.values import code_digest
+from magicache.premises import registries
+from magicache.replay.graph.load import load_graph
+from magicache.store import Store, Variant
+from magicache.torch_compat import frame_hook, private
+from magicache.torch_compat.stand_ins import DynamoModule
+
+_bindings = itertools.count()
+_graphs: dict[tuple[str, str, bool], Callable[..., Any]] = {}
+# Variants that break at one place share the code that resumes there, and so its compiled entries.
+_resumes: dict[tuple[int, str, str], types.CodeType] = {}
+
+
+def load_frame(store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]) -> types.CodeType:
+    """The code to run in place of `frame`. `values` are those of the variant's sources."""
+    stored: StoredFrame = pickling.loads(store.read(variant, "frame"), frame.f_globals)
+
+    def placed(code: types.CodeType) -> types.CodeType:
+        return _moved(code, stored.file, frame.f_code.co_filename, frame.f_code.co_firstlineno - stored.line)
+
+    installed: dict[str, object] = {}
+    for name, record in stored.globals.items():
+        match record:
+            case GraphGlobal(held, inlined):
+                installed[name] = _entry(_graph(store, settings, variant), tuple(values[i] for i in held), inlined)
+            case ResumeGlobal(code, form, scope, imports):
+                installed[name] = _resume(placed(code), form, scope, imports)
+            case SourceGlobal(source):
+                installed[name] = values[source]
+            case ModuleGlobal(module) if private.is_dynamo(module):
+                orders = {id(registries.table(registry)): keys for registry, keys in stored.orders.items()}
+                installed[name] = DynamoModule(module, stored.uses_streams, orders)
+            case ModuleGlobal(module):
+                installed[name] = load_module(module)
+            case ObjectGlobal(value):
+                installed[name] = frame.f_builtins if value is None else value
+    # Dynamo's names are counters of the process that made them, and would collide with this one's.
+    prefix = f"__magicache_{next(_bindings)}"
+    frame.f_globals.update({prefix + name: value for name, value in installed.items()})
+    code = placed(stored.code)
+    return code.replace(co_names=tuple(prefix + name if name in installed else name for name in code.co_names))
+
+
+def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
+    place = (variant.key, variant.blobs["graph"], settings.direct_load)
+    if place not in _graphs:
+        _graphs[place] = load_graph(store, settings, variant)
+    return _graphs[place]
+
+
+def _entry(graph: Callable[..., Any], held: tuple[Any, ...], inlined: list[str]) -> Callable[..., Any]:
+    """What the bytecode calls. It turns off the `inlined` kinds of __torch_function__, whose work is in the graph."""
+
+    def run_graph(*inputs: Any) -> Any:
+        if not inlined:
+            return graph(*held, *inputs)
+        modes = range(private.function_mode_count() if "modes" in inlined else 0)
+        popped = [private.pop_function_mode() for _ in modes]
+        try:
+            with private.DisableTorchFunctionSubclass() if "subclasses" in inlined else contextlib.nullcontext():
+                return graph(*held, *inputs)
+        finally:
+            for mode in reversed(popped):
+                private.push_function_mode(mode)
+
+    frame_hook.shield(run_graph.__code__)
+    return run_graph
+
+
+def _resume(code: types.CodeType, form: str, scope: dict[str, Any], imports: dict[str, str]) -> object:
+    """The rest of a function after a graph break. Dynamo may trace it, so it keeps the names it had."""
+    code = _resumes.setdefault((id(scope), code.co_qualname, code_digest(code)), code)
+    for name, module in imports.items():
+        scope.setdefault(name, load_module(module))
+    if form == "code":
+        return code
+    if form == "function":
+        return types.FunctionType(code, scope)
+    return lambda closure: types.FunctionType(code, scope, None, None, closure)
+
+
+def _moved(code: types.CodeType, old_file: str, new_file: str, lines: int) -> types.CodeType:
+    """Point tracebacks at where the source is now."""
+    if code.co_filename != old_file or (old_file == new_file and not lines):
+        return code
+    constants = (_moved(c, old_file, new_file, lines) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    first = max(code.co_firstlineno + lines, 1)
+    return code.replace(co_filename=new_file, co_firstlineno=first, co_consts=tuple(constants))

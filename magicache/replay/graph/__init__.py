@@ -1,0 +1,1 @@
+"""Load a stored graph and its kernels."""

@@ -1,0 +1,196 @@
+"""What AOTAutograd does around a lowered graph at run time, done without importing it.
+
+A lowered graph is pure. Around it, writes to inputs are applied, outputs that are views are made
+views again, and for training the graph and its backward become one autograd function.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from magicache.artifacts.records import Plan, Training
+from magicache.torch_compat import frame_hook, private
+
+Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
+
+
+def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[..., Any]:
+    if plan.autocast:
+        forward, backward = _without_autocast(forward), backward and _without_autocast(backward)
+    call = _training(plan.training, forward, backward) if plan.training and backward else _inference(forward)
+    written, has_epilogue = plan.written_in_graph, bool(plan.written_after or plan.views)
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if written:
+            torch.autograd.graph.increment_version([inputs[index] for index in written])
+        outputs = call(list(inputs))
+        if has_epilogue:
+            outputs = _epilogue(plan, inputs, outputs)
+        for index, dims in plan.dynamic_dims:
+            setattr(outputs[index], plan.dynamic_mark, dims | getattr(outputs[index], plan.dynamic_mark, set()))
+        if plan.grad_mode_after is not None:
+            torch.set_grad_enabled(plan.grad_mode_after)
+        return outputs
+
+    return run
+
+
+def _without_autocast(program: Program) -> Program:
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        with private.no_autocast():
+            return program(inputs)
+
+    return run
+
+
+def _inference(forward: Program) -> Program:
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        if not torch.is_grad_enabled():
+            return forward(inputs)
+        with torch.no_grad():
+            return forward(inputs)
+
+    return run
+
+
+def _epilogue(plan: Plan, inputs: Sequence[Any], returns: Sequence[Any]) -> list[Any]:
+    for (index, data, shape, is_leaf), new in zip(plan.written_after, returns, strict=False):
+        target = inputs[index]
+        if shape:
+            target.as_strided_(new.size(), new.stride(), new.storage_offset())
+        if data:
+            (target.detach() if is_leaf and target.requires_grad else target).copy_(new)
+    results = returns[len(plan.written_after) :]
+    outputs = list(results[: plan.outputs])
+    for index, kind, base, requires_grad, steps in plan.views:
+        if kind == "input itself":
+            outputs[index] = inputs[base]
+        else:
+            outputs[index] = _view((inputs if kind == "input" else results)[base], results[index], requires_grad, steps)
+    return outputs
+
+
+def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: Any) -> torch.Tensor:
+    """A true view of `base`, for autograd and for later writes, that shows what `like` shows."""
+    view = None
+    if steps is not None:
+        view = private.apply_view_steps(base, steps)
+    elif (whole := private.base_of(like)) is not None:
+        geometry = (whole.size(), whole.stride(), whole.storage_offset())
+        same = geometry == (base.size(), base.stride(), base.storage_offset())
+        view = private.view_again(like, base if same else base.as_strided(*geometry))
+    if view is None or view.shape != like.shape:
+        source = base
+        if base.is_complex() != like.is_complex():
+            source = torch.view_as_real(base) if base.is_complex() else torch.view_as_complex(base)
+        view = source.as_strided(like.size(), like.stride(), like.storage_offset())
+        view = view if view.dtype == like.dtype else view.view(like.dtype)
+    if base.requires_grad and not requires_grad:
+        return view.detach()
+    return view.requires_grad_() if requires_grad and not base.requires_grad else view
+
+
+def _training(plan: Training, forward: Program, backward: Program) -> Program:
+    function = _autograd_function(plan, forward, backward)
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        for index in plan.detached:
+            if isinstance(inputs[index], torch.Tensor):
+                inputs[index] = inputs[index].detach()
+        with private.original_view_tracking(True), torch.enable_grad():
+            returns = list(function.apply(*inputs))
+        for index in plan.hidden:
+            returns[index] = returns[index][0]
+        return returns
+
+    return run
+
+
+def _autograd_function(plan: Training, forward: Program, backward: Program) -> Any:
+    generators, is_view = functools.cache(lambda: _new_generators(plan.generators)), private.is_view
+
+    class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+            # Backward recomputes random ops, and must draw what this call is about to draw.
+            ctx.generators = [generator.clone_state() for generator in generators()]
+            results = forward([*inputs, *generators()])
+            # A saved view would keep the graph of its base alive.
+            given = set(map(id, inputs))
+            ctx.save_for_backward(
+                *[t.detach() if is_view(t) and id(t) not in given else t for t in results[plan.saved]]
+            )
+            ctx.unchecked = [t.detach() if is_view(t) else t for t in results[plan.saved_unchecked]]
+            ctx.sizes = results[plan.saved_sizes]
+            returns = list(results[: plan.returns])
+            for index in plan.unsafe_views:
+                returns[index] = private.unsafe_view(returns[index], returns[index].shape)
+            for index in plan.hidden:
+                returns[index] = [returns[index]]
+            ctx.mark_non_differentiable(*[returns[i] for i in plan.constant if isinstance(returns[i], torch.Tensor)])
+            private.leave_gradients_undefined(ctx)
+            return tuple(returns)
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+            _check_backward_may_run(plan)
+            inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
+            inputs += [_tangent(gradients[index], *layout) for index, *layout in plan.tangents]
+            inputs += [generator.clone_state() for generator in ctx.generators]
+            ctx.maybe_clear_saved_tensors()
+            if torch.is_grad_enabled():
+                return _OnceDifferentiable.apply(backward, torch.empty(0, requires_grad=True), *inputs)
+            return tuple(backward(inputs))
+
+    frame_hook.shield(CompiledFunction.backward.__code__)
+    return CompiledFunction
+
+
+def _new_generators(devices: list[int]) -> list[torch.Generator]:
+    """Seeded as torch seeds them, so that one `manual_seed` gives the same numbers in a cold and a warm process."""
+    if not devices:
+        return []
+    with private.no_dispatch_modes():
+        seeds = torch.randint(0, torch.iinfo(torch.int64).max, (len(devices),), device="cpu").tolist()
+    defaults = torch.cuda.default_generators
+    return [defaults[device].clone_state().manual_seed(seed) for device, seed in zip(devices, seeds, strict=True)]
+
+
+def _check_backward_may_run(plan: Training) -> None:
+    if private.current_transform() is not None:
+        raise RuntimeError("A compiled backward cannot run under vmap or another torch.func transform")
+    if plan.deterministic is False and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError("This backward was compiled before torch.use_deterministic_algorithms(True) was set")
+    if plan.backward_writes_inputs and torch.is_grad_enabled():
+        raise RuntimeError("This compiled backward writes to its inputs, so it cannot run with create_graph=True")
+
+
+def _tangent(gradient: Any, memory_format: Any, size: Any, stride: Any) -> Any:
+    """A gradient as the backward graph expects it: a plain tensor, laid out as when it was traced."""
+    if not isinstance(gradient, torch.Tensor):
+        return gradient
+    if type(gradient) is not torch.Tensor:
+        coerce = getattr(gradient, "__coerce_same_metadata_as_tangent__", None)
+        plain = coerce(None, torch.Tensor) if coerce else None
+        if plain is None:
+            raise RuntimeError(f"This backward was compiled for a plain gradient and got a {type(gradient).__name__}")
+        gradient = plain
+    if memory_format is not None:
+        return gradient.contiguous(memory_format=memory_format)
+    if gradient.shape == size and gradient.stride() == stride:
+        return gradient
+    return gradient.new_empty_strided(size, stride).copy_(gradient)
+
+
+class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a second derivative an error, where it would silently be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Program, anchor: torch.Tensor, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(backward(list(inputs)))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        raise RuntimeError("torch.compile with aot_autograd does not currently support double backward")

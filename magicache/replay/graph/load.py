@@ -1,0 +1,89 @@
+"""Turn a stored graph into a callable."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magicache.artifacts import pickling
+from magicache.artifacts.records import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, Wrapper
+from magicache.config import Settings
+from magicache.replay.graph import direct
+from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
+from magicache.replay.graph.triton_kernels import TritonKernels
+from magicache.store import Store, Variant
+from magicache.torch_compat import operators, private
+
+_ALIGNMENT = 16
+
+
+def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
+    """A callable that takes the tensors that the graph holds on to, and then its inputs."""
+    role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
+    with private.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+        stored: StoredGraph = pickling.loads(store.read(variant, role))
+    cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
+    return _callable(stored.form, cpp, TritonKernels(store, settings, variant, stored.triton_kernels))
+
+
+def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
+    match form:
+        case DirectGraph(plan, forward, backward):
+            backward_program = None if backward is None else _program(backward, cpp, triton)
+            return direct.runtime(plan, _program(forward, cpp, triton), backward_program)
+        case TorchGraph():
+            from magicache.replay.graph import through_torch
+
+            return through_torch.load(form, cpp, triton)
+        case BucketedGraph(module, pieces):
+            for name, (piece, has_one_output) in pieces.items():
+                run = _callable(piece, cpp, triton)
+                vars(module)[name] = _only_output(run) if has_one_output else run
+            return module.forward
+        case FxGraph(module):
+            return module.forward
+
+
+def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
+    def first(*inputs: Any) -> Any:
+        outputs = run(*inputs)
+        return outputs[0] if isinstance(outputs, tuple | list) else outputs
+
+    return first
+
+
+def _program(stored: Wrapper | torch.fx.GraphModule, cpp: dict[str, Kernel], triton: TritonKernels) -> direct.Program:
+    """One lowered graph, forward or backward."""
+    if not isinstance(stored, Wrapper):
+        return stored.forward
+    for name in stored.operators:
+        operators.load(name)
+    scope: dict[str, Any] = {name: cpp.get(source) or triton.find(source) for name, source in stored.kernels.items()}
+    scope |= stored.helpers
+    scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored.extern_kernels)}
+    exec(stored.code, scope)
+    scope.update(stored.constants)
+    call = triton.saving(scope["call"])
+    return _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
+
+
+def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> direct.Program:
+    """Kernels assume that these inputs are aligned, so one that is not gets copied."""
+
+    def run(inputs: list[Any]) -> Any:
+        copies = []
+        for index in aligned:
+            given = inputs[index]
+            if given.data_ptr() % _ALIGNMENT:
+                span = 1 + sum((size - 1) * stride for size, stride in zip(given.shape, given.stride(), strict=True))
+                flat = given.as_strided((span if given.numel() else 0,), (1,)).clone()
+                inputs[index] = flat.as_strided(given.shape, given.stride())
+                if index in mutated:
+                    copies.append((given, inputs[index]))
+        outputs = call(inputs)
+        for given, copy in copies:
+            given.copy_(copy)
+        return outputs
+
+    return run

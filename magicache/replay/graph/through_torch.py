@@ -1,0 +1,36 @@
+"""Load a graph as torch's bundled AOTAutograd entry: for tensor subclasses, CUDA graphs and the like."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from magicache.artifacts.records import TorchGraph
+from magicache.keys.values import digest
+from magicache.replay.graph.cpp_kernels import Kernel
+from magicache.replay.graph.triton_kernels import TritonKernels
+from magicache.torch_compat.compiler.aot_autograd import FxOutput, deserialize_bundled_cache_entry, outputs_of
+from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
+from magicache.torch_compat.patches import patched
+
+_kernels_of_load: contextvars.ContextVar[TritonKernels] = contextvars.ContextVar("kernels")
+
+
+def triton_kernel(source: str) -> Any:
+    """Stored wrappers call this, by name, where Inductor's had the source of a Triton kernel."""
+    return _kernels_of_load.get().find(source)
+
+
+def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
+    def stored(source: object, build: Build) -> Callable[[], Kernel]:
+        return (lambda: cpp[digest(source)]) if digest(source) in cpp else build()
+
+    token = _kernels_of_load.set(triton)
+    try:
+        with intercepting_builds(stored), patched("load", "tag", cudagraphs=graph.cudagraphs, cache_key_tag=graph.tag):
+            run = deserialize_bundled_cache_entry(graph.entry)
+    finally:
+        _kernels_of_load.reset(token)
+    for output in outputs_of(graph.entry):
+        if not isinstance(output, FxOutput):
+            output.current_callable = triton.saving(output.current_callable)
+    return run

@@ -1,0 +1,114 @@
+"""Launch Triton kernels from their stored cubins, with neither Inductor nor Triton. See Note [Tuning records]."""
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from magicache.artifacts import pickling
+from magicache.artifacts.faults import faults_caught
+from magicache.artifacts.records import Choice, Launch, TritonKernel, kernel_role
+from magicache.artifacts.tuning import save_choices, tuning_key
+from magicache.config import Settings
+from magicache.errors import is_fatal, log, warn_once
+from magicache.replay.graph.direct import Program
+from magicache.store import Event, Store, Variant
+from magicache.torch_compat import launchers
+
+Run = Callable[..., Any]  # takes the wrapper's arguments, and `stream`
+
+_started: dict[tuple[str, int], Run] = {}  # by cubin and device
+
+
+class TritonKernels:
+    """The Triton kernels of one stored graph."""
+
+    def __init__(self, store: Store, settings: Settings, graph: Variant, kernels: dict[str, TritonKernel]) -> None:
+        self._store, self._settings, self._graph, self._kernels = store, settings, graph, kernels
+        self._runs = {
+            source: self._load(graph, source, kernel.first)
+            for source, kernel in kernels.items()
+            if not kernel.needs_tuning
+        }
+        self._tuners: dict[str, Any] = {}  # Inductor's, whose choices are not stored yet
+        self._has_tuned = False
+        self._read_choices()
+
+    def find(self, source: str) -> SimpleNamespace:
+        """What stands for a kernel in the wrapper, which only calls its `run`."""
+
+        def run_first(*args: Any, **kwargs: Any) -> None:
+            self._read_choices()  # another process may have tuned it since the load
+            if source not in self._runs:
+                self._runs[source] = self._untuned(source)
+            kernel.run = self._runs[source]
+            kernel.run(*args, **kwargs)
+
+        kernel = SimpleNamespace(run=self._runs.get(source, run_first))
+        return kernel
+
+    def saving(self, program: Program) -> Program:
+        """`program`, which also stores the choices of the kernels that it has to tune."""
+        if len(self._runs) == len(self._kernels):
+            return program
+
+        def run(inputs: list[Any]) -> Any:
+            outputs = program(inputs)
+            if self._tuners:
+                save_choices(self._tuners, self._store, self._graph)
+            return outputs
+
+        return run
+
+    def _read_choices(self) -> None:
+        if len(self._runs) == len(self._kernels):
+            return
+        for record in self._store.variants(tuning_key(self._graph)):
+            with faults_caught(self._store, record, self._graph.tag):
+                choices: dict[str, Choice] = pickling.loads(self._store.read(record, "choices"))
+                for source in choices.keys() - self._runs.keys():
+                    self._runs[source] = self._load(record, source, choices[source])
+                self._store.used(record)
+            if len(self._runs) == len(self._kernels):
+                break  # before the remote is asked
+
+    def _load(self, record: Variant, source: str, choice: Choice) -> Run:
+        if choice.launch and self._settings.direct_load:
+            return _launcher(choice.launch, self._store, record)
+        return _new_tuner(self._kernels[source], choice.config).run
+
+    def _untuned(self, source: str) -> Run:
+        """Tune the kernel as torch.compile would now. Where nothing may or can be compiled, any candidate is right."""
+        kernel, tag = self._kernels[source], self._graph.tag
+        if self._settings.on_miss == "compile":
+            try:
+                tuner = self._tuners[source] = _new_tuner(kernel)
+            except Exception as error:
+                if is_fatal(error):
+                    raise
+                warn_once(f"{tag}: kernels that were never tuned run untuned, as Triton cannot compile ({error})")
+            else:
+                if not self._has_tuned:
+                    self._has_tuned = True
+                    message = "tuning kernels that had not run when their graph was stored"
+                    log.info("%s: %s", tag, message)
+                    self._store.note(Event("graph_miss", tag, message, key=self._graph.key))
+                return tuner.run
+        return self._load(self._graph, source, kernel.first)
+
+
+def _new_tuner(kernel: TritonKernel, chosen: bytes = b"") -> Any:
+    from magicache.torch_compat.compiler.triton import new_tuner
+
+    return new_tuner(kernel.name, kernel.source, chosen)
+
+
+def _launcher(launch: Launch, store: Store, record: Variant) -> Run:
+    place = (launch.cubin, launch.device)
+    if place not in _started:
+        _started[place] = launchers.load_cubin(store.read(record, kernel_role(launch.cubin)), launch)
+    scope = {"runner": _started[place], "math": math, "torch": torch}
+    exec(launch.code, scope)
+    return scope["run"]

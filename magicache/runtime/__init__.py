@@ -1,0 +1,1 @@
+"""The way of one call, from the entry point to its result. Start reading in `call.py`."""

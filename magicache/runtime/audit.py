@@ -1,0 +1,81 @@
+"""MAGICACHE_MODE=audit: compare a variant whose premises hold with what a fresh compile has just made."""
+
+import dis
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from magicache.artifacts import pickling
+from magicache.artifacts.records import ModuleGlobal, ObjectGlobal, ResumeGlobal, StoredFrame
+from magicache.capture.frame.record import frame_record
+from magicache.config import Settings
+from magicache.errors import CacheMissError, log
+from magicache.keys.values import code_digest, outline
+from magicache.runtime.backend import Job
+from magicache.store import Event, Store, Variant
+
+
+def audit(store: Store, settings: Settings, variant: Variant, job: Job, answer: Any) -> None:
+    """Count a hit, or report and remove a stale variant. Either way, what runs is the fresh result."""
+    found, tag = _difference(store, variant, job, answer), job.search.tag
+    if not found:
+        message = f"{job.frame} is as a fresh compile makes it"
+        log.info("%s: audit: %s", tag, message)
+        store.note(Event("hit", tag, message, "", variant.key, variant.id, store.used(variant)))
+        return
+    message = f"audit: stored variant {variant.public_id[:8]} of {job.frame} is stale, and was removed: {found}"
+    log.error("%s: %s", tag, message)
+    store.note(Event("error", tag, message, "audit", variant.key, variant.id))
+    for graph in store.variants(variant.details["graphs"][0]) if variant.details["graphs"] else ():
+        if graph.blobs["graph"] == variant.blobs["graph"]:
+            store.discard(graph)
+    store.discard(variant)
+    if settings.on_miss == "error":
+        raise CacheMissError(f"{tag}: {message}")
+
+
+def _difference(store: Store, stored: Variant, job: Job, answer: Any) -> str:
+    """The first thing in which the two differ, or nothing."""
+    if answer.guarded_code is None:
+        return "a fresh trace leaves the frame to Python"
+    frame, graphs = job.search.frame, job.graphs
+    fresh = frame_record(frame, job.trace, answer, graphs, aot=True)
+    if "frame" not in fresh.contents:
+        return f"a fresh trace cannot be stored whole: {fresh.fallback}"
+    variant = graphs[0].variant if graphs else None
+    old = store.read(stored, "summary") if "summary" in stored.blobs else b"{}"
+    new = graphs[0].blobs[variant.blobs["summary"]] if variant else b"{}"
+    if found := _first_difference("graph", _nodes(old), _nodes(new)):
+        return found
+    if stored.details["graphs"] != fresh.details["graphs"]:
+        return "its graph differs in an input, a subgraph, or code that the compiler runs"
+    frames = (pickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"]))
+    return _first_difference("bytecode", *map(_instructions, frames))
+
+
+def _first_difference(what: str, stored: Iterator[str], fresh: Iterator[str]) -> str:
+    pairs = itertools.zip_longest(stored, fresh, fillvalue="nothing")
+    return next((f"its {what} has `{old}` where a fresh compile has `{new}`" for old, new in pairs if old != new), "")
+
+
+def _nodes(summary: bytes) -> Iterator[str]:
+    for graph in json.loads(summary).values():
+        yield from (re.sub(r" at 0x[0-9a-f]+", "", node["code"]) for node in graph["nodes"])
+
+
+def _instructions(frame: StoredFrame) -> Iterator[str]:
+    """Dynamo names its globals and locals by counters of the process, so those are told by what they stand for."""
+    for step in dis.get_instructions(frame.code):
+        match frame.globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None:
+            case ResumeGlobal(code):
+                yield f"{step.opname} code #{code_digest(code)}"
+            case ModuleGlobal(named) | ObjectGlobal(type() as named):
+                yield f"{step.opname} {named}"
+            case None if step.opcode in dis.hasconst:
+                yield f"{step.opname} {outline(step.argval)}"
+            case None:
+                yield f"{step.opname} {step.argval if step.opcode in dis.hasname else step.arg}"
+            case other:
+                yield f"{step.opname} {type(other).__name__}"

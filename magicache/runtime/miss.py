@@ -1,0 +1,157 @@
+"""A frame that was not loaded: let Dynamo compile it, make its record, and publish that."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from magicache.artifacts.faults import faults_caught
+from magicache.capture.frame.code import fingerprint_before_call
+from magicache.capture.frame.record import Record, frame_record, skip_record
+from magicache.config import Options, Settings
+from magicache.errors import CacheMissError, log, warn_once
+from magicache.explain.reasons import Code, Reason
+from magicache.keys import compiler_config, pass_state
+from magicache.keys.factors import Key
+from magicache.keys.values import digest
+from magicache.runtime.audit import audit
+from magicache.runtime.backend import CachingBackend, Job
+from magicache.runtime.search import Search
+from magicache.runtime.why import why_missed
+from magicache.store import Store, Variant, by_id
+from magicache.torch_compat import frame_hook
+from magicache.torch_compat.compiler import dynamo, shapes
+from magicache.torch_compat.compiler.trace import observing
+from magicache.torch_compat.patches import patched
+
+
+class FrameCompiler:
+    def __init__(self, options: Options, settings: Settings, store: Store, aot: bool) -> None:
+        self.options, self.settings, self.store, self.aot = options, settings, store, aot
+        self.backend = CachingBackend(options, settings, store)
+        self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic)
+
+    def compile(self, search: Search, dynamos_state: tuple[Any, ...], dynamic_dims: Callable[[], Any]) -> Any:
+        if not hasattr(self.dynamo, "callback"):  # TORCHDYNAMO_DISABLE
+            return frame_hook.skip()
+        frame, job = search.frame, Job(search)
+        if id(frame.f_code) in frame_hook.entry_codes:  # compiled even if no tensor is in sight
+            dynamo.always_optimize_code_objects[frame.f_code] = True
+        with dynamo.compile_lock, shapes.marked_dynamic(dynamic_dims()):
+            started = time.perf_counter()
+            self._recall_shapes(search)
+            answer = self._trace(job, dynamos_state)
+            seconds = time.perf_counter() - started
+            if search.audited is not None:
+                with faults_caught(self.store, search.audited, search.tag):
+                    audit(self.store, self.settings, search.audited, job, answer)
+            elif search.key is not None:
+                with faults_caught(self.store, None, search.tag):
+                    if recheck := self._conclude(search.key, job, answer, seconds):
+                        # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
+                        answer = frame_hook.run_instead(frame, answer.guarded_code.code, recheck, answer.guarded_code)
+            elif answer.guarded_code is not None:
+                self._note_fallback(job, Code.COMPILED_EACH_START, search.refusal)
+                self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))
+        return answer
+
+    def _recall_shapes(self, search: Search) -> None:
+        """Give Dynamo the sizes that earlier processes saw, so that it makes the same dims dynamic."""
+        if self.settings.mode != "refresh":
+            holding = [search.audited] if search.audited else search.holding[:1]
+            for variant in holding or [variant for variant, check in search.others if check.only_shapes]:
+                if "history" in variant.blobs:
+                    with faults_caught(self.store, variant, search.tag):
+                        shapes.recall(search.frame, self.store.read(variant, "history"))
+
+    def _trace(self, job: Job, dynamos_state: tuple[Any, ...]) -> Any:
+        """Dynamo's answer for the frame. On the way it calls our backend for each graph."""
+        frame, outer, self.backend.job = job.search.frame, getattr(self.backend, "job", None), job
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self.backend, "job", outer)
+            for enter in self.dynamo.enter_exit_hooks:
+                stack.callback(enter())
+            stack.enter_context(patched("all guards", *["whole graph under DDP"] * bool(job.bucket_bytes)))
+            if job.search.key is not None:
+                passes = pass_state.changes_discounted(lambda: compiler_config.overrides(self.options.options))
+                stack.enter_context(passes)
+            job.trace = stack.enter_context(observing(frame.f_code, fingerprint_before_call))
+            try:
+                answer = self.dynamo.callback(frame, *dynamos_state)
+            except Exception:
+                if isinstance(job.error, CacheMissError):  # which Dynamo has wrapped as a failure of the backend
+                    raise job.error from None
+                raise
+        if job.error is not None:
+            raise job.error
+        return answer
+
+    def _conclude(self, key: Key, job: Job, answer: Any, seconds: float) -> frame_hook.Recheck | None:
+        """Store the frame, and give its bound premises if it was stored whole."""
+        search = job.search
+        if answer.guarded_code is None:
+            if self.aot and (skipped := skip_record(search.frame, job.trace, answer)):
+                self._publish(key, job, skipped, "", seconds)
+            return None
+        compiled = any(graph.compiled for graph in job.graphs)
+        refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
+        if refusal:
+            self._note_fallback(job, Code.COMPILED_EACH_START, refusal)
+        known = search.holding[0] if search.holding and not compiled else None
+        if known and not self.aot:
+            self.store.used(known)
+            return None
+        record = frame_record(search.frame, job.trace, answer, job.graphs, self.aot)
+        record.fallback = refusal or record.fallback
+        if record.fallback and not refusal:
+            self._note_fallback(job, Code.TRACED_EACH_START, record.fallback)
+        if known and record.kind == "jit" and known.fallback == record.fallback:
+            self.store.used(known)
+            return None
+        reason = self._reason(search, refusal, compiled)
+        variant = self._publish(key, job, record, reason.text, seconds)
+        verb = "compiled" if compiled else "traced"
+        log.info("%s: %s %s in %.1f s: %s", search.tag, verb, job.frame, seconds, reason.text)
+        self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
+        return record.recheck
+
+    def _reason(self, search: Search, refusal: str, compiled: bool) -> Reason:
+        if self.settings.mode == "refresh":
+            return Code.REFRESH("refresh")
+        if search.holding and refusal:
+            return Code.TEXT("bypass", why=refusal)
+        if search.holding and not compiled and not search.fault:
+            return Code.ONLY_GRAPH("new")
+        return why_missed(search, self.store)
+
+    def _publish(self, key: Key, job: Job, record: Record, reason: str, seconds: float) -> Variant:
+        roles, blobs = by_id(record.contents)
+        for graph in job.graphs[:1] if record.kind != "skip" else ():
+            if graph.variant:
+                roles |= graph.variant.blobs
+                blobs |= graph.blobs
+                seconds += 0 if graph.compiled else graph.variant.compile_seconds
+        variant = Variant(
+            key=key.digest,
+            id=digest(record.kind, roles["premises"]),
+            kind=record.kind,
+            tag=job.search.tag,
+            frame=job.frame,
+            created=time.time(),
+            factors=key.factors,
+            blobs=roles,
+            reason=reason,
+            fallback=record.fallback,
+            compile_seconds=seconds,
+            details=record.details,
+        )
+        if self.store.publish(variant, blobs):
+            for old in job.search.holding:
+                if old.id != variant.id and (old.kind == "jit" or self.settings.mode == "refresh"):
+                    self.store.discard(old)
+        return variant
+
+    def _note_fallback(self, job: Job, code: Code, why: str) -> None:
+        reason, tag = code("unstorable", frame=job.frame, why=why), job.search.tag
+        warn_once(f"{tag}: {reason.text}", topic=f"{tag}: {why}")
+        self.store.note(reason.event("fallback", tag))

@@ -1,0 +1,72 @@
+"""This process's counts of events, which `magicache.stats()` gives."""
+
+import contextlib
+import json
+import os
+import threading
+
+from magicache.store.records import Event
+
+_COUNTER_OF_KIND = {
+    "hit": "hits",
+    "miss": "misses",
+    "graph_hit": "graph_hits",
+    "graph_miss": "graph_misses",
+    "fallback": "fallbacks",
+    "error": "errors",
+    "timeout": "timeouts",
+}
+_ZERO: dict[str, int | float] = {
+    **dict.fromkeys([*_COUNTER_OF_KIND.values(), "remote_hits", "remote_errors"], 0),
+    "compile_seconds": 0.0,
+    "saved_seconds": 0.0,
+}
+
+_lock = threading.Lock()
+_counters = dict(_ZERO)
+_events_file = ""
+
+
+def increments(event: Event) -> dict[str, int | float]:
+    """What `event` adds to the counters."""
+    added: dict[str, int | float] = {_COUNTER_OF_KIND[event.kind]: 1}
+    if event.kind == "miss":
+        added["compile_seconds"] = event.seconds
+    elif event.kind in ("hit", "graph_hit"):
+        added["saved_seconds"] = event.seconds
+        if event.tier == "remote":
+            added["remote_hits"] = 1
+    elif event.kind in ("error", "timeout") and event.tier == "remote":
+        added["remote_errors"] = 1
+    return added
+
+
+def count(event: Event) -> None:
+    with _lock:
+        for name, amount in increments(event).items():
+            _counters[name] += amount
+    if _events_file:
+        flags = os.O_WRONLY | os.O_APPEND  # not O_CREAT: the reader may have ended before this process
+        with contextlib.suppress(OSError), open(os.open(_events_file, flags), "wb", buffering=0) as file:
+            file.write(json.dumps(vars(event)).encode() + b"\n")
+
+
+def copy_events_to(path: str) -> None:
+    """Append each later event to an existing file, at once, so that a process that is killed counts too."""
+    global _events_file
+    _events_file = path
+
+
+def stats() -> dict[str, int | float]:
+    """This process's counts of hits, misses and faults, and the seconds of compiling spent and saved."""
+    with _lock:
+        return dict(_counters)
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.Lock()  # another thread may have held it at the fork
+    _counters.update(_ZERO)
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,20 @@
+"""Which engine serves which URL."""
+
+from magicache.config import Settings
+from magicache.store.remote.backend import Backend
+
+
+def connect(settings: Settings) -> Backend:
+    """Make the client for MAGICACHE_REMOTE. Sends nothing yet."""
+    scheme = settings.remote.partition(":")[0]
+    if scheme in ("redis", "rediss"):
+        from magicache.store.remote.redis import RedisBackend
+
+        return RedisBackend(settings)
+    if scheme == "file":
+        from magicache.store.remote.shared_folder import FolderBackend
+
+        return FolderBackend(settings)
+    from magicache.store.remote.objects import ObjectBackend
+
+    return ObjectBackend(settings)

@@ -1,0 +1,84 @@
+"""Dynamo as `capture/` uses it: its guards, and the bytecode and globals that it makes."""
+
+import inspect
+import re
+from operator import attrgetter
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import config, graph_bytecode_inputs, optimize, trace_rules, variables
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.convert_frame import always_optimize_code_objects, compile_lock
+from torch._dynamo.eval_frame import innermost_fn
+from torch._dynamo.guards import match_on_id_for_tensor
+from torch._dynamo.utils import get_optimize_ddp_mode
+from torch._dynamo.variables.torch import constant_fold_functions
+from torch._guards import ChainedSource, Source
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+from magicache.errors import Unportable
+
+# How the names of the globals start that Dynamo installs for a frame.
+GRAPH, RESUME, IMPORT, OPTIMIZER = "__compiled_fn", "__resume_at", "__import_", "__optimizer_"
+BUILTINS, RANDOM_VALUES, OTHER = "__builtins_dict__", "__gen_rand_values", "___"
+IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo")  # the source of a guard
+ITS_NAME_IN_TORCH = "_dynamo"
+STREAM_MODULES = (graph_bytecode_inputs.__name__, "torch._dynamo.variables.streams")
+_WRAPPERS = {
+    "_tf_disabled_wrapper": "subclasses",
+    "_tf_subclass_disabled_wrapper": "subclasses",
+    "_clear_modes_wrapper": "modes",
+}
+
+template_of = attrgetter("_name_template")  # of a source: an expression with `{0}` for its base
+recompile = torch.fx._lazy_graph_module._LazyGraphModule.force_recompile
+
+
+def has_dispatch_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def keywords_of(guard: Any) -> dict[str, Any]:
+    return getattr(guard.create_fn, "keywords", {})
+
+
+def attribute_asked_for(guard: Any) -> tuple[Any, str]:
+    """The source of the owner, and the name, that a HASATTR guard is about. torch 2.11 has the name in the source."""
+    source, name = guard.originating_source, keywords_of(guard).get("attr")
+    while name is None and not hasattr(source, "member"):
+        source = source.base
+    return (source, name) if name else (source.base, source.member)
+
+
+def has_guard_function(opaque_class: type) -> bool:
+    return bool(getattr(torch._library.opaque_object.get_opaque_obj_info(opaque_class), "guard_fn", None))
+
+
+def source_of(placeholder: torch.fx.Node) -> Any:
+    return getattr(placeholder, "_dynamo_source", None)
+
+
+def sources_of_attributes(module: torch.fx.GraphModule) -> dict[str, Any]:
+    return getattr(module, "_param_name_to_source", None) or {}
+
+
+def resume_parts(installed: Any, frame_globals: dict[str, Any]) -> tuple[CodeType, str, dict[str, Any]]:
+    """The code after a graph break, in which form the bytecode wants it, and its globals."""
+    if isinstance(installed, CodeType):
+        return installed, "code", frame_globals
+    if installed.__code__.co_name == "_make_fn":  # makes the function once its closure is known
+        captured = inspect.getclosurevars(installed).nonlocals
+        return captured["code"], "factory", captured["f_globals"]
+    return installed.__code__, "function", installed.__globals__
+
+
+def inlined_torch_functions(installed: Any, graph: Any) -> list[str]:
+    """The kinds of __torch_function__ that the graph already holds, by the wrappers that turn them off."""
+    inner = innermost_fn(installed)
+    if inner is innermost_fn(graph):
+        return []
+    if getattr(inner, "__name__", "") not in _WRAPPERS:
+        raise Unportable("Dynamo wraps its graph, as it does for `specialize_on`")
+    (wrapped,) = (cell.cell_contents for cell in inner.__closure__)
+    return [*inlined_torch_functions(wrapped, graph), _WRAPPERS[inner.__name__]]

@@ -1,0 +1,206 @@
+"""Record all that a trace takes from outside: values, attributes, builtins, dict keys and the results of calls.
+
+Note [What a trace reads]
+Dynamo guards only what it expects to change within one process. A stored frame meets other processes:
+
+    self.act = torch.Tensor.relu    # Dynamo reads this, and installs no guard
+    self.act = torch.Tensor.tanh    # in the next process
+
+So nothing here asks what Dynamo guards. It records every read, and `capture/frame/` then makes a premise
+of each one that no guard covers. A read that cannot become a premise makes the frame JIT.
+"""
+
+import collections
+import dis
+import os
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch._dynamo.exc import ObservedAttributeError
+from torch._dynamo.variables import GetAttrVariable, UserMethodVariable
+from torch._dynamo.variables.dicts import ConstDictVariable
+
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+# Each finds its owner on top of the stack, and names the attribute itself.
+_INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
+OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+# Code of Dynamo's that looks at one key of a dict, or at none for the program. Any other code reads all its keys.
+_OF_ONE_KEY = frozenset(
+    """__contains__ __getitem__ __setitem__ __delitem__ get pop setdefault dict_get dict_pop dict_setdefault
+    getitem_const maybe_getitem_const getitem_const_raise_exception_if_absent realize_key_vt install_dict_contains_guard
+    mp_subscript_impl mp_ass_subscript_impl sq_contains_impl has_new_items reconstruct_kvs_into_new_dict
+    is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()  # noqa: SIM905
+)
+
+
+class Attribute(NamedTuple):
+    owner: Any  # Dynamo's variable, as is the result
+    name: str
+    result: Any  # None if it is missing, or if only its presence was asked for
+    is_inherited: bool = False  # read through `super()`
+
+
+class Call(NamedTuple):
+    callee: Any  # Dynamo's variable, as are the arguments and the result
+    args: list[Any]
+    kwargs: dict[str, Any]
+    result: Any  # None if it raised AttributeError
+    is_traced: bool  # whether Dynamo traced Python code to answer it
+    caller: str  # the module whose code made the call
+
+
+@dataclass
+class Reads:
+    values: dict[Any, tuple[object, Any]] = field(default_factory=dict)  # source -> the value then, and its variable
+    copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
+    attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
+    calls: list[Call] = field(default_factory=list)
+    builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
+    whole_dicts: dict[Any, None] = field(default_factory=dict)  # sources
+    keys: list[tuple[Any, Any]] = field(default_factory=list)  # source of a dict, and a key that it lacked
+    variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
+    inlined: int = 0  # how many calls were traced so far
+
+    def copy(self, value: Any) -> None:
+        """Keep what a container holds now, or what an object and its classes have as attributes."""
+        if id(value) in self.copies or issubclass(type(value), types.ModuleType):
+            return
+        if type(value) in _CONTAINERS:
+            self.copies[id(value)] = (value, value.copy())
+        elif type(value).__dictoffset__:
+            self.copies[id(value)] = (value, attributes_of(value))
+            for cls in (value if issubclass(type(value), type) else type(value)).__mro__:
+                self.copy(cls)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """A copy of an object's own attributes, taken without running any of its code."""
+    own = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    if type(value) is types.FunctionType:
+        own |= {name: getattr(value, name) for name in OF_A_FUNCTION}
+    return own
+
+
+def hooks_for(current: Callable[[], Reads]) -> dict[str, Any]:
+    """For the patches `reads` and `dict reads`. They record into whatever `current` gives."""
+    return _value_hooks(current) | _dict_hooks(current)
+
+
+def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
+    def on_value(wrap: Any, builder: Any, value: object) -> Any:
+        reads = current()
+        reads.copy(value)
+        variable = wrap(builder, value)
+        reads.values[builder.source] = (reads.values.get(builder.source, [value])[0], variable)
+        return variable
+
+    def on_builtin(load_builtin: Any, tx: Any, name: str) -> Any:
+        current().builtins.setdefault(id(tx.f_globals), (tx.f_globals, set()))[1].add(name)
+        return load_builtin(tx, name)
+
+    def watched(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_instruction(tx: Any, instruction: Any) -> None:
+            before, reads = tx.stack[-4:], current()
+            inlined, is_inherited = reads.inlined, instruction.opname == "LOAD_SUPER_ATTR"
+            try:
+                run(tx, instruction)
+            except ObservedAttributeError:
+                reads.attributes.append(Attribute(before[-1], instruction.argval, None))
+                raise
+            for result in tx.stack[-2:] if reads.inlined == inlined else ():
+                if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
+                    reads.attributes.append(Attribute(before[-1], instruction.argval, result, is_inherited))
+
+        return on_instruction
+
+    def watched_table(table: list[Any]) -> list[Any]:
+        return [watched(run) if dis.opname[opcode] in _INSTRUCTIONS else run for opcode, run in enumerate(table)]
+
+    def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
+        def on_call(callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            reads, args = current(), list(args)
+            inlined, caller = reads.inlined, tx.f_globals.get("__name__") or ""
+            try:
+                result = call(callee, tx, args, kwargs)
+            except ObservedAttributeError:
+                reads.calls.append(Call(callee, args, dict(kwargs), None, reads.inlined != inlined, caller))
+                raise
+            reads.calls.append(Call(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
+            return result
+
+        return on_call
+
+    hooks = {"__call__": on_value, "load_builtin_from_argval": on_builtin}
+    return {**hooks, "dispatch_table": watched_table, "call_function": watched_call}
+
+
+def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
+    def get_items(variable: Any) -> Any:
+        reader = sys._getframe(1)
+        while reader.f_code.co_name in ("__getattr__", "<genexpr>", "<listcomp>", "<dictcomp>") and reader.f_back:
+            reader = reader.f_back
+        name = reader.f_locals.get("name") if reader.f_code.co_name == "call_method" else reader.f_code.co_name
+        if variable.source and name not in _OF_ONE_KEY:
+            current().whole_dicts[variable.source] = None
+        return vars(variable)["items"]
+
+    def on_contains(contains: Any, variable: Any, key: Any) -> bool:
+        found = contains(variable, key)
+        if not found and variable.source:
+            current().keys.append((variable.source, key))
+        return found
+
+    def on_guard(guard_key: Any, variable: Any, tx: Any, asked: Any, **keywords: Any) -> None:
+        guard_key(variable, tx, asked, **keywords)
+        key = asked[0] if isinstance(asked, list | tuple) else asked.vt  # the second from torch 2.16
+        ConstDictVariable.__contains__(variable, key)  # which `on_contains` sees
+
+    def on_get(get: Any, variable: Any, tx: Any, key: Any) -> Any:
+        # Dynamo gives no global of `os` a source, so the environment is known by its identity.
+        if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
+            name = key.as_python_constant()
+            current().variables.setdefault(name, current().copies.get(id(ENVIRONMENT), [ENVIRONMENT])[-1].get(name))
+        else:
+            ConstDictVariable.__contains__(variable, key)
+        return get(variable, tx, key)
+
+    return {
+        "items": property(get_items, lambda variable, items: vars(variable).update(items=items)),
+        "__contains__": on_contains,
+        "install_dict_contains_guard": on_guard,
+        "getitem_const_raise_exception_if_absent": on_get,
+    }
+
+
+def realized(variable: Any) -> Any:
+    """What a lazy variable has become. Asking it for more would add guards."""
+    return variable.unwrap()
+
+
+def is_a(variable: Any, cls: type) -> bool:
+    """`isinstance` would have Dynamo look at a lazy variable that the trace never needed."""
+    return issubclass(type(realized(variable)), cls)
+
+
+def real_object(variable: Any, default: object = None) -> Any:
+    """The object of this process that a variable stands for, if it holds one."""
+    variable = realized(variable)
+    if cache := vars(variable).get("_cache"):
+        return getattr(cache, "value", default)
+    if type(variable).__name__.endswith("BuiltinVariable"):
+        return variable.as_python_constant()
+    if type(variable) is GetAttrVariable and isinstance(owner := real_object(variable.obj), type):
+        return getattr(owner, variable.name, default)  # a read that Dynamo has put off
+    return vars(variable).get("value", vars(variable).get("fn", default))
+
+
+def native_method(call: Call) -> tuple[Any, str] | None:
+    """The owner and the name of the method that was called, if it is one that is not written in Python."""
+    fields = vars(call.callee)
+    if "obj" not in fields or is_a(call.callee, UserMethodVariable):
+        return None
+    return realized(fields["obj"]), fields.get("name") or fields.get("method_name") or fields["descriptor"].__name__

@@ -1,0 +1,110 @@
+"""Watch Dynamo compile one frame, and keep what it throws away afterwards."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch._dynamo.exc import ObservedException
+from torch._dynamo.guards import convert_to_concrete_values
+from torch._dynamo.variables import UserFunctionVariable
+
+from magicache.errors import Unportable
+from magicache.torch_compat.compiler.reads import Reads, hooks_for
+from magicache.torch_compat.patches import patched
+
+
+class ConstantCall(NamedTuple):
+    """One call of an `assume_constant_result` function."""
+
+    function: Any
+    arguments: list[Any] | None  # None unless all are constants
+    fingerprint: str | Unportable  # of all that it can reach, just before it ran
+    result: object
+
+
+@dataclass
+class Trace:
+    """What Dynamo's last attempt at a frame saw. It starts over at a graph break, and for some floats."""
+
+    started: bool = False
+    guards: list[Any] = field(default_factory=list)
+    ordered: list[Any] = field(default_factory=list)  # sources of dicts whose order was relied on
+    static_sizes: dict[Any, list[list[int | None]]] = field(default_factory=dict)
+    alias_guards: list[Any] = field(default_factory=list)
+    code: list[CodeType] = field(default_factory=list)  # all that was inlined
+    installed: set[str] = field(default_factory=set)  # globals that Dynamo made
+    closures: set[FunctionType] = field(default_factory=set)  # inlined, with no guards on cells and defaults
+    reads: Reads = field(default_factory=Reads)
+    names: set[str] = field(default_factory=set)  # of attributes that were looked up, perhaps spelt in no code
+    constant_calls: list[ConstantCall] = field(default_factory=list)
+
+    def keep(self, output: Any, guards: Any) -> None:
+        self.guards = list(guards)
+        self.ordered = sorted(output.guard_on_key_order, key=lambda source: source.name)
+        self.alias_guards = list(output.aotautograd_guards)
+        self.code = list({id(code): code for code in output.traced_code}.values())
+        self.installed = set(output.installed_globals)
+        self.static_sizes = {
+            source: [convert_to_concrete_values(traits[trait]) for trait in ("size", "stride")]
+            for source, traits in output.input_source_to_sizes_strides.items()
+            if traits["stride"] is not None
+        }
+
+
+@contextlib.contextmanager
+def observing(code: CodeType, fingerprint: Callable[[Any], str | Unportable]) -> Iterator[Trace]:
+    """`fingerprint` is asked about each `assume_constant_result` function just before that runs."""
+    trace = Trace()
+
+    def on_guards(finish_guards: Any, self: Any, builder: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
+        if builder.f_code is code:
+            trace.keep(self.output_graph, guards)
+        return finish_guards(self, builder, guards, *args, **kwargs)
+
+    def on_translate(translate: Any, self: Any) -> Any:
+        if self.f_code is not code:
+            return translate(self)
+        trace.started = True
+        trace.constant_calls.clear()
+        trace.reads = Reads()
+        trace.closures.clear()
+        trace.code = self.output.traced_code  # which grows, and which the backend wants before `keep` is called
+        try:
+            return translate(self)
+        except BaseException:  # the frame may get skipped, and then no guards are built
+            trace.keep(self.output, self.output.guards)
+            raise
+
+    def on_inline(inline: Any, parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo lists a callee only if it returns: not one that raises, or whose arguments do not fit."""
+        trace.reads.inlined += 1
+        try:
+            callee = inline(parent, function, *args, **kwargs)
+        except ObservedException:
+            parent.output.traced_code.append(function.get_code())
+            raise
+        parent.output.traced_code.append(callee.f_code)
+        function = vars(function).get("im_func", function)  # from torch 2.16, a method only holds its function
+        trace.reads.copy(vars(function).get("fn"))
+        if not function.source and isinstance(function, UserFunctionVariable):
+            trace.closures.add(function.fn)
+        return callee
+
+    def on_constant_call(call_once: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        constant = not kwargs and all(argument.is_python_constant() for argument in args)
+        arguments = [argument.as_python_constant() for argument in args] if constant else None
+        before = fingerprint(function)
+
+        def recorded(*values: Any, **keywords: Any) -> Any:
+            result = function(*values, **keywords)
+            trace.constant_calls.append(ConstantCall(function, arguments, before, result))
+            return result
+
+        return call_once(tx, recorded, name, args, kwargs)
+
+    hooks: dict[str, Any] = {"compile_check_fn": on_guards, "run": on_translate, "build_inline_tracer": on_inline}
+    hooks |= {"invoke_and_store_as_constant": on_constant_call, **hooks_for(lambda: trace.reads)}
+    with patched("trace", "reads", "dict reads", **hooks):
+        yield trace

@@ -1,0 +1,147 @@
+"""torch's hook into Python's frame evaluation, used without importing Dynamo.
+
+A callback is given each frame that has no compiled code whose guards hold. What it returns, and what
+Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt out here.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from magicache.torch_compat.private import TORCH_FOLDER
+
+Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
+
+_hook = torch._C._dynamo.eval_frame
+_Action = _hook._FrameAction
+set_callback = _hook.set_eval_frame
+# Files of torch whose frames only pass a call on.
+PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/eval_frame.py", "nn/modules/module.py"))
+
+# The code of the functions that users asked to compile, by id: code objects compare by content.
+entry_codes: "weakref.WeakValueDictionary[int, CodeType]" = weakref.WeakValueDictionary()
+# Entries bound before Dynamo was imported, which torch.compiler.reset() therefore cannot know.
+_unannounced: list["weakref.ref[_GuardManager]"] = []
+
+
+class Call(NamedTuple):
+    """What a callback has to know of the call that a frame belongs to."""
+
+    tag: str
+    dynamic_dims: Callable[[], list[tuple[torch.Tensor, int]]]
+
+
+def is_being_traced() -> bool:
+    """Whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
+    return (
+        torch._guards.TracingContext.try_get() is not None
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._is_tracing()
+    )
+
+
+def begin_call(callback: Any) -> Any:
+    """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
+    if not (dynamo := sys.modules.get("torch._dynamo.eval_frame")):
+        return callback
+    if _unannounced:
+        _drop_unannounced()
+    if "torch._inductor.cudagraph_trees" in sys.modules:  # it tells one iteration from the next by this count
+        torch._dynamo.mutation_guard.GenerationTracker.generation += 1
+    return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
+
+
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def strategy(action: int, recursive_action: int) -> Any:
+    return _hook._FrameExecStrategy(_Action(action), _Action(recursive_action))
+
+
+_DEFAULT, _SKIP = int(_Action.DEFAULT), int(_Action.SKIP)
+
+
+def shield(code: CodeType) -> None:
+    """Show no callback a frame of this code, or any frame under it."""
+    _hook.set_code_exec_strategy(code, strategy(_SKIP, _SKIP))
+
+
+class Answer(NamedTuple):
+    frame_exec_strategy: Any
+    guarded_code: Any = None
+    apply_to_code: bool = True
+    skip_reason: str | None = None
+
+
+def skip(action: int = _SKIP, recursive_action: int = _DEFAULT) -> Answer:
+    """Leave this code to Python."""
+    return Answer(strategy(action, recursive_action))
+
+
+def skip_of(answer: Any) -> list[int] | None:
+    """Arguments for `skip` that repeat an answer of Dynamo's, if it was to skip the code for good."""
+    chosen = answer.frame_exec_strategy
+    is_final = answer.guarded_code is None and answer.apply_to_code and int(chosen.cur_action) == _SKIP
+    return [_SKIP, int(chosen.recursive_action)] if is_final else None
+
+
+def run_instead(frame: Any, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
+    """Run `code` in place of this frame, and of later ones for which `recheck` holds.
+
+    `dynamos` is Dynamo's own guarded code, if this takes its place.
+    """
+    manager = _GuardManager(recheck, frame, code)
+    if dynamos is not None:
+        manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
+    if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
+        dynamo.input_codes.add(frame.f_code)
+    else:
+        _unannounced.append(weakref.ref(manager))
+    guarded = SimpleNamespace(
+        code=code, guard_manager=manager, compile_id=getattr(dynamos, "compile_id", None), trace_annotation="magicache"
+    )
+    return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
+
+
+def _drop_unannounced() -> None:
+    """Have early entries checked anew: whoever imported Dynamo may have done so to reset it."""
+    while _unannounced:
+        if manager := _unannounced.pop()():
+            manager.root.add_lambda_guard(lambda _: False, ["Dynamo was imported"], None)
+
+
+def announce_entries() -> None:
+    """Let torch.compiler.reset() know our entries. For whoever has just imported Dynamo, and so has not reset it."""
+    while _unannounced:
+        if (manager := _unannounced.pop()()) and (original := manager.original()):
+            sys.modules["torch._dynamo.convert_frame"].input_codes.add(original)
+
+
+class _GuardManager:
+    def __init__(self, recheck: Recheck, frame: Any, code: CodeType) -> None:
+        self.original, self.code = weakref.ref(frame.f_code), code
+        self.check = recheck
+        self.root = self.diff_guard_root = torch._C._dynamo.guards.RootGuardManager()
+        self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
+        self.global_scope = {"G": frame.f_globals}
+        self.cache_entry = self.extra_state = self.guard_fail_fn = None
+        self.closure_vars: dict[str, Any] = {}
+        self.id_matched_objs: dict[str, Any] = {}
+        self.diff_guard_sources: set[str] = set()
+
+    def check_verbose(self, local_values: dict[str, Any]) -> Any:
+        # Dynamo asks this when it recompiles the code, for any backend, and then looks the entry up here.
+        sys.modules["torch._dynamo.utils"].orig_code_map[self.code] = self.original()
+        reasons = ["a premise of the variant that magicache loaded does not hold"]
+        return SimpleNamespace(result=False, verbose_code_parts=reasons, user_stack=None)
+
+    def collect_diff_guard_sources(self) -> set[str]:
+        return set()
+
+    def populate_diff_guard_manager(self) -> None:
+        """Our whole check stands in for Dynamo's reduced one, so there is nothing to reduce."""

@@ -1,0 +1,154 @@
+"""Every change that magicache makes to torch while it compiles or loads, and the one way to make and undo them.
+
+Note [Patches]
+A patch lasts for one `with` block, and a replaced function stays as it was for all other threads:
+
+    with patched("inductor's graphs", fx_codegen_and_compile=hook):    # the rows of that group
+        ...                                                            # torch calls hook(original, *args)
+
+Patches are made under Dynamo's compile lock, so two threads never undo each other's. A child that is
+forked meanwhile does not get the thread that would undo them, so it undoes them itself.
+"""
+
+import contextlib
+import gc
+import importlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from typing import Any
+
+GIVEN: Any = object()  # by the caller of `patched`, under the last part of the name
+_AOT = "torch._functorch._aot_autograd"
+
+# Group -> rows of module, name and new value. `Class.*name` is that name in each subclass that defines it.
+PATCHES: dict[str, list[tuple[str, str, Any]]] = {
+    # Guards that Dynamo leaves out to save time. With them, a cold process notices what a warm one does.
+    "all guards": [
+        ("torch._dynamo.config", "skip_nnmodule_hook_guards", False),
+        ("torch._dynamo.config", "skip_guards_on_constant_func_defaults", False),
+        ("torch._dynamo.config", "_unsafe_skip_fsdp_module_guards", False),
+        ("torch._dynamo.config", "guard_nn_modules", True),
+    ],
+    "whole graph under DDP": [("torch._dynamo.config", "optimize_ddp", False)],
+    "trace": [
+        ("torch._dynamo.guards", "CheckFunctionManager.compile_check_fn", GIVEN),
+        ("torch._dynamo.symbolic_convert", "InstructionTranslator.run", GIVEN),
+        ("torch._dynamo.symbolic_convert", "InliningInstructionTranslator.build_inline_tracer", GIVEN),
+        ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", GIVEN),
+    ],
+    "reads": [
+        ("torch._dynamo.variables.builder", "VariableBuilder.__call__", GIVEN),
+        ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.load_builtin_from_argval", GIVEN),
+        ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.*dispatch_table", GIVEN),
+        ("torch._dynamo.variables", "VariableTracker.*call_function", GIVEN),
+    ],
+    "dict reads": [
+        ("torch._dynamo.variables.dicts", "ConstDictVariable.items", GIVEN),
+        ("torch._dynamo.variables.dicts", "ConstDictVariable.__contains__", GIVEN),
+        ("torch._dynamo.variables.dicts", "ConstDictVariable.install_dict_contains_guard", GIVEN),
+        ("torch._dynamo.variables.dicts", "ConstDictVariable.getitem_const_raise_exception_if_absent", GIVEN),
+    ],
+    # With our key in their tag, whatever made us miss makes torch's caches miss too.
+    "tag": [("torch.compiler.config", "cache_key_tag", GIVEN)],
+    # A backward that is compiled before its first call cannot know whether the graph will be retained,
+    # so it must not overwrite the tensors that were saved for it.
+    "backward at once": [
+        ("torch._functorch.config", "force_non_lazy_backward_lowering", True),
+        (f"{_AOT}.graph_compile", "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: []),
+    ],
+    # Have AOTAutograd make a self-contained cache entry, but neither look for one nor write one.
+    "bundled entry": [
+        ("torch._functorch.config", "bundled_autograd_cache", True),
+        ("torch._functorch.config", "force_autograd_cache", True),
+        ("torch._functorch.aot_autograd", "should_use_local_autograd_cache", lambda *args: True),
+        (f"{_AOT}.autograd_cache", "autograd_cache_key", lambda *args, **kwargs: ("magicache", [])),
+        (f"{_AOT}.autograd_cache", "AOTAutogradCache._lookup", lambda *args, **kwargs: None),
+        (f"{_AOT}.autograd_cache", "AOTAutogradCache.save", lambda *args, **kwargs: None),
+        # Only compiled autograd reads this copy of the backward, and making it fails for some graphs.
+        (f"{_AOT}.graph_compile", "serialize_graph_module", lambda *args: None),
+    ],
+    "inductor's graphs": [("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN)],
+    "C++ builds": [("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", GIVEN)],
+    "no compile workers": [("torch._inductor.config", "compile_threads", 1)],
+    "load": [
+        ("torch._inductor.config", "triton.cudagraphs", GIVEN),
+        # This only keys torch's remote cache of tuning results, but it starts Triton, which needs a C compiler.
+        ("torch._inductor.runtime.autotune_cache", "inductor_meta_from_config", lambda *args: {}),
+    ],
+}
+
+_to_undo: dict[contextlib.ExitStack, int] = {}  # and the thread that will
+
+
+@contextlib.contextmanager
+def patched(*groups: str, **given: Any) -> Iterator[None]:
+    """See Note [Patches]. For a row with `*`, `given` has a function from the old value to the new one."""
+    from unittest import mock
+
+    from torch._dynamo.convert_frame import compile_lock
+
+    from magicache.torch_compat.settings import ARE_PER_THREAD
+
+    with compile_lock, _undoing() as shared, contextlib.ExitStack() as own:
+        for module, path, value in (row for group in groups for row in PATCHES[group]):
+            new = given[path.rpartition(".")[2].lstrip("*")] if value is GIVEN else value
+            if module.endswith(".config"):
+                (own if ARE_PER_THREAD else shared).enter_context(importlib.import_module(module).patch(path, new))
+                continue
+            for owner, name in targets(module, path):
+                old = inspect.getattr_static(owner, name, None)
+                replacement = new(old) if "*" in path else _for_this_thread(old, new) if callable(new) else new
+                shared.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield
+
+
+def targets(module: str, path: str) -> list[tuple[Any, str]]:
+    """The owner and the name of each attribute that a row replaces."""
+    cls, _, name = path.rpartition(".")
+    owner = getattr(importlib.import_module(module), cls) if cls else importlib.import_module(module)
+    if not name.startswith("*"):
+        return [(owner, name)]
+    # A lazy variable only hands a call on.
+    return [(sub, name[1:]) for sub in _subclasses(owner) if name[1:] in vars(sub) and "Lazy" not in sub.__name__]
+
+
+def _subclasses(cls: Any) -> list[Any]:
+    return list(dict.fromkeys(found for child in cls.__subclasses__() for found in (child, *_subclasses(child))))
+
+
+def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:
+    original, thread = getattr(old, "__func__", old), get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs) if get_ident() == thread else original(*args, **kwargs)
+
+    return type(old)(replacement) if isinstance(old, staticmethod | classmethod) else replacement
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's garbage collector: a full collection, which loading can set off, takes longer than a hit."""
+    with _undoing() as undo:
+        if gc.isenabled():  # only a thread that will turn it on again turns it off
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+@contextlib.contextmanager
+def _undoing() -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as undo:
+        _to_undo[undo] = get_ident()
+        undo.callback(_to_undo.pop, undo)
+        yield undo
+
+
+def _undo_for_other_threads() -> None:
+    for undo, thread in reversed(list(_to_undo.items())):
+        if thread != get_ident():
+            undo.close()
+
+
+os.register_at_fork(after_in_child=_undo_for_other_threads)

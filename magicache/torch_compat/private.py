@@ -1,0 +1,70 @@
+"""Single private names of torch that a hit may use, under the names that the rest of magicache knows them by."""
+
+import os
+import re
+import sys
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, TensorBase
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+MODULE_CALL, WRAPPED_MODULE_CALL = "_call_impl", "_wrapped_call_impl"  # `Module.compile` compiles the first
+PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a graph
+
+OpNamespace = torch._ops._OpNamespace
+DecoratorContext = torch.utils._contextlib._DecoratorContextManager
+TensorGuards = torch._C._dynamo.guards.TensorGuards
+no_autocast = torch._C._DisableAutocast
+no_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+original_view_tracking = torch.autograd._force_original_view_tracking
+is_any_autocast_on = torch._C._is_any_autocast_enabled
+current_transform = torch._C._functorch.peek_interpreter_stack
+function_mode_count = torch._C._len_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+apply_view_steps = torch._C._functionalization.apply_view_meta_sequence
+unsafe_view = torch.ops.aten._unsafe_view
+is_view = torch._C.TensorBase._is_view
+view_again = torch._C.TensorBase._view_func
+base_of = attrgetter("_base")
+children = attrgetter("_modules")
+codegen_of = attrgetter("graph._codegen")
+
+
+def is_dynamo(module: str) -> bool:
+    return module.startswith("torch._dynamo")
+
+
+def is_dynamo_file(path: str) -> bool:
+    return path.startswith(f"{TORCH_FOLDER}_dynamo{os.sep}")
+
+
+def wrapped_by_dynamo(function: object) -> Any:
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def name_of_code(code: CodeType) -> str:
+    """Dynamo names the rest of a function, after a graph break, for the line that it starts at. This does not."""
+    return re.sub(r"torch_dynamo_resume_in_(.+?)_at_\d+", r"\1 after a graph break", code.co_qualname)
+
+
+def compiles_for_itself(caller: FrameType) -> bool:
+    """Whether torch calls torch.compile for its own ends, as in torch.cond. It expects its own compile there."""
+    return caller.f_globals.get("__name__", "").startswith(("torch._", "torch.nn.attention", "torch.export"))
+
+
+def optimized_module_class() -> type | None:
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+def leave_gradients_undefined(ctx: Any) -> None:
+    """Have autograd pass None, not zeros, for the outputs of a custom function that have no gradient."""
+    ctx._materialize_non_diff_grads = False

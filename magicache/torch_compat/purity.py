@@ -1,0 +1,95 @@
+"""What is known to give the same answer in every process. Whatever is not listed here is taken to differ."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from magicache.errors import Unportable
+
+# Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
+_PURE = frozenset(
+    """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
+    hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct textwrap
+    threading traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
+)
+IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__", "hash"})
+# Functions of torch's whose answer follows from their arguments, the graph so far, the key or the thread's state.
+PURE_IN_TORCH = frozenset(
+    """_assert _autograd_grad _check _dispatch_keys _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
+    _enter_dual_level _enter_inference_mode _get_current_dispatch_mode_stack _get_function_stack_at
+    _get_tracing_state _get_group_size_by_name _get_group_tag _grad_decrement_nesting _grad_increment_nesting
+    _group_tensors_by_device_and_dtype _has_torch_function _has_torch_function_unary _has_torch_function_variadic
+    _infer_size _is_any_autocast_enabled _is_cow_tensor _is_fake_tensor _is_in_optimized_module _is_make_fx_tracing
+    _is_torch_function_all_disabled _is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing
+    _jvp_decrement_nesting _jvp_increment_nesting _len_torch_function_stack _ntuple _pair _pop_torch_function_stack
+    _quadruple _rank_not_in_group _resolve_group_name_by_ranks_and_tag _single _triple _vmap_decrement_nesting
+    _vmap_increment_nesting are_deterministic_algorithms_enabled autocast_decrement_nesting
+    autocast_increment_nesting broadcast_shapes can_cast elementwise_dtypes get_autocast_dtype get_default_dtype
+    get_default_nowrap_functions get_dynamic_layer_stack_depth get_enum get_process_group_ranks get_rank
+    get_world_size guard_or_false guard_or_true guard_scalar guard_size_oblivious has_free_unbacked_symbols
+    has_static_value is_acceptable is_autocast_enabled is_batchedtensor is_compiling is_complex is_dynamo_compiling
+    is_exporting is_floating_point is_functorch_wrapped_tensor is_fx_symbolic_tracing is_fx_tracing is_grad_enabled
+    is_in_onnx_export is_inference_mode_enabled is_same_size is_scripting is_tensor is_tensor_like is_tracing numel
+    parse peek_interpreter_stack promote_types result_type statically_known_false statically_known_true sym_and
+    sym_float sym_int sym_ite sym_max sym_min sym_not sym_or sym_size sym_stride sym_sum _get_node_type
+    tree_is_leaf""".split()  # noqa: SIM905
+)
+# Their answers follow from the model of GPU.
+ABOUT_THE_GPU = frozenset(
+    """get_device_properties get_device_capability can_use_flash_attention can_use_cudnn_attention
+    can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()  # noqa: SIM905
+)
+# Where torch's operators live, and what builds, traces or checks a graph. Ranks and groups are in the key.
+_PURE_PACKAGES = (
+    *("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch.functional", "torch.nn"),
+    *("torch.autograd", "torch.amp", "torch.library", "torch._library", "torch._ops", "torch.fx", "torch.func"),
+    *("torch._functorch", "torch._higher_order_ops", "torch._prims", "torch._refs", "torch._decomp", "torch.overrides"),
+    *("torch.utils._pytree", "torch.utils.checkpoint", "torch.compiler", "torch._dynamo", "torch.distributed"),
+    *("torch._tensor", "torch._subclasses", "triton", "sympy", "optree", "typing_extensions", "numpy.linalg"),
+)
+_QUESTIONS = ("is_", "get_", "are_", "has_", "current_", "device_count", "version")
+NATIVE_NAMESPACES = {"torch._C._nn": torch._C._nn}
+OPERATIONS_IN_PYTHON = ("torch.functional", "torch.nn.functional", "torch._tensor")
+NOT_FOLLOWED = frozenset({"_dynamo", "_inductor", "ops"})  # asking would import the first two; ops have their own
+# What the premise of a tensor already says of it, and so of every tensor that is computed from it.
+PURE_OF_TENSOR = frozenset(
+    """shape size stride ndim dim ndimension numel nelement nbytes itemsize element_size dtype type is_floating_point
+    is_complex is_signed device get_device is_cpu is_cuda is_meta is_xpu is_mps is_xla is_mtia is_ipu is_maia is_vulkan
+    layout is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_contiguous is_conj is_neg is_inference
+    requires_grad placements device_mesh _spec __class__ __len__ __iter__ __contains__ __getitem__ __setitem__
+    __torch_function__ __torch_dispatch__ register_hook backward tolist item""".split()  # noqa: SIM905
+)
+ASKED_OF_TENSOR = {  # where the answer itself has no fingerprint
+    "grad_fn": "({0}.grad_fn is None)",
+    "grad": "({0}.is_leaf and {0}.grad is None)",
+    "_base": "{0}._is_view()",
+    "untyped_storage": "{0}.untyped_storage().size()",
+}
+_NUMPY_FILES = ("load", "loadtxt", "genfromtxt", "fromfile", "fromregex")
+
+
+def is_pure(module: str) -> bool:
+    return module.partition(".")[0].lstrip("_") in _PURE or module in _PURE
+
+
+def answer_of(function: Any, name: str) -> object:
+    """For a function of torch or numpy that untraced code calls as `name`: what it says now, if that can vary.
+
+    Raises Unportable for one that is neither pure nor a question that can be asked again.
+    """
+    module, short = getattr(function, "__module__", None) or type(function).__module__, name.rpartition(".")[2]
+    is_operator = getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") and short != "from_file"
+    is_arithmetic = name == f"numpy.{short}" and short not in _NUMPY_FILES
+    if is_operator or is_arithmetic or module.startswith(_PURE_PACKAGES) or short.startswith(("_check", "sym_")):
+        return ""
+    if short in PURE_IN_TORCH | ABOUT_THE_GPU or (isinstance(function, type) and "random" not in name):
+        return ""
+    if inspect.ismethoddescriptor(function) or name.startswith(("torch.ops.", "torch.Tensor.")):
+        return ""
+    try:
+        if short.startswith(_QUESTIONS) or short.endswith("_enabled"):
+            return function()
+    except TypeError:
+        pass
+    raise Unportable(f"it uses {name}, whose result may differ in another process")

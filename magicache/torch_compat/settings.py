@@ -1,0 +1,213 @@
+"""The settings, variables and tables that change the code that torch's compiler makes, read without importing it.
+
+A program that changed one of them has imported its module, so a module that is not there has its defaults.
+"""
+
+import contextlib
+import functools
+import importlib
+import pathlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _config_module
+
+ARE_PER_THREAD = hasattr(_config_module, "ContextVar")  # not in torch 2.11
+MODULES = (
+    "torch._dynamo.config",
+    "torch._functorch.config",
+    "torch._inductor.config",
+    "torch._inductor.config_comms",
+    "torch.compiler.config",
+    "torch.distributed.config",
+    "torch.fx.experimental._config",
+)
+COLLECTIVE = (
+    *("compiler_collectives", "decision_cross_ranks", "across_all_distributed_ranks"),
+    *("enable_overlap_scheduling", "distributed_max_autotune"),
+)
+_REGISTRIES = {
+    "torch._inductor.lowering": "lowerings",
+    "torch._inductor.decomposition": "decompositions",
+    "torch._inductor.codegen.common": "custom_backend_passes",
+}
+_PASS_MODULES = ("split_cat", "pre_grad", "joint_graph", "post_grad", "freezing_patterns")  # each before its importers
+_SHARDING_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
+
+VARIABLE_PREFIXES = (
+    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TORCH_DYNAMO_", "TORCH_DISTRIBUTED_COMPILE"),
+    *("PYTORCH_REORDER_", "PYTORCH_SINK_", "UNSAFE_SKIP_", "FAKE_ALLOW_", "CPP_FAKETENSOR"),
+    *("CUTLASS_", "CUTEDSL_", "FLYDSL_", "ENABLE_PERSISTENT_TMA", "ENABLE_TEMPLATE_", "ENABLE_TMA_", "ENABLE_XPU_"),
+    *("ENABLE_HOST_SIDE_TMA", "TORCH_CACHING_PRECOMPILE", "TORCH_STRICT_PRECOMPILE"),
+)
+# Triton's are listed one by one, as other software has its prefix: Kubernetes sets TRITON_SERVICE_HOST, for one.
+TRITON_VARIABLES = frozenset(
+    """AMDGCN_ANALYZE_SMALL_TENSOR_RANGE AMDGCN_SCALARIZE_PACKED_FOPS AMDGCN_USE_BUFFER_ATOMICS
+    AMDGCN_USE_BUFFER_OPS DISABLE_LLVM_OPT DISABLE_MMA_V3 DISABLE_MMA_V5 DISABLE_PTXAS_OPT
+    PTXAS_OPTIONS TRITON_ALLOW_NON_CONSTEXPR_GLOBALS TRITON_COMPILE_IQ_APPLY TRITON_DEBUG
+    TRITON_DEFAULT_FP_FUSION TRITON_DISABLE_LINE_INFO TRITON_ENABLE_ASAN
+    TRITON_ENABLE_EXPERIMENTAL_CONSAN TRITON_F32_DEFAULT TRITON_FORCE_DISABLE_FP_FUSION
+    TRITON_FPSAN_HOMOMORPHIC_CASTS TRITON_HIP_USE_ASYNC_COPY TRITON_HIP_USE_BLOCK_PINGPONG
+    TRITON_HIP_USE_COEXEC_SCHEDULER TRITON_HIP_USE_EXPERT_SCHEDULING
+    TRITON_HIP_USE_IN_THREAD_TRANSPOSE TRITON_INSTRUMENTATION_MODE TRITON_INTERPRET
+    TRITON_KERNEL_OVERRIDE TRITON_MOCK_PTX_VERSION TRITON_OVERRIDE_ARCH TRITON_PLUGIN_PATHS
+    TRITON_SWAP_MIR TRITON_SWAP_MIR_ENABLE_MISCHED TRITON_USE_META_WS""".split()  # noqa: SIM905
+)
+# These say where torch caches, how it logs or how many workers it uses, which differs between machines and does
+# not change the code. A hit needs no C++ compiler, so which one is left out too. A name that is not here counts.
+_IRRELEVANT_VARIABLES = frozenset(
+    """TORCHDYNAMO_REPRO_AFTER TORCHDYNAMO_REPRO_FORWARD_ONLY TORCHDYNAMO_REPRO_IGNORE_NON_FP
+    TORCHDYNAMO_REPRO_LEVEL TORCHDYNAMO_VERBOSE TORCHINDUCTOR_AUTOGRAD_CACHE
+    TORCHINDUCTOR_AUTOGRAD_CACHE_ALLOW_CUSTOM_AUTOGRAD TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE
+    TORCHINDUCTOR_AUTOHEURISTIC_LOG_PATH TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE
+    TORCHINDUCTOR_BUNDLED_AUTOTUNE_REMOTE_CACHE TORCHINDUCTOR_BUNDLE_TRITON_INTO_FX_GRAPH_CACHE
+    TORCHINDUCTOR_CACHE_DIR TORCHINDUCTOR_CACHE_DUMP_FILE_PATH TORCHINDUCTOR_CK_DIR
+    TORCHINDUCTOR_COMPILE_THREADS TORCHINDUCTOR_COMPILE_WORKER_WAIT_TIMEOUT
+    TORCHINDUCTOR_COMPILE_WORKER_WATCHDOG_INTERVAL TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS
+    TORCHINDUCTOR_CUTLASS_DIR TORCHINDUCTOR_FORCE_DISABLE_CACHES TORCHINDUCTOR_FX_GRAPH_CACHE
+    TORCHINDUCTOR_FX_GRAPH_CACHE_DEFAULT TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE
+    TORCHINDUCTOR_NON_BLOCKING_REMOTE_CACHE_WRITE TORCHINDUCTOR_REDIS_HOST TORCHINDUCTOR_REDIS_PORT
+    TORCHINDUCTOR_REDIS_URL TORCHINDUCTOR_TRITON_PROTON_OUTPUT_DIR TORCHINDUCTOR_WORKER_LOGPATH
+    TORCHINDUCTOR_WORKER_START TORCHINDUCTOR_WORKER_SUPPRESS_LOGGING TORCH_COMPILE_CPROFILE
+    TORCH_COMPILE_DEBUG TORCH_COMPILE_DEBUG_DIR TORCH_COMPILE_DEBUG_EXTEND
+    TORCH_COMPILE_DEBUG_MAX_EVENTS TORCH_COMPILE_DEBUG_SAVE_REAL TORCH_COMPILE_FORCE_DISABLE_CACHES
+    TORCH_COMPILE_JOB_ID TORCH_COMPILE_WORKER_MODE TORCH_DYNAMO_GC_GEN2_THRESHOLD_DURING_COMPILE
+    TORCH_DYNAMO_RUN_GC_AFTER_COMPILE CUTLASS_PATH CUTEDSL_CACHE_DIR""".split()  # noqa: SIM905
+)
+_IRRELEVANT_SETTINGS = frozenset(
+    """autograd_cache_allow_custom_autograd_functions autograd_cache_normalize_inputs
+    autoheuristic_log_path autotune_local_cache autotune_remote_cache base_dir
+    bundle_triton_into_fx_graph_cache bundled_autograd_cache bundled_autotune_remote_cache
+    bypass_autograd_cache_key compile_threads compile_worker_mode compile_worker_wait_timeout
+    compile_worker_watchdog_interval_seconds cpp.cxx cpp_cache_precompile_headers cprofile
+    cuda.binary_remote_cache_force_write cuda.cuda_cxx cuda.cutlass_dir
+    cuda.upload_to_binary_remote_cache cuda.use_binary_remote_cache
+    cutlass.binary_remote_cache_force_write cutlass.cutlass_dir
+    cutlass.upload_to_binary_remote_cache cutlass.use_binary_remote_cache debug_dir_root
+    disable_progress enable_autograd_cache enable_remote_autograd_cache force_autograd_cache
+    force_disable_caches fx_graph_cache fx_graph_remote_cache gc_gen2_threshold_during_compile
+    global_cache_dir job_id log_compilation_metrics log_file_name log_graph_in_out_metadata
+    log_tlparse memory_budget_pareto_dir non_blocking_remote_cache_write
+    reorder_sink_verbose_logging repro_after repro_forward_only repro_ignore_non_fp repro_level
+    repro_tolerance rocm.rocm_home run_gc_after_compile strict_autograd_cache
+    torchinductor_worker_logpath triton.proton_output_dir verbose verbose_progress worker_log_path
+    worker_start_method worker_suppress_logging""".split()  # noqa: SIM905
+)
+
+
+def is_relevant_setting(name: str) -> bool:
+    return name not in _IRRELEVANT_SETTINGS and name.partition(".")[0] != "trace"
+
+
+def is_relevant_variable(name: str) -> bool:
+    return name in TRITON_VARIABLES or (name.startswith(VARIABLE_PREFIXES) and name not in _IRRELEVANT_VARIABLES)
+
+
+def changed() -> dict[str, object]:
+    # Where settings are not local to a thread, those of another thread's compile must not be taken for ours.
+    dynamo = None if ARE_PER_THREAD else sys.modules.get("torch._dynamo.convert_frame")
+    with getattr(dynamo, "compile_lock", contextlib.nullcontext()):
+        return dict(_differences_from_defaults())
+
+
+def _differences_from_defaults() -> Iterator[tuple[str, object]]:
+    unset = _config_module._UNSET_SENTINEL
+    for module_name in MODULES:
+        for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
+            value = entry.user_override
+            if type(value).__name__ == "ContextVar":
+                value = value.get()
+            if value is unset or entry.env_value_force is not unset or not is_relevant_setting(name):
+                continue
+            default = entry.default if entry.env_value_default is unset else entry.env_value_default
+            if value is not default and value != default:
+                yield f"{module_name}.{name}", value
+
+
+def inductor_tables() -> list[tuple[str, dict[Any, Any]]]:
+    return [(f"{module}.{name}", getattr(sys.modules.get(module), name, {})) for module, name in _REGISTRIES.items()]
+
+
+def pattern_passes() -> list[tuple[str, Any]]:
+    """Inductor's own passes by name, to which `register_graph_pattern` and the like add."""
+    passes: dict[int, tuple[str, Any]] = {}
+    for module in _PASS_MODULES:
+        scope = getattr(sys.modules.get(f"torch._inductor.fx_passes.{module}"), "__dict__", {})
+        for name, value in list(scope.items()):
+            members = dict(enumerate(value)) if type(value) is list else value if type(value) is dict else {"": value}
+            for place, member in members.items():
+                if type(member).__name__ == "PatternMatcherPass":
+                    passes.setdefault(id(member), (f"{module}.{name}[{place}]".removesuffix("[]"), member))
+    return list(passes.values())
+
+
+def sharding_rules() -> list[tuple[Any, Any]]:
+    """Each op that DTensor has a rule for, as from `register_sharding`, and that rule. It decides the collectives."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    propagator = vars(dtensor._op_dispatcher.sharding_propagator) if dtensor else {}
+    return [item for table in _SHARDING_TABLES for item in propagator.get(table, {}).items()]
+
+
+def registered_backends() -> list[str]:
+    return importlib.import_module("torch._dynamo").list_backends(exclude_tags=())
+
+
+def inductor_options() -> list[str]:
+    return importlib.import_module("torch._inductor").list_options()
+
+
+def is_inductor_option(name: str) -> bool:
+    """Importing Inductor's config takes a second, so that is done only for a name that its source lacks."""
+    source = pathlib.Path(torch.__file__).with_name("_inductor") / "config.py"
+    text = source.read_text(encoding="utf-8") if source.exists() else ""
+    return (
+        bool(re.search(rf"^\s*{re.escape(name.rpartition('.')[2])}\s*[:=]", text, re.M)) or name in inductor_options()
+    )
+
+
+def attention_order() -> list[int]:
+    return [int(backend) for backend in torch._C._get_sdp_priority_order()]
+
+
+@functools.cache
+def settle_attention_order() -> None:
+    """Have torch choose an attention backend once. On some GPUs its first choice reorders them for good.
+
+    A cold process would do that while it traces, and a warm one never, so their keys would part from there on.
+    """
+    had_math = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(True)  # so that there is something to choose
+    try:
+        with torch.utils._python_dispatch._disable_current_modes():
+            query = torch.empty(0, 1, 1, 8, device="cuda")
+            torch._fused_sdp_choice(query, query, query)
+    finally:
+        torch.backends.cuda.enable_math_sdp(had_math)
+
+
+def backend_flags() -> dict[str, str]:
+    """Switches that decompositions and lowerings read, and that Dynamo does not guard."""
+    backends = torch.backends
+    flags = {
+        "mkldnn": (backends.mkldnn.enabled, backends.mkldnn.deterministic),
+        "cudnn": (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic),
+        "attention": (
+            backends.cuda.flash_sdp_enabled(),
+            backends.cuda.mem_efficient_sdp_enabled(),
+            backends.cuda.math_sdp_enabled(),
+            backends.cuda.cudnn_sdp_enabled(),
+            backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        ),
+        "fp32_precision": [
+            torch._C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
+            for backend in ("cuda", "mkldnn")
+            for op in ("matmul", "conv", "rnn")
+        ],
+        "mha": backends.mha.get_fastpath_enabled(),
+        "opt_einsum": (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        "fill_uninitialized_memory": torch._C._get_deterministic_fill_uninitialized_memory(),
+    }
+    return {f"torch.backends.{name}": str(value) for name, value in flags.items()}

@@ -1,0 +1,127 @@
+"""Small functions of the compiler that stored code calls, written again so that a hit need not import it."""
+
+import dataclasses
+import importlib
+import itertools
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+
+from magicache.torch_compat import frame_hook
+
+
+def _nested_function(
+    code: types.CodeType,
+    scope: dict[str, Any],
+    name: str,
+    defaults: Any,
+    closure: Any,
+    keywords: Any,
+    hints: Any,
+    lazy_hints: Any = None,
+) -> types.FunctionType:
+    function = types.FunctionType(code, scope, name, defaults, closure)
+    function.__kwdefaults__ = keywords
+    function.__annotations__ = dict(zip(hints[::2], hints[1::2], strict=True)) if type(hints) is tuple else hints or {}
+    if lazy_hints is not None:
+        function.__annotate__ = lazy_hints  # type: ignore[attr-defined]
+    return function
+
+
+def _set_plainly(target: object, name: str, value: object) -> None:
+    base = threading.local if isinstance(target, threading.local) else object
+    base.__getattribute__(target, "__dict__")[name] = value  # type: ignore[arg-type]
+
+
+def _nothing(*unused: object) -> None:
+    pass
+
+
+IN_BYTECODE: dict[str, Any] = {
+    "_create_nested_fn": _nested_function,
+    "object_setattr_ignore_descriptor": _set_plainly,
+    "record_pregraph_bytecode_enter": _nothing,  # these two only mark a span for the profiler
+    "record_pregraph_bytecode_exit": _nothing,
+    "call_size": lambda tensor, dim: tensor.size(dim),
+    "call_stride": lambda tensor, dim: tensor.stride(dim),
+    "call_storage_offset": lambda tensor: tensor.storage_offset(),
+    "make_cell": lambda value=None: types.CellType(value),
+    "object_new": object.__new__,
+    "dict_getitem": dict.__getitem__,
+    "list_getitem": list.__getitem__,
+}
+
+
+class DynamoModule:
+    """Stands for a module of `torch._dynamo`, and imports it only for a name that has no stand-in."""
+
+    def __init__(self, name: str, uses_streams: bool, orders: dict[int, list[object]]) -> None:
+        """`orders` has the keys that a dict had when the bytecode was made, by its id."""
+        self.__name, self.__orders = name, orders
+        if not uses_streams:
+            # On a machine with a GPU, Dynamo has every frame offer the current stream to its graph, even on the CPU.
+            self.get_current_stream = self.store_user_object_weakrefs = _nothing
+
+    def dict_keys_getitem(self, mapping: dict[object, object], index: int) -> object:
+        return next(itertools.islice(self.__orders.get(id(mapping)) or dict.keys(mapping), index, None))
+
+    def __getattr__(self, name: str) -> Any:
+        found = IN_BYTECODE[name] if name in IN_BYTECODE else getattr(importlib.import_module(self.__name), name)
+        setattr(self, name, found)
+        return found
+
+
+frame_hook.shield(DynamoModule.__getattr__.__code__)
+
+
+def _tuple_iterator_item(iterator: Any, index: int) -> Any:
+    _, (items,), position = iterator.__reduce__()
+    return items[position + index]
+
+
+def _plain_tensor(tensor: Any) -> Any:
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    return tensor.elem if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_dense(*sizes_and_strides: int) -> int:
+    rank = len(sizes_and_strides) // 2
+    expected = 1
+    for stride, size in sorted(zip(sizes_and_strides[rank:], sizes_and_strides[:rank], strict=True)):
+        if size != 1:
+            if stride != expected and not (rank == 1 and size < 2):
+                return 0
+            expected *= size
+    return 1
+
+
+# The names in the sources of Dynamo's guards.
+IN_GUARDS: dict[str, Any] = {
+    "___as_tensor": torch._as_tensor_fullprec,
+    "___from_numpy": torch.as_tensor,
+    "___dataclass_fields": dataclasses.fields,
+    "___namedtuple_fields": lambda value: value._fields,
+    "___tuple_iterator_getitem": _tuple_iterator_item,
+    "___set_getitem": lambda items, index: list(items)[index],
+    "___unwrap_async_collective_tensor": _plain_tensor,
+    "___get_torch_function_mode_stack_at": torch._C._get_function_stack_at,
+    "IsNonOverlappingAndDenseIndicator": _is_dense,
+    "cast_symbool_to_symint_guardless": int,
+    "has_tangent": _has_tangent,
+    "is_fake_tensor": lambda tensor: torch._C._is_fake_tensor(tensor),
+    "is_cow_tensor": torch._C._is_cow_tensor,
+}
+
+
+def draw_seeds(count: int, device: torch.device) -> torch.Tensor:
+    """What `torch.ops.prims.inductor_seeds` does. Its check of the arguments draws too, which moves the generator."""
+    torch.randint(2**63 - 1, [count], device=device)
+    return torch.randint(2**63 - 1, [count], device=device)

@@ -1,0 +1,85 @@
+"""The state of the thread that decides how any frame is traced."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as nn_module
+
+_Guard = torch._C._dynamo.guards.GlobalStateGuard
+_included_keys, _excluded_keys = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+_DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
+
+
+def portable_state(outline: Callable[[object], str]) -> dict[str, Any]:
+    """As JSON. `outline` gives the fingerprint of a value."""
+    state = json.loads(_Guard().__getstate__())
+    del state["num_threads"]  # a trait of the host, on which a GPU's code does not depend
+    autocast = state.pop("autocast_state")
+    enabled = zip(autocast["dtype"], autocast["enabled"], strict=True)
+    state["autocast"] = [
+        f"{_DTYPES.get(dtype, dtype)} on device type {i}" for i, (dtype, on) in enumerate(enabled) if on
+    ]
+    state["autocast defaults"] = [autocast["dtype"], autocast["cached_enabled"]]
+    state["default_dtype"] = _DTYPES.get(state["default_dtype"], state["default_dtype"])
+    state["inference_mode"] = torch.is_inference_mode_enabled()
+    state["dispatch keys"] = [repr(keys) for keys in (_included_keys(), _excluded_keys())]
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    state["torch function modes"] = [outline(type(mode)) for mode in modes]
+    state["default device"] = str(getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None))
+    state["annotations"] = sorted(f"{key}={outline(value)}" for key, value in (_annotations() or {}).items())
+    state["forward AD level"] = torch.autograd.forward_ad._current_level
+    state["torch.func transforms"] = torch._C._functorch.get_dynamic_layer_stack_depth()
+    state["dispatch modes"] = torch._C._len_torch_dispatch_stack()
+    state["traceable saved-tensor hooks"] = _has_traceable_hooks()
+    state["global module hooks"] = _global_hooks()
+    return state
+
+
+def is_storable(state: dict[str, Any]) -> bool:
+    return not (state["torch.func transforms"] or state["traceable saved-tensor hooks"])
+
+
+class BoundState:
+    """Tells quickly whether the state is still what it was when this was made."""
+
+    def __init__(self) -> None:
+        self.guard = _Guard()
+        self.rest = _rest()
+
+    def holds(self) -> bool:
+        return self.guard.check() and _rest() == self.rest
+
+
+def _rest() -> tuple[object, ...]:
+    """What GlobalStateGuard and the dispatch keys in TensorGuards leave out."""
+    modes = torch._C._len_torch_function_stack()
+    return (
+        modes and [type(torch._C._get_function_stack_at(index)) for index in range(modes)],
+        modes and getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None),
+        dict(_annotations() or ()),
+        torch.autograd.forward_ad._current_level,
+        torch._C._functorch.get_dynamic_layer_stack_depth(),
+        _has_traceable_hooks(),
+        _global_hooks(),
+    )
+
+
+def _annotations() -> dict[str, Any] | None:
+    return torch.fx.traceback.get_current_meta().get("custom")
+
+
+def _has_traceable_hooks() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and isinstance(hooks[0], torch.fx.GraphModule)
+
+
+def _global_hooks() -> list[int]:
+    return [
+        len(nn_module._global_forward_pre_hooks),
+        len(nn_module._global_forward_hooks),
+        len(nn_module._global_backward_pre_hooks),
+        len(nn_module._global_backward_hooks),
+    ]
