@@ -30,6 +30,8 @@ sys.modules.update(
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
+    if name != "stats":  # under `magicache run` this calls `install`, which must not find our modules half made
+        importlib.import_module("torch")
     from magicache.torch_compat.patches import collector_paused
 
     with collector_paused():

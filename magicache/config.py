@@ -17,15 +17,9 @@ STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 _MIN_KEY_BYTES = 16
-# URL scheme -> the package that serves it, and our extra that installs the package
-_REMOTES = {
-    "redis": ("redis", "redis"),
-    "rediss": ("redis", "redis"),
-    "s3": ("obstore", "s3"),
-    "gs": ("obstore", "s3"),
-    "az": ("obstore", "s3"),
-    "file": None,
-}
+# URL scheme -> our extra for it, and the package that this installs
+_REMOTES = {"redis": "redis", "rediss": "redis", "s3": "s3", "gs": "s3", "az": "s3", "file": ""}
+_PACKAGES = {"redis": "redis", "s3": "obstore"}
 
 
 def _default_dir() -> str:
@@ -144,9 +138,9 @@ def _check_remote(settings: Settings) -> None:
             "MAGICACHE_REMOTE holds code that this process would run: set MAGICACHE_SIGNING_KEY, "
             "or MAGICACHE_TRUST=1 if you trust everyone who can write to it"
         )
-    needs = _REMOTES[settings.remote.partition(":")[0]]
-    if needs and importlib.util.find_spec(needs[0]) is None:
-        raise ConfigError(f"MAGICACHE_REMOTE needs the package {needs[0]}: pip install 'magicache[{needs[1]}]'")
+    extra = _REMOTES[settings.remote.partition(":")[0]]
+    if extra and importlib.util.find_spec(_PACKAGES[extra]) is None:
+        raise ConfigError(f"MAGICACHE_REMOTE needs the package {_PACKAGES[extra]}: pip install 'magicache[{extra}]'")
 
 
 # Each parser raises a ValueError that says what it accepts.

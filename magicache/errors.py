@@ -45,6 +45,11 @@ def is_fatal(error: BaseException) -> bool:
     return False
 
 
+def raise_if_fatal(error: BaseException) -> None:
+    if is_fatal(error):
+        raise error
+
+
 def _is_out_of_memory(error: Exception) -> bool:
     if any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
         return True

@@ -11,6 +11,7 @@ from tests.support.project import ROOT
 def test_the_first_example_runs_and_then_hits(project, page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     project.write("example.py", f"{example}\nfrom tests.support.inside import report\nreport()\n")
+    project.forks = False  # as a user starts it: the first run imports the compiler only at its miss
     cold, warm = project.run("example.py").report, project.run("example.py", new_machine=True).report
     assert cold["traced"] and cold["stats"]["fallbacks"] == 0
     assert not warm["traced"]

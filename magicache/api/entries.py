@@ -21,7 +21,7 @@ TORCH_COMPILE = getattr(torch.compile, "_magicache_original", torch.compile)
 
 def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
     """A function that calls `function` through the cache."""
-    function = getattr(function, "_magicache_original", function) if is_entry(function) else function
+    function = function._magicache_original if getattr(function, "__globals__", None) is globals() else function  # type: ignore[attr-defined]
     if options.dynamic_arg_dims:
         dynamic_dims.check_names(function, options.dynamic_arg_dims)
     if not _is_users(function):
@@ -68,10 +68,6 @@ def _entry(function: Callable[..., Any], start: Callable[..., Any], options: Opt
     functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
     entry._magicache_original = function  # type: ignore[attr-defined]
     return entry
-
-
-def is_entry(function: object) -> bool:
-    return isinstance(function, types.FunctionType) and function.__globals__ is globals()
 
 
 def _plain_runner(function: Callable[..., Any], options: Options) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from magicache.errors import Damaged, is_fatal, log, warn_once
+from magicache.errors import Damaged, log, raise_if_fatal, warn_once
 from magicache.store import Store, Variant
 
 if TYPE_CHECKING:
@@ -18,8 +18,7 @@ def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[l
     try:
         yield faults
     except Exception as error:
-        if is_fatal(error):
-            raise
+        raise_if_fatal(error)
         from magicache.explain.reasons import Code
 
         code = Code.NOT_STORED if variant is None else Code.DAMAGED if isinstance(error, Damaged) else Code.NOT_LOADED

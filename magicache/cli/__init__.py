@@ -29,7 +29,9 @@ class _Verbs(click.Group):
         if cmd_name not in _VERBS:
             return None
         name = "import_" if cmd_name == "import" else cmd_name
-        return getattr(importlib.import_module(f"magicache.cli.{name}"), name)
+        return getattr(
+            importlib.import_module(f"magicache.cli.{'copying' if name in ('push', 'pull') else name}"), name
+        )
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,50 +1,79 @@
-"""What `push` and `pull` share: which variants the other side lacks, and how the copying went."""
+"""`magicache push` and `pull`: copy the variants that the other side lacks."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import click
 
 from magicache.cli import display, failures, selection
 from magicache.errors import Damaged
-from magicache.store.inventory import Entry, Inventory
+from magicache.store.inventory import Entry, Inventory, take_inventory
 from magicache.store.records import Variant
+from magicache.store.remote.direct import DirectRemote
 
 
-def chosen(source: selection.View, names: Sequence[str], torch: str | None) -> list[Entry]:
-    return source.inventory.with_graphs(selection.narrowed(source.named(names), torch=torch))
+def _verb(function: Callable[..., None]) -> click.Command:
+    options = selection.torch_option(selection.dry_run_option(display.json_option(function)))
+    return click.command()(selection.names_argument(options))
 
 
-def lacking(entries: list[Entry], target: Inventory) -> list[Entry]:
+@_verb
+def push(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool) -> None:
+    """Copy to MAGICACHE_REMOTE the local variants it lacks."""
+    view = selection.open_view(changing=not dry_run)
+    remote = DirectRemote(view.settings)
+    if view.settings.remote_mode == "readonly" and not dry_run:
+        raise failures.Failure("nothing is pushed while MAGICACHE_REMOTE_MODE is readonly", failures.USAGE)
+    chosen, sent = view.whole(names, torch), set[str]()
+
+    def write(variant: Variant) -> None:
+        # Blobs go even if the remote has them: they may be damaged, or signed with a key that is not ours.
+        remote.write(variant, {sha: partial(view.local.blob, sha) for sha in variant.blobs.values() if sha not in sent})
+        sent.update(variant.blobs.values())
+
+    _copy("push", f"to {remote.name}", chosen, remote.inventory(display.progress), None if dry_run else write, as_json)
+
+
+@_verb
+def pull(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool) -> None:
+    """Copy from MAGICACHE_REMOTE what the local store lacks."""
+    view = selection.open_view(remote=True, changing=not dry_run)
+    remote, chosen = DirectRemote(view.settings), view.whole(names, torch)
+    if (size := chosen.size(chosen.entries)) > view.settings.max_size:
+        limit = display.size(view.settings.max_size)
+        raise failures.Failure(f"that is {display.size(size)}, and MAGICACHE_MAX_SIZE is {limit}; pull fewer tags")
+
+    def content(sha256: str) -> bytes:
+        with suppress(Damaged):
+            return view.local.blob(sha256)
+        return remote.blob(sha256)
+
+    def write(variant: Variant) -> None:
+        view.local.write(variant, {sha256: content(sha256) for sha256 in variant.blobs.values()})
+
+    target = take_inventory(view.local, display.progress)
+    _copy("pull", f"from {remote.name}", chosen, target, None if dry_run else write, as_json)
+
+
+def _lacking(entries: list[Entry], target: Inventory) -> list[Entry]:
     """Those of which `target` has no whole copy that is at least as new. Oldest first, as eviction goes."""
-    whole = {
-        (variant.key, variant.id): variant.created
-        for variant in (entry.variant for entry in target.entries)
-        if all(sha256 in target.blob_bytes for sha256 in variant.blobs.values())
-    }
-    missing = [
-        entry for entry in entries if whole.get((entry.variant.key, entry.variant.id), -1) < entry.variant.created
-    ]
+    theirs = (entry.variant for entry in target.entries)
+    whole = {v.public_id: v.created for v in theirs if target.blob_bytes.keys() >= set(v.blobs.values())}
+    missing = [entry for entry in entries if whole.get(entry.variant.public_id, -1) < entry.variant.created]
     return sorted(missing, key=lambda entry: entry.last_used)
 
 
-def copy(
-    verb: str,
-    where: str,
-    source: Inventory,
-    entries: list[Entry],
-    target: Inventory,
-    write: Callable[[Variant], None],
-    *,
-    dry_run: bool,
-    as_json: bool,
+def _copy(
+    verb: str, where: str, source: Inventory, target: Inventory, write: Callable[[Variant], None] | None, as_json: bool
 ) -> None:
-    """One damaged variant does not stop the others."""
-    missing = lacking(entries, target)
+    """With no `write`, this is a dry run. One damaged variant does not stop the others."""
+    entries, missing, dry_run = source.entries, _lacking(source.entries, target), write is None
     copied, skipped = [], []
     for entry in display.progress(missing, f"{verb.capitalize()}ing"):
         try:
-            if not dry_run:
+            if write:
                 write(entry.variant)
             copied.append(entry)
         except Damaged as error:

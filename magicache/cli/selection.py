@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -39,6 +39,10 @@ class View:
         """All that any of `names` stands for; everything if there is none."""
         found = {id(entry): entry for name in names for entry in self._named(name)}
         return list(found.values()) if names else self.entries
+
+    def whole(self, names: Sequence[str], torch: str | None) -> Inventory:
+        """What `names` stand for, with the graphs that another store needs to serve it."""
+        return replace(self.inventory, entries=self.inventory.with_graphs(narrowed(self.named(names), torch=torch)))
 
     def one(self, name: str) -> Entry:
         """A tag stands for its latest frame."""

@@ -86,18 +86,17 @@ def _premises(table: Table) -> list[dict[str, str]]:
 
 def _print_head(data: dict[str, Any]) -> None:
     display.line(f"{data['id'][:8]}  {data['tag']}  {data['mode']}", bold=True)
-    display.fields(
-        [
-            ("frame", spelling.short_name(data["frame"])),
-            ("compiled", f"{display.age(data['created'])}, in {display.duration(data['compile_seconds'])}"),
-            ("because", data["reason"]),
-            ("JIT because", data["fallback"]),
-            ("last used", display.age(data["last_used"])),
-            ("size", display.size(data["size"])),
-            ("graph loads", "; ".join(_PATHS.get(path, path) for path in data["loads"])),
-            ("not directly as", "; ".join(data["loads_because"])),
-        ]
-    )
+    facts = [
+        ("frame", spelling.short_name(data["frame"])),
+        ("compiled", f"{display.age(data['created'])}, in {display.duration(data['compile_seconds'])}"),
+        ("because", data["reason"]),
+        ("JIT because", data["fallback"]),
+        ("last used", display.age(data["last_used"])),
+        ("size", display.size(data["size"])),
+        ("graph loads", "; ".join(_PATHS.get(path, path) for path in data["loads"])),
+        ("not directly as", "; ".join(data["loads_because"])),
+    ]
+    display.fields(facts)
 
 
 def _print_parts(data: dict[str, Any]) -> None:

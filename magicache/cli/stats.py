@@ -79,7 +79,7 @@ def _figures(counters: Counter[str]) -> dict[str, Any]:
 
 
 def _print(data: dict[str, Any]) -> None:
-    rows: list[tuple[str, int]] = [
+    rows: list[tuple[str, int | str]] = [
         ("Hits", data["hits"] + data["graph_hits"]),
         *((f"  {tier}", count) for tier, count in data["hits_by_tier"].items()),
         ("  of a graph only (JIT)", data["graph_hits"]),
@@ -88,17 +88,12 @@ def _print(data: dict[str, Any]) -> None:
         ("Fallbacks", data["fallbacks"]),
         ("Errors", data["errors"]),
         ("Timeouts", data["timeouts"]),
+        ("Compile time saved", display.duration(data["saved_seconds"])),
+        ("Compile time spent", display.duration(data["compile_seconds"])),
+        ("Size", f"{display.size(data['size'])} of {display.size(data['max_size'])}"),
+        ("Store", data["dir"]),
     ]
-    display.fields(
-        [
-            *((name, f"{count:,}") for name, count in rows),
-            ("Compile time saved", display.duration(data["saved_seconds"])),
-            ("Compile time spent", display.duration(data["compile_seconds"])),
-            ("Size", f"{display.size(data['size'])} of {display.size(data['max_size'])}"),
-            ("Store", data["dir"]),
-        ],
-        indent=0,
-    )
+    display.fields(((name, f"{value:,}" if isinstance(value, int) else value) for name, value in rows), indent=0)
 
 
 def _prometheus(data: dict[str, Any]) -> Iterator[str]:

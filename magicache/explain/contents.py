@@ -82,10 +82,8 @@ def statement(table: Table, premise: Sequence[Any]) -> tuple[str, str]:
         return f"machine, for {argument}", ", ".join(f"{trait} {value}" for trait, value in observed.items())
     if kind in ("operator", "device"):
         return f"{kind} {argument}", observed
-    if kind == "python kernels":
-        return "Python kernels for torch's ops", ", ".join(observed) or "none"
-    if kind == "patches":
-        return "patches to torch", ", ".join(observed) or "none"
+    if kind in ("python kernels", "patches"):
+        return f"{kind} for torch's ops", ", ".join(observed) or "none"
     if kind == "protocol":
         return name, f"the code of {', '.join(observed) or 'no special method'}"
     if kind == "marks":

@@ -16,6 +16,7 @@ import pathlib
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,7 +25,16 @@ import torch
 
 from magicache.errors import Unportable
 from magicache.keys import pass_state
-from magicache.keys.names import cell_values, class_name, codes_in, home, is_library, is_stdlib, load_module
+from magicache.keys.names import (
+    cell_values,
+    class_name,
+    codes_in,
+    home,
+    is_immutable,
+    is_library,
+    is_stdlib,
+    load_module,
+)
 from magicache.keys.values import describe, describe_class, describe_function, digest, outline
 from magicache.torch_compat import operators
 from magicache.torch_compat.purity import IMPURE_BUILTINS, NOT_FOLLOWED, answer_of, is_pure
@@ -48,9 +58,9 @@ def behaviour(value: object, *, pure: bool = True) -> str:
 
 def user_parts(value: object) -> list[object]:
     """The outermost objects in `value` that are not a library's: the value itself, or what it wraps."""
-    walk = _Walk(pure=False, enter_user_code=False)
-    walk.run(value)
-    return walk.user_parts
+    found: list[object] = []
+    _Walk(pure=False, user_parts=found).run(value)
+    return found
 
 
 def reached_from(value: object) -> set[int]:
@@ -66,10 +76,9 @@ def operator_behaviour(name: str) -> str:
 
 
 class _Walk:
-    def __init__(self, pure: bool, enter_user_code: bool = True) -> None:
-        self.pure = pure
-        self.enter_user_code = enter_user_code
-        self.user_parts: list[object] = []
+    def __init__(self, pure: bool, user_parts: list[object] | None = None) -> None:
+        """With `user_parts`, the walk stops at the user's objects and adds them to that."""
+        self.pure, self.user_parts = pure, user_parts
         self.parts: list[object] = []
         self.seen: dict[int, tuple[int, object]] = {}
         self.names: set[str] = set()  # every name and string that the code met so far mentions
@@ -112,7 +121,7 @@ class _Walk:
             if len(self.seen) > _MOST_OBJECTS:
                 raise RecursionError
             self.seen[id(value)] = (len(self.seen), value)
-        if not self.enter_user_code and self.is_users(value):
+        if self.user_parts is not None and self.is_users(value):
             self.user_parts.append(value)
         else:
             self.visit_new(value)
@@ -186,14 +195,14 @@ class _Walk:
             if function is not os.getenv:
                 self.check_pure(home(function), function.__name__)
             # A library's decorator holds the user's function next to its own machinery.
-            for value in cell_values(function):
+            for value in cell_values(function.__closure__):
                 if callable(value) or isinstance(value, (*_SEQUENCES, dict, int, float, str)) or self.is_users(value):
                     self.visit(value)
             return
         self.visit_all([function.__defaults__, function.__kwdefaults__])
         self.visit_attributes(function)
         for cell in function.__closure__ or ():
-            self.visit_state(cell, functools.partial(_contents, cell))
+            self.visit_state(cell, functools.partial(cell_values, [cell]))
         for code in codes_in(function.__code__):
             self.visit_code(code, function.__globals__)
 
@@ -310,41 +319,18 @@ def _is_triton_kernel(value: object) -> bool:
     return home(value).startswith("triton.") and hasattr(value, "fn")
 
 
-def _contents(cell: types.CellType) -> list[object]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
-
-
 def _is_all_python(cls: type) -> bool:
     """Whether the whole state of an instance is in its attributes."""
-    if cls is types.SimpleNamespace:
-        return True
-    immutable_type = 1 << 8
-    return (
-        all(
-            base is object
-            or (not base.__flags__ & immutable_type and "pybind11" not in type(base).__name__)
-            or base.__name__ == "Generic"
-            for base in cls.__mro__
-        )
-        and cls.__module__ in sys.modules
-    )
+    native = [base for base in cls.__mro__[:-1] if is_immutable(base) or "pybind11" in type(base).__name__]
+    return cls is types.SimpleNamespace or (cls.__module__ in sys.modules and set(native) <= {typing.Generic})
 
 
 def _variable_read(steps: list[dis.Instruction], index: int) -> str | None:
     """The literal name in `environ[...]`, `environ.get(...)`, `getenv(...)` or `... in environ`."""
     after = [step for step in steps[index + 1 : index + 4] if step.argval != "get"]
     if after and after[0].opname == "CONTAINS_OP":
-        literal = next((step for step in reversed(steps[max(index - 2, 0) : index]) if step.argval != "os"), None)
-    elif (
-        len(after) > 1
-        and (after[1].opname != "BINARY_OP" or after[1].argrepr == "[]")
-        and "FAST" not in after[1].opname
-    ):
-        literal = after[0]
+        operands = [step for step in steps[max(index - 2, 0) : index] if step.argval != "os"][-1:]
     else:
-        literal = None
-    is_text = literal is not None and literal.opname == "LOAD_CONST" and isinstance(literal.argval, str)
-    return literal.argval if literal is not None and is_text else None
+        is_whole = len(after) > 1 and (after[1].opname != "BINARY_OP" or after[1].argrepr == "[]")
+        operands = after[:1] if is_whole and "FAST" not in after[1].opname else []
+    return next((step.argval for step in operands if step.opname == "LOAD_CONST" and type(step.argval) is str), None)

@@ -14,9 +14,8 @@ from magicache.torch_compat import settings
 
 
 def python_build() -> str:
-    return f"{sys.implementation.name} {platform.python_version()}{sys.abiflags}" + (
-        f" -O{sys.flags.optimize}" if sys.flags.optimize else ""
-    )
+    optimized = f" -O{sys.flags.optimize}" if sys.flags.optimize else ""
+    return f"{sys.implementation.name} {platform.python_version()}{sys.abiflags}{optimized}"
 
 
 def torch_build() -> str:

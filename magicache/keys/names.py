@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from magicache.torch_compat.private import TORCH_FOLDER, is_dynamo
@@ -78,8 +78,13 @@ def reference(value: object) -> tuple[str, str] | None:
         return None
 
 
-def cell_values(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
+def is_immutable(cls: type) -> bool:
+    """As the built-in types are, and no class that is written in Python."""
+    return bool(cls.__flags__ & 1 << 8)
+
+
+def cell_values(cells: Iterable[types.CellType] | None) -> Iterator[Any]:
+    for cell in cells or ():
         try:
             yield cell.cell_contents
         except ValueError:
@@ -88,7 +93,11 @@ def cell_values(function: types.FunctionType) -> Iterator[Any]:
 
 def captured(function: types.FunctionType) -> list[Any]:
     """The values that a function holds: in its cells, and as defaults."""
-    return [*cell_values(function), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*cell_values(function.__closure__), *defaults_of(function)]
+
+
+def defaults_of(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
@@ -98,7 +107,7 @@ def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
         # Dynamo wraps some of torch's methods at its first compile, which a hit never sees.
         if not is_dynamo(home(value)):
             yield value
-        inner = list(cell_values(value))
+        inner = list(cell_values(value.__closure__))
     elif isinstance(value, staticmethod | classmethod | types.MethodType):
         inner = [value.__func__]
     elif isinstance(value, property):

@@ -1,6 +1,7 @@
 """Code that a program has patched into torch's namespaces and operators, where Dynamo does not look."""
 
 import types
+from operator import attrgetter
 
 import torch
 
@@ -8,16 +9,8 @@ from magicache.keys.behaviour import behaviour
 from magicache.keys.names import home, is_library
 from magicache.torch_compat import operators, purity
 
-NAMESPACES = {
-    "torch": torch,
-    "torch.nn.functional": torch.nn.functional,
-    **purity.NATIVE_NAMESPACES,
-    "torch.fft": torch.fft,
-    "torch.linalg": torch.linalg,
-    "torch.special": torch.special,
-    "torch.Tensor": torch.Tensor,
-    "torch.nn.Parameter": torch.nn.Parameter,
-}
+_PATCHABLE = ("nn.functional", "fft", "linalg", "special", "Tensor", "nn.Parameter")
+NAMESPACES = {"torch": torch, **purity.NATIVE_NAMESPACES} | {f"torch.{n}": attrgetter(n)(torch) for n in _PATCHABLE}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 

@@ -28,15 +28,7 @@ _BY_REPR = frozenset(
         torch.DispatchKeySet,
     }
 )
-_NATIVE_METHODS = (
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.ClassMethodDescriptorType,
-)
 _PLAIN_CONSTANTS = frozenset({str, int, bool, type(None)})
-_OPERATORS = (private.OpOverload, private.OpOverloadPacket)
 
 
 def digest(*parts: object) -> str:
@@ -82,9 +74,9 @@ def describe(value: Any) -> str:
         return f"{class_name(cls)}.{_describe_member(value)}"
     if isinstance(value, types.ModuleType):
         return f"module {value.__name__}"
-    if isinstance(value, _NATIVE_METHODS):
+    if hasattr(cls, "__objclass__") and cls.__module__ == "builtins":  # a method or a field that is written in C
         return f"method {value.__qualname__}"
-    if isinstance(value, _OPERATORS):
+    if isinstance(value, private.OpOverload | private.OpOverloadPacket):
         return f"operator {value}"
     if isinstance(value, private.HigherOrderOperator):
         return f"operator {class_name(cls)} {value.name()}"
@@ -118,9 +110,7 @@ def describe_class(cls: type) -> str:
         return cls.__qualname__
     shape = [class_name(base) for base in (type(cls), *cls.__mro__)]
     fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
-    members = (
-        [(name, _describe_member(m)) for name, m in cls.__members__.items()] if issubclass(cls, enum.Enum) else None
-    )
+    members = [(name, _describe_member(m)) for name, m in cls.__members__.items()] if enum.Enum in cls.__mro__ else None
     return f"{class_name(cls)} #{digest(shape, fields, members)}"
 
 

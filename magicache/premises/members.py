@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from magicache.keys.names import captured, class_name, functions_in, home, is_library
+from magicache.keys.names import captured, class_name, defaults_of, functions_in, home, is_library
 from magicache.keys.values import describe_function, digest, outline
 from magicache.premises.objects import fingerprint
 from magicache.torch_compat import private
@@ -53,11 +53,9 @@ def protocol(cls: type, _: None) -> dict[str, str]:
     special = [name for space in own for name in space if name.startswith("__") and callable(space[name])]
     defined = {name for base in cls.__mro__ if base is not object for name in _PROTOCOL & vars(base).keys()}
     if issubclass(cls, enum.Enum):  # its members are constants to Dynamo, which runs their methods untraced
-        return {name: method(cls, name) for name in sorted({*defined, *special})}
-    return {
-        name: method(cls, name) if name in defined else "defined"
-        for name in sorted({*defined, *special} - _NOT_PROTOCOL)
-    }
+        defined.update(special)
+    names = sorted(defined | set(special) - _NOT_PROTOCOL)
+    return {name: method(cls, name) if name in defined else "defined" for name in names}
 
 
 def attributes(value: Any, names: set[str]) -> list[str]:
@@ -122,8 +120,5 @@ def closure(owner: Any, name: str | None) -> str:
 
 
 def code_of(attribute: object) -> list[object]:
-    functions = [
-        (describe_function(f), [outline(d) for d in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())])
-        for f in functions_in(attribute)
-    ]
+    functions = [(describe_function(f), [*map(outline, defaults_of(f))]) for f in functions_in(attribute)]
     return [type(attribute).__name__, *functions] if functions else [outline(attribute)]

@@ -17,7 +17,7 @@ from magicache.capture.graph.identity import held_tensors, identify
 from magicache.capture.graph.lowering import Lowered, lower
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.config import STORED_BACKENDS, Options, Settings
-from magicache.errors import CacheMissError, Unportable, is_fatal, log
+from magicache.errors import CacheMissError, Unportable, is_fatal, log, raise_if_fatal
 from magicache.explain.reasons import Code
 from magicache.keys import machine
 from magicache.keys.factors import Key, frame_name
@@ -26,6 +26,7 @@ from magicache.replay.graph.load import load_graph
 from magicache.runtime.search import Search
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
+from magicache.store.records import Kind
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.shape_guards import ShapeGuards
@@ -42,6 +43,10 @@ class Job:
         self.trace = Trace()
         self.graphs: list[Graph] = []
         self.error: BaseException | None = None  # that must reach the user even if Dynamo is told to suppress errors
+
+    def variant(self, key: Key, name: str, kind: Kind, blobs: dict[str, str], seconds: float, **fields: Any) -> Variant:
+        tag, now = self.search.tag, time.time()
+        return Variant(key.digest, name, kind, tag, self.frame, now, blobs=blobs, compile_seconds=seconds, **fields)
 
 
 class CachingBackend:
@@ -100,8 +105,7 @@ class CachingBackend:
             with private.DisableTorchFunction():
                 graph.uses = identify(module)
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             log.debug("no graph key", exc_info=True)
             graph.refusal = str(error) if isinstance(error, Unportable) else f"its graph has no fingerprint ({error!r})"
             return None
@@ -154,17 +158,8 @@ class CachingBackend:
             "storage": shared_storage(inputs, artifact.mutated),
         }
         roles, graph.blobs = by_id(artifact.contents)
-        graph.variant = Variant(
-            key=key.digest,
-            id=digest(conditions),
-            kind="graph",
-            tag=self.job.search.tag,
-            frame=self.job.frame,
-            created=time.time(),
-            blobs=roles,
-            compile_seconds=seconds,
-            details={**conditions, "path": artifact.path, "indirect": artifact.indirect, "ops": dispatched_operators()},
-        )
+        details = {**conditions, "path": artifact.path, "indirect": artifact.indirect, "ops": dispatched_operators()}
+        graph.variant = self.job.variant(key, digest(conditions), "graph", roles, seconds, details=details)
         if self.job.search.audited:
             return
         if guards.are_expressible():

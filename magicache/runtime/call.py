@@ -21,7 +21,7 @@ import torch
 
 from magicache.artifacts.faults import faults_caught
 from magicache.config import Options, Settings, is_tested
-from magicache.errors import Unportable, is_fatal, log, warn_once
+from magicache.errors import Unportable, log, raise_if_fatal, warn_once
 from magicache.keys.factors import frame_key
 from magicache.keys.names import is_stdlib_file
 from magicache.premises import binding
@@ -84,8 +84,7 @@ class Dispatcher:
             with private.DisableTorchFunction():
                 key = frame_key(frame, self.options)
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             log.debug("no key", exc_info=True)
             refusal = str(error) if isinstance(error, Unportable) else f"its key could not be made ({error!r})"
             return self._compile(Search(frame, tag, None, refusal=refusal), dynamos_state)
@@ -146,7 +145,7 @@ class Dispatcher:
     def _get_compiler(self) -> "FrameCompiler":
         with self._making_compiler:
             if self._compiler is None:
-                is_first = not frame_hook.is_dynamo_imported()
+                is_first = private.optimized_module_class() is None
                 from magicache.runtime.miss import FrameCompiler
 
                 if is_first:

@@ -131,20 +131,8 @@ class FrameCompiler:
                 roles |= graph.variant.blobs
                 blobs |= graph.blobs
                 seconds += 0 if graph.compiled else graph.variant.compile_seconds
-        variant = Variant(
-            key=key.digest,
-            id=digest(record.kind, roles["premises"]),
-            kind=record.kind,
-            tag=job.search.tag,
-            frame=job.frame,
-            created=time.time(),
-            factors=key.factors,
-            blobs=roles,
-            reason=reason,
-            fallback=record.fallback,
-            compile_seconds=seconds,
-            details=record.details,
-        )
+        fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": record.details}
+        variant = job.variant(key, digest(record.kind, roles["premises"]), record.kind, roles, seconds, **fields)
         if self.store.publish(variant, blobs):
             for old in job.search.holding:
                 if old.id != variant.id and (old.kind == "jit" or self.settings.mode == "refresh"):

@@ -10,7 +10,7 @@ Records come first, so that a reader knows which blobs belong.
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 import xxhash
@@ -24,7 +24,7 @@ from magicache.store.local import Local
 from magicache.store.records import Variant
 
 _MAGIC = b"magicache-bundle/1\n"
-_ENTRY = re.compile(rb"(variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-9a-f]{64}) (\d{1,12})\n")
+_ENTRY = re.compile(rf"({format.OBJECT_NAME}) (\d{{1,12}})\n".encode())
 _READ_BYTES = 1 << 24
 
 
@@ -69,7 +69,7 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
     needed: set[str] = set()
     staged: dict[str, str] = {}
     size = 0
-    try:
+    with ExitStack() as files:
         for name, stored in _objects(file):
             if name in staged:
                 raise Damaged(f"the bundle holds {name} twice")
@@ -83,14 +83,10 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
             size += len(stored)
             if size > settings.max_size:
                 raise MagicacheError(f"the bundle is larger than MAGICACHE_MAX_SIZE ({settings.max_size} bytes)")
-            staged[name] = local.folder.stage(stored)
+            staged[name] = files.enter_context(local.folder.staged(stored))
         if missing := needed - staged.keys():
             raise Damaged(f"the bundle lacks {min(missing)}")
         _commit(local.folder, staged)
-    finally:
-        for temporary in staged.values():
-            with suppress(OSError):
-                os.unlink(temporary)
     for variant in variants.values():
         local.register(variant)
     with suppress(OSError):
@@ -103,16 +99,13 @@ def _objects(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
         raise Damaged("this is not a magicache bundle of version 1")
     checksum = xxhash.xxh3_128(_MAGIC)
     while entry := _ENTRY.fullmatch(line := file.readline(128)):
-        name, left = entry[1].decode(), int(entry[2])
-        if left > format.size_limit(name):
+        name, size = entry[1].decode(), int(entry[2])
+        if size > format.size_limit(name):
             raise Damaged(f"{name} is over the size limit")
-        chunks = []
-        while left:  # in steps, so that a false size claims no memory
-            if not (chunk := file.read(min(left, _READ_BYTES))):
-                raise Damaged("the bundle is cut short")
-            chunks.append(chunk)
-            left -= len(chunk)
-        stored = b"".join(chunks)
+        # In steps, so that a false size claims no memory.
+        stored = b"".join(file.read(min(size - start, _READ_BYTES)) for start in range(0, size, _READ_BYTES))
+        if len(stored) != size:
+            raise Damaged("the bundle is cut short")
         checksum.update(line)
         checksum.update(stored)
         yield name, stored

@@ -144,10 +144,10 @@ class Store:
                 action()
 
         with ExitStack() as held:
-            for tier, acquire in (("local", self._lock_file), ("remote", self._lease)) if self._writable else ():
+            for tier in ("local", "remote") if self._writable else ():
                 with journal.tolerate("take the lock, so others may compile it too", tag=tag, key=key, tier=tier):
                     try:
-                        if unlock := acquire(key, tag, max(0.0, deadline - time.monotonic())):
+                        if unlock := self._acquire(tier, key, tag, max(0.0, deadline - time.monotonic())):
                             held.callback(release, unlock)
                     except TimeoutError:
                         message = (
@@ -158,15 +158,13 @@ class Store:
                         break
             yield
 
-    def _lock_file(self, key: str, tag: str, timeout: float) -> Callable[[], None]:
+    def _acquire(self, tier: str, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
+        if tier == "remote":
+            return remote.lease(key, tag, timeout) if (remote := self._remote()) else None
         from magicache.store import locks
 
         self.local.check_trust()
         return locks.acquire(self.local.folder, key, tag, timeout)
-
-    def _lease(self, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
-        remote = self._remote()
-        return remote.lease(key, tag, timeout) if remote else None
 
     def note(self, event: Event) -> None:
         """Count the event in this process, and record it in the index."""

@@ -4,18 +4,11 @@ import contextlib
 import json
 import os
 import threading
+from typing import get_args
 
-from magicache.store.records import Event
+from magicache.store.records import Event, EventKind
 
-_COUNTER_OF_KIND = {
-    "hit": "hits",
-    "miss": "misses",
-    "graph_hit": "graph_hits",
-    "graph_miss": "graph_misses",
-    "fallback": "fallbacks",
-    "error": "errors",
-    "timeout": "timeouts",
-}
+_COUNTER_OF_KIND = {kind: kind + ("es" if kind.endswith("miss") else "s") for kind in get_args(EventKind)}
 _ZERO: dict[str, int | float] = {
     **dict.fromkeys([*_COUNTER_OF_KIND.values(), "remote_hits", "remote_errors"], 0),
     "compile_seconds": 0.0,

@@ -7,8 +7,8 @@ file `usage`, and the one that takes the sum past the limit sweeps and starts th
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 from magicache.errors import Damaged
 from magicache.store import format
@@ -20,13 +20,6 @@ _MAX_USAGE_BYTES = 1 << 16
 # How long a file that no record needs may still belong to a writer at work.
 GRACE = 3600.0
 _GRACE_WHEN_FULL = 10.0
-
-
-@dataclass(frozen=True)
-class _Record:
-    name: str
-    status: os.stat_result
-    blobs: frozenset[str]
 
 
 def account(folder: Folder, added: int, max_size: int) -> None:
@@ -54,31 +47,29 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
     """Remove what killed writers left behind, and evict down to below `max_size`. Returns the bytes kept."""
     now = time.time() if now is None else now
     blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
-    records = sorted(_records(folder), key=lambda record: record.status.st_mtime_ns)
-    users = Counter(blob for record in records for blob in record.blobs)
+    records = sorted(_records(folder), key=lambda record: record[1].st_mtime_ns)
+    users = Counter(blob for _, _, needed in records for blob in needed)
     loose = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not users[name]}
-    live = sum(record.status.st_size for record in records) + sum(
-        blobs[name].st_size for name in users if name in blobs
-    )
+    live = sum(status.st_size for _, status, _ in records) + sum(blobs[name].st_size for name in blobs.keys() & users)
 
     full = live + sum(status.st_size for status in loose.values()) > max_size
     for name, status in list(loose.items()):
         if now - status.st_mtime > (_GRACE_WHEN_FULL if full else GRACE) and remove_unchanged(folder, name, status):
             del loose[name]
 
-    for record in records[:-1] if full else ():  # the newest was just written, and fits
+    for record, status, needed in records[:-1] if full else ():  # the newest was just written, and fits
         if live <= max_size * _FILL_AFTER_SWEEP:
             break
-        if not remove_unchanged(folder, record.name, record.status):
+        if not remove_unchanged(folder, record, status):
             continue
-        live -= record.status.st_size
-        users.subtract(record.blobs)
-        for name in record.blobs:
+        live -= status.st_size
+        users.subtract(needed)
+        for name in needed:
             if users[name] or name not in blobs:
                 continue
             live -= blobs[name].st_size
             touched = blobs[name].st_mtime
-            claimed = touched > record.status.st_mtime and now - touched <= _GRACE_WHEN_FULL
+            claimed = touched > status.st_mtime and now - touched <= _GRACE_WHEN_FULL
             if claimed or not remove_unchanged(folder, name, blobs[name]):
                 loose[name] = blobs[name]
 
@@ -88,19 +79,20 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
     return kept
 
 
-def _records(folder: Folder) -> list[_Record]:
-    records = []
+def _records(folder: Folder) -> Iterator[tuple[str, os.stat_result, set[str]]]:
     for name, status in folder.records():
         try:
-            stored = folder.get(name)
-            if stored is not None:
-                variant = format.decode_record(name, stored, keys=())  # whoever signed it, it takes room
-                records.append(_Record(name, status, frozenset(map(format.blob_name, variant.blobs.values()))))
+            yield name, status, blobs_of(folder, name)
         except Damaged:
             remove_unchanged(folder, name, status)
-        except OSError:
-            records.append(_Record(name, status, frozenset()))
-    return records
+
+
+def blobs_of(folder: Folder, name: str) -> set[str]:
+    """The blobs that a record needs, whoever signed it. Raises Damaged."""
+    with suppress(OSError):
+        if (stored := folder.get(name)) is not None:
+            return set(map(format.blob_name, format.decode_record(name, stored, keys=()).blobs.values()))
+    return set()
 
 
 def remove_unchanged(folder: Folder, name: str, seen: os.stat_result) -> bool:

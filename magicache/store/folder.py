@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from magicache.errors import Damaged
 from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
@@ -51,33 +51,24 @@ class Folder:
             os.close(descriptor)
 
     def put(self, name: str, data: bytes, *, sync: bool = True) -> None:
-        temporary = self.stage(data, sync=sync)
-        try:
+        with self.staged(data, sync=sync) as temporary:
             self.commit(temporary, name)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(temporary)
-            raise
 
-    def stage(self, data: bytes, *, sync: bool = True) -> str:
-        """Write `data` to a new temporary file, and return its path."""
-        self.make("tmp")
-        temporary = self.path(f"tmp/{os.urandom(16).hex()}")
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode)
+    @contextmanager
+    def staged(self, data: bytes, *, sync: bool = True) -> Iterator[str]:
+        """The path of a new file that holds `data`. It is removed afterwards, unless it was committed."""
+        temporary = f"{self.make('tmp')}/{os.urandom(16).hex()}"
         try:
-            try:
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode), "wb") as file:
                 rest = memoryview(data)
                 while rest:
-                    rest = rest[os.write(descriptor, rest) :]
+                    rest = rest[os.write(file.fileno(), rest) :]
                 if sync:
-                    os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        except BaseException:
+                    os.fsync(file.fileno())
+            yield temporary
+        finally:
             with suppress(OSError):
                 os.unlink(temporary)
-            raise
-        return temporary
 
     def commit(self, temporary: str, name: str) -> None:
         for attempts_left in (2, 1, 0):

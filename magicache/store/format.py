@@ -31,6 +31,7 @@ MAX_VARIANTS_PER_KEY = 64
 Keys = Sequence[bytes]  # the first signs, any verifies; with none, signatures are ignored
 
 _RAW = b"magicache/1 raw\n"
+OBJECT_NAME = r"variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-9a-f]{64}"
 _HEX = frozenset("0123456789abcdef")
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("key", "id", "kind", "tag", "frame", "reason", "fallback"), (str,)),
@@ -74,10 +75,6 @@ def blob_name(sha256: str) -> str:
     if not is_hex(sha256, 64):
         raise ValueError(f"a blob's id is 64 hex digits, not {sha256!r}")
     return f"blobs/{sha256[:2]}/{sha256}"
-
-
-def is_object_name(name: str) -> bool:
-    return bool(re.fullmatch(r"variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/([0-9a-f]{2})/\1[0-9a-f]{62}", name))
 
 
 def size_limit(name: str) -> int:

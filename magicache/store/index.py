@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -88,32 +88,25 @@ class Index:
 
     def counters(self) -> dict[str, int | float]:
         """The sums of `increments`, and misses and fallbacks by cause, as in `miss:shape`."""
-        if not self._exists():
-            return {}
         with self._reading() as cache:
             return dict(cache.get("counters", {}))
 
     def events(self) -> list[tuple[float, Event]]:
         """Recent events with their times, oldest first."""
-        if not self._exists():
-            return []
         with self._reading() as cache:
             rows = [cache[name] for name in cache if name.startswith("event/")]
             return [(when, Event(**fields)) for when, _, fields in sorted(rows, key=lambda row: row[:2])]
 
     def zero(self) -> None:
         """Start the counters anew, and keep the events."""
-        if self._exists():
-            with self._reading() as cache:
-                cache.set("counters", {})
-
-    def _exists(self) -> bool:
-        return os.path.exists(os.path.join(self.path, diskcache.core.DBNAME))
+        with self._reading() as cache:
+            cache["counters"] = {}
 
     @contextmanager
     def _reading(self) -> Iterator[Any]:
         try:
-            with self._open() as cache:
+            exists = os.path.exists(os.path.join(self.path, diskcache.core.DBNAME))  # reading must not make one
+            with self._open() if exists else nullcontext({}) as cache:
                 yield cache
         except (OSError, diskcache.Timeout, *_CORRUPT) as error:
             raise Damaged(f"the index in {self.path} cannot be read: {error}") from None

@@ -1,23 +1,18 @@
 """Everything in a store, for the command line. Writes nothing."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any
 
 from magicache.errors import Damaged
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
-T = TypeVar("T")
+# Hands on the items of long work, which the string names, and may show how far it has come.
+Watch = Callable[[Collection[Any], str], Iterable[Any]]
 
 
-class Watch(Protocol):
-    """Hands on the items of long work, and may show how far it has come."""
-
-    def __call__(self, items: Collection[T], what: str) -> Iterable[T]: ...
-
-
-def unwatched(items: Collection[T], what: str) -> Iterable[T]:
+def unwatched(items: Collection[Any], what: str) -> Iterable[Any]:
     return items
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from magicache.errors import is_fatal, log, warn_once
+from magicache.errors import log, raise_if_fatal, warn_once
 from magicache.store.counters import count
 from magicache.store.local import Local
 from magicache.store.records import Event
@@ -44,8 +44,7 @@ class Journal:
             self._local.check_trust()
             Index(self._local.folder).add(events)
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             # No warning: a read-only store works as it should, and other faults show where they cost a hit.
             log.debug("could not record events in the index: %r", error)
 
@@ -62,8 +61,7 @@ class Journal:
         try:
             yield
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             message = f"could not {action}: {str(error) or type(error).__name__}"
             self.trouble(
                 Event("error", tag=tag, message=message, cause="store", key=key, tier=tier),

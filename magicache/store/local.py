@@ -1,5 +1,6 @@
 """The local tier: variants and blobs in a folder. Raises what goes wrong; `Store` decides what that costs."""
 
+import functools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -93,7 +94,8 @@ class Local:
 
         self.check_trust()
         name, record = format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys)
-        objects = {format.blob_name(sha256): self._encode_blob(sha256, data) for sha256, data in blobs.items()}
+        encode = functools.partial(format.encode_blob, keys=self._keys, compress_from=_COMPRESS_FROM)
+        objects = {format.blob_name(sha256): encode(sha256, data) for sha256, data in blobs.items()}
         size = len(record) + sum(map(len, objects.values()))
         if size > self._max_size:
             raise MagicacheError(f"it takes {size} bytes, and MAGICACHE_MAX_SIZE is {self._max_size}")
@@ -113,9 +115,6 @@ class Local:
         finally:
             with suppress(OSError):
                 eviction.account(self.folder, added, self._max_size)
-
-    def _encode_blob(self, sha256: str, data: bytes) -> bytes:
-        return format.encode_blob(sha256, data, self._keys, compress_from=_COMPRESS_FROM)
 
     def _holds(self, name: str, stored: bytes) -> bool:
         try:

@@ -65,11 +65,9 @@ def of_everything(folder: Folder) -> Removal:
 
 
 def _blobs_of(folder: Folder, name: str) -> set[str]:
-    try:
-        variant = format.decode_record(name, folder.get(name) or b"", keys=())  # whoever signed it, it needs them
-    except (Damaged, OSError):
-        return set()
-    return set(map(format.blob_name, variant.blobs.values()))
+    with suppress(Damaged):
+        return eviction.blobs_of(folder, name)
+    return set()
 
 
 def _ours(folder: Folder, files: Iterable[tuple[str, os.stat_result]]) -> Files:

@@ -55,10 +55,6 @@ def begin_call(callback: Any) -> Any:
     return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
 
 
-def is_dynamo_imported() -> bool:
-    return "torch._dynamo" in sys.modules
-
-
 def strategy(action: int, recursive_action: int) -> Any:
     return _hook._FrameExecStrategy(_Action(action), _Action(recursive_action))
 

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -45,10 +46,7 @@ def load(name: str) -> Any:
     """`torch.ops.<name>`, after importing the part of torch that defines it if need be."""
     for module in (*_OPERATOR_MODULES, None):
         try:
-            found = torch.ops
-            for part in name.split("."):
-                found = getattr(found, part)
-            return found
+            return attrgetter(name)(torch.ops)
         except AttributeError:
             if module is None:
                 raise
@@ -117,15 +115,8 @@ def _overload_definition(op: Any) -> list[object]:
     if opdef := custom_ops.OPDEFS.get(name):
         autocast = {name: value for name, value in vars(opdef).items() if name.startswith("_autocast")}
         rules = {mode.__qualname__: rule for mode, rule in opdef._torch_dispatch_fns.items()}
-        return [
-            *parts,
-            opdef._abstract_fn,
-            opdef._backward_fn,
-            opdef._setup_context_fn,
-            opdef._vmap_fn,
-            autocast,
-            rules,
-        ]
+        functions = [opdef._abstract_fn, opdef._backward_fn, opdef._setup_context_fn, opdef._vmap_fn]
+        return [*parts, *functions, autocast, rules]
     backward = _registered_backward(op)
     understood = {"Autograd"} if backward else set()
     understood |= {"Meta"} if fake else set()
@@ -135,9 +126,7 @@ def _overload_definition(op: Any) -> list[object]:
                 f"{name} has a Python kernel for {key or 'every dispatch key'} that cannot be read back; "
                 "define the op with torch.library.custom_op, register_fake and register_autograd"
             )
-    if fake and getattr(fake, "__globals__", None) is vars(
-        torch.library
-    ):  # a wrapper, which remembers whether it has been called
+    if getattr(fake, "__globals__", None) is vars(torch.library):  # a wrapper, which remembers whether it was called
         fake = [value for value in _closure(fake) if not isinstance(value, bool)]
     return [*parts, fake, backward, list(entry.torch_dispatch_rules._data.values())]
 

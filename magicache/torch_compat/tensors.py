@@ -57,16 +57,9 @@ def shared_storage(tensors: Any, mutated: list[int]) -> list[list[int]]:
     for index, tensor in enumerate(tensors if mutated else ()):
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
             owners.setdefault(tensor.untyped_storage()._cdata, []).append(index)
-    written = set(mutated)
-    return [
-        [
-            part
-            for index in group
-            for part in (index, tensors[index].storage_offset() - tensors[group[0]].storage_offset())
-        ]
-        for group in owners.values()
-        if len(group) > 1 and not written.isdisjoint(group)
-    ]
+    groups = [group for group in owners.values() if len(group) > 1 and not set(mutated).isdisjoint(group)]
+    offsets = {index: tensors[index].storage_offset() for group in groups for index in group}
+    return [[part for index in group for part in (index, offsets[index] - offsets[group[0]])] for group in groups]
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.modules import module as nn_module
 
 _Guard = torch._C._dynamo.guards.GlobalStateGuard
 _included_keys, _excluded_keys = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+_hook_tables = attrgetter(*(f"_global_{way}_{when}hooks" for way in ("forward", "backward") for when in ("pre_", "")))
 _DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 
 
@@ -77,9 +79,4 @@ def _has_traceable_hooks() -> bool:
 
 
 def _global_hooks() -> list[int]:
-    return [
-        len(nn_module._global_forward_pre_hooks),
-        len(nn_module._global_forward_hooks),
-        len(nn_module._global_backward_pre_hooks),
-        len(nn_module._global_backward_hooks),
-    ]
+    return [*map(len, _hook_tables(nn_module))]

@@ -9,7 +9,7 @@ import pytest
 from magicache.explain.reasons import Code
 from magicache.store import Store, removal
 from tests.cli.records import data, frame, ids, missed, snapshot
-from tests.store.samples import OTHER_SIGNING_KEY, SIGNING_KEY, blob_path, files, loadable, record_path
+from tests.store.samples import OTHER_SIGNING_KEY, SIGNING_KEY, blob_path, files, left_behind, loadable, record_path
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_files_of_others_stay_even_under_names_like_ours(store, cli, arguments):
 
 
 def test_prune_removes_old_leftovers_and_spares_a_writer_at_work(store, three, cli):
-    old, young = (store.local.folder.stage(b"magicache/1 raw\nhalf") for _ in range(2))
+    old, young = (left_behind(store, b"magicache/1 raw\nhalf") for _ in range(2))
     os.utime(old, (1, 1))
     cli("prune")
     assert (os.path.exists(old), os.path.exists(young)) == (False, True)

@@ -39,6 +39,13 @@ def put(store, *args, **kwargs):
     return variant
 
 
+def left_behind(store, data):
+    """A temporary file, as a killed writer leaves it."""
+    path = Path(store.local.folder.make("tmp"), os.urandom(16).hex())
+    path.write_bytes(data)
+    return str(path)
+
+
 def loadable(store, key=KEY):
     """The variants whose every blob can be read. No read may give other bytes than were stored."""
     whole = []

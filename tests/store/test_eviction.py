@@ -4,7 +4,7 @@ from pathlib import Path
 
 from magicache.store import eviction
 from tests.store import faults
-from tests.store.samples import KEY, blob_path, files, hex32, loadable, noise, put, record_path, sample
+from tests.store.samples import KEY, blob_path, files, hex32, left_behind, loadable, noise, put, record_path, sample
 
 DAY = 86400
 
@@ -50,7 +50,7 @@ def test_a_variant_larger_than_the_store_is_refused_and_evicts_nothing(new_store
 def test_orphans_and_temporary_files_go_once_no_writer_can_need_them(store):
     kept = put(store, 1)
     store.discard(put(store, 2))
-    store.local.folder.stage(b"of a killed writer")
+    left_behind(store, b"of a killed writer")
     before = size(store.settings.dir)
     assert eviction.sweep(store.local.folder, 10**9) == before
     assert eviction.sweep(store.local.folder, 10**9, now=time.time() + DAY) == size(store.settings.dir) < before
@@ -60,7 +60,7 @@ def test_orphans_and_temporary_files_go_once_no_writer_can_need_them(store):
 
 def test_a_write_sweeps_daily_even_below_the_limit(store, monkeypatch):
     put(store, 1)
-    left = Path(store.local.folder.stage(b"of a killed writer"))
+    left = Path(left_behind(store, b"of a killed writer"))
     os.utime(left, (1, 1))
     put(store, 2)
     assert left.exists()

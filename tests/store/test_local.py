@@ -53,7 +53,7 @@ def test_a_stored_blob_may_be_left_out_and_is_kept_once(store):
     ("changes", "blobs", "cause"),
     [
         ({}, {}, "is missing"),
-        ({}, {blob_id(b"x"): b"y"}, "digest"),
+        ({}, {blob_id(b"x"): b"y"}, "the id"),
         ({"key": "../../escape"}, {blob_id(b"x"): b"x"}, "32 hex digits"),
         ({"details": {"set": {1}}}, {blob_id(b"x"): b"x"}, "JSON"),
     ],

@@ -88,8 +88,10 @@ def test_keys_share_lock_files(store):
     assert len(files(store.settings.dir, "locks")) == 1
 
 
-def test_the_deepest_mount_decides_the_file_system(tmp_path):
-    table = tmp_path / "mounts"
+def test_the_deepest_mount_decides_the_file_system(tmp_path, monkeypatch):
+    monkeypatch.setattr(mounts.psutil, "PROCFS_PATH", str(tmp_path))
+    (tmp_path / "self").mkdir()
+    table = tmp_path / "self/mounts"
     table.write_text("a / ext4 rw 0 0\nb:/ /team\\040data nfs4 rw 0 0\nc /team\\040data/fast xfs rw 0 0\n")
     paths = ["/team data/cache", "/team data/fast", "/team database"]
-    assert [mounts.file_system(path, str(table)) for path in paths] == ["nfs4", "xfs", "ext4"]
+    assert [mounts.file_system(path) for path in paths] == ["nfs4", "xfs", "ext4"]

@@ -10,18 +10,7 @@ from magicache.errors import Damaged
 from magicache.store import counters, format
 from magicache.store.remote.backend import ignore_progress
 from magicache.store.remote.connect import connect
-from tests.store.samples import (
-    KEY,
-    OTHER_SIGNING_KEY,
-    blob_path,
-    files,
-    loadable,
-    noise,
-    put,
-    run,
-    sample,
-    start,
-)
+from tests.store.samples import KEY, OTHER_SIGNING_KEY, blob_path, files, loadable, noise, put, run, sample, start
 from tests.store.servers import until
 
 LEASE = f"leases/{KEY}"

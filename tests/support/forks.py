@@ -1,7 +1,7 @@
 """Start scripts from a process that has imported torch and nothing else, which saves each over a second.
 
 Children of one parent share its hash seed and its addresses, which would hide a result that depends on them.
-So a project's runs take turns among several parents.
+So a project's runs take turns among several parents. A run that is sure to compile gets one with the compiler.
 """
 
 import atexit
@@ -19,17 +19,17 @@ READ_AT_START = ("PYTHON", "TORCH", "OMP_", "ATEN_", "CUDA", "LD_")
 
 
 @functools.cache
-def _parent(seed):
-    environment = os.environ | {"PYTHONHASHSEED": str(seed), "OMP_NUM_THREADS": "1"}
+def _parent(seed, module):
+    environment = os.environ | {"PYTHONHASHSEED": str(seed), "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    parent = subprocess.Popen([sys.executable, "-B", "-P", __file__], env=environment, **pipes)
+    parent = subprocess.Popen([sys.executable, "-B", "-P", __file__, module], env=environment, **pipes)
     atexit.register(parent.communicate)
     return parent
 
 
-def run(turn, arguments, folder, environment, outputs, seconds):
+def run(turn, will_compile, arguments, folder, environment, outputs, seconds):
     """As `python ARGUMENTS`, with stdout and stderr in the files `outputs`. Gives the exit code."""
-    parent = _parent(1 + turn % PARENTS)
+    parent = _parent(PARENTS + 1, "torch._inductor.compile_fx") if will_compile else _parent(1 + turn % PARENTS, "torch")
     print(json.dumps([arguments, str(folder), environment, outputs, seconds]), file=parent.stdin, flush=True)
     return int(parent.stdout.readline())
 
@@ -63,6 +63,7 @@ def _become(arguments, folder, environment, outputs, seconds):
 if __name__ == "__main__":
     import torch
 
+    __import__(sys.argv[1])
     request = _next_child()
     torch.default_generator.seed()
     _become(*request)

@@ -95,7 +95,8 @@ class Project:
             return self.finish(self.start(*arguments, **settings), check)
         with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
             environment, outputs = self.environment(**settings), [stdout.name, stderr.name]
-            code = forks.run(self.runs, arguments, self.folder, environment, outputs, SECONDS)
+            will_compile = not self.cache.exists() or settings.get("MAGI_COMPILE_AOT") == 0
+            code = forks.run(self.runs, will_compile, arguments, self.folder, environment, outputs, SECONDS)
             run = Run(stdout.read(), stderr.read(), code)
         return run.checked() if check else run
 

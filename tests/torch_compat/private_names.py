@@ -8,7 +8,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[2] / "magicache"
 ROOM = PACKAGE / "torch_compat"
 WITHOUT_TORCH = ("cli", "explain", "store")  # their strings only spell stored expressions for people
-PRIVATE = re.compile(r"(?<![\w}\]*])_[A-Za-z]\w+")
+PRIVATE = re.compile(r"(?<![\w}\]*])_[A-Za-z]\w*")
 # Of Python and other libraries, and `_orig_mod`, which users' checkpoints spell out.
 NOT_TORCHS = """_abc_impl _asdict _backward_cls _con _data _fields _getframe _lru_cache_wrapper _missing_ _replace
 _CAN_RECORD_REGISTRY _orig_mod"""

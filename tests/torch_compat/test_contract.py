@@ -20,7 +20,8 @@ TREES = private_names.trees(private_names.ROOM).values()
 PATHS = sorted({path for tree in TREES for path in private_names.paths_into_torch(tree)})
 WORDS = sorted({word for tree in TREES for word, _ in private_names.private_words(tree)})
 # Names that some supported release or build lacks. The code that uses each allows for that.
-OPTIONAL = set("""""".split())  # noqa: SIM905
+OPTIONAL = set("""_FastCudaLauncher _StaticCudaLauncher _is_fake_tensor _clear_modes_wrapper _tf_disabled_wrapper
+_tf_subclass_disabled_wrapper""".split())  # noqa: SIM905
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs
@@ -49,7 +50,8 @@ def test_every_other_private_name_is_still_in_torchs_source():
     source = b"".join(path.read_bytes() for path in Path(torch.__file__).parent.rglob("*.py*") if path.suffix != ".pyc")
     native = {*dir(torch._C), *dir(torch._C._dynamo.guards), *dir(torch.Tensor)}
     assert len(WORDS) > 100
-    assert [word for word in WORDS if word not in native | OPTIONAL and word.encode() not in source] == []
+    missing = [word for word in WORDS if word not in native | OPTIONAL and word.encode() not in source]
+    assert not missing, " ".join(missing)
 
 
 def test_no_name_is_called_optional_that_we_do_not_use():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from magicache.capture.frame.secrets import Secrets
-from magicache.errors import Unportable, is_fatal
+from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
 from magicache.keys.names import reference
 from magicache.keys.values import describe, digest
@@ -55,8 +55,7 @@ class TableBuilder:
         try:
             yield
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             detail = error if isinstance(error, Unportable) else repr(error)
             self.problems.append(self.secrets.scrubbed(f"{readable(subject)}: {detail}"))
 

@@ -5,16 +5,7 @@ import dis
 import types
 from typing import Any
 
-from magicache.artifacts import pickling
-from magicache.artifacts.records import (
-    Global,
-    GraphGlobal,
-    ModuleGlobal,
-    ObjectGlobal,
-    ResumeGlobal,
-    SourceGlobal,
-    StoredFrame,
-)
+from magicache.artifacts import pickling, records
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.capture.graph import Graph
 from magicache.errors import Unportable
@@ -30,29 +21,30 @@ def frame_blob(
     """`held` are the sources of the tensors that the graph holds."""
     trace = guards.trace
     written = {name for traced in trace.code for name in traced.co_names} | vars(builtins).keys()
-    installed: dict[str, Global] = {}
+    installed: dict[str, records.Global] = {}
     for name in _globals_used(code):
         is_module = name not in written and isinstance(frame.f_globals.get(name), types.ModuleType)
         if is_module or name in trace.installed:
             value = frame.f_globals[name]
             source = guards.table.class_source(value) if isinstance(value, type) else None
-            installed[name] = _installed(name, value, frame, graph, held) if source is None else SourceGlobal(source)
+            installed[name] = (
+                _installed(name, value, frame, graph, held) if source is None else records.SourceGlobal(source)
+            )
         elif name not in written:
             raise Unportable(f"its bytecode reads {name}, which Dynamo made while tracing")
     _check_constants(code, frame)
     if any(type(constant) is int and constant in guards.addresses for constant in code.co_consts):
         raise Unportable("it keeps the id() of an object")
     # Bytecode finds a key by its position, and no premise says where a registry's keys are.
-    orders = {
-        name: list(dict.keys(registries.table(name)))
-        for name in guards.registries
-        if "dict_keys_getitem" in code.co_names
-    }
-    orders = {name: keys for name, keys in orders.items() if name.rpartition(".")[2] in code.co_names}
+    used = [name for name in guards.registries if {"dict_keys_getitem", name.rpartition(".")[2]} <= set(code.co_names)]
+    orders = {name: list(dict.keys(registries.table(name))) for name in used}
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
     place = (frame.f_code.co_filename, frame.f_code.co_firstlineno)
-    stored, secrets = StoredFrame(code, installed, orders, uses_streams(code, graph), *place), guards.table.secrets
+    stored, secrets = (
+        records.StoredFrame(code, installed, orders, uses_streams(code, graph), *place),
+        guards.table.secrets,
+    )
     blob = pickling.dumps(stored, frame.f_globals, guards.table.recallable)
     if secrets.shaped(code) or secrets.are_in([blob]):
         raise Unportable("it holds text from the environment, or long text, which may be a secret")
@@ -73,23 +65,23 @@ def _globals_used(code: types.CodeType) -> list[str]:
     return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
 
 
-def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: list[int]) -> Global:
+def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: list[int]) -> records.Global:
     if isinstance(value, types.ModuleType):
-        return ModuleGlobal(value.__name__)
+        return records.ModuleGlobal(value.__name__)
     if value is frame.f_builtins:
-        return ObjectGlobal(None)
+        return records.ObjectGlobal(None)
     if graph and name.startswith(dynamo.GRAPH):
-        return GraphGlobal(held, dynamo.inlined_torch_functions(value, graph.run))
+        return records.GraphGlobal(held, dynamo.inlined_torch_functions(value, graph.run))
     if name.startswith(dynamo.RESUME):
         return _resume(value, frame)
     if value is frame.f_globals or (isinstance(value, type) and reference(value)):
-        return ObjectGlobal(value)
+        return records.ObjectGlobal(value)
     if name.startswith(dynamo.RANDOM_VALUES):
         raise Unportable("it calls Python's random module")
     raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
 
 
-def _resume(value: Any, frame: Any) -> ResumeGlobal:
+def _resume(value: Any, frame: Any) -> records.ResumeGlobal:
     code, form, scope = dynamo.resume_parts(value, frame.f_globals)
     _check_constants(code, frame)
     used = _globals_used(code)
@@ -98,7 +90,7 @@ def _resume(value: Any, frame: Any) -> ResumeGlobal:
     if not _has_name(scope, frame):
         raise Unportable("it breaks the graph in a function that belongs to no module")
     imports = {name: scope[name].__name__ for name in used if name.startswith(dynamo.IMPORT)}
-    return ResumeGlobal(code, form, scope, imports)
+    return records.ResumeGlobal(code, form, scope, imports)
 
 
 def _check_constants(code: types.CodeType, frame: Any) -> None:

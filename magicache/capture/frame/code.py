@@ -21,7 +21,17 @@ from magicache.capture.graph.identity import Dependencies
 from magicache.errors import Unportable
 from magicache.keys import sources
 from magicache.keys.behaviour import behaviour
-from magicache.keys.names import captured, codes_in, functions_in, home, is_library, is_stdlib_file, place_of, resolve
+from magicache.keys.names import (
+    captured,
+    codes_in,
+    functions_in,
+    home,
+    is_immutable,
+    is_library,
+    is_stdlib_file,
+    place_of,
+    resolve,
+)
 from magicache.premises import objects
 from magicache.torch_compat import operators
 from magicache.torch_compat.compiler import dynamo
@@ -133,17 +143,12 @@ def _classes(table: TableBuilder) -> dict[type, int]:
     found: dict[type, int] = {}
     for index, value in enumerate(list(table.values)):
         cls = value if isinstance(value, type) else type(value)
-        if cls not in found and _is_written_in_python(cls):
+        if cls not in found and not is_immutable(cls) and cls not in (torch.Tensor, torch.nn.Parameter):
             known = table.class_source(cls)
             found[cls] = table.type_of(index) if known is None else known
             if not is_library(home(type(cls))):
                 found.setdefault(type(cls), table.type_of(found[cls]))
     return found
-
-
-def _is_written_in_python(cls: type) -> bool:
-    immutable_type = 1 << 8
-    return not cls.__flags__ & immutable_type and cls not in (torch.Tensor, torch.nn.Parameter)
 
 
 def _methods(cls: type) -> Iterable[tuple[str, types.FunctionType]]:

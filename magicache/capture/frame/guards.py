@@ -31,6 +31,7 @@ _OF_STATE = frozenset(
     DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()  # noqa: SIM905
 )
 _OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RANDOM_VALUE", "BACKWARD_STATE")
+_LASTING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
@@ -185,9 +186,7 @@ class GuardTranslator:
 
     def identity(self, source: int, guard: Any) -> None:
         value = self.table.values[source]
-        is_lasting = value is None or isinstance(
-            value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType
-        )
+        is_lasting = value is None or isinstance(value, _LASTING)
         if isinstance(value, types.CodeType):
             self.table.require(source, "equals")
             owner = self.table.parent_of(source)[1]
@@ -207,7 +206,9 @@ class GuardTranslator:
         elif self._is_secret(source):
             self.table.require(source, "secret")
         else:
-            self.table.require(source, "described" if _is_nan(value) else "equals")
+            self.table.require(
+                source, "described" if isinstance(value, float | complex) and value != value else "equals"
+            )
 
     def function(self, source: int, guard: Any) -> None:
         if type(self.table.values[source]) is types.FunctionType:
@@ -317,10 +318,6 @@ def _is_spellable(value: object) -> bool:
     with contextlib.suppress(ValueError, SyntaxError):
         return isinstance(value, torch.dtype | torch.device) or ast.literal_eval(repr(value)) == value
     return False
-
-
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float | complex) and value != value
 
 
 _BY_TRANSLATION: list[tuple[str, _Translation]] = [

@@ -11,7 +11,7 @@ from magicache.capture.frame.calls import require_calls, require_tensor_fact
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys.behaviour import reached_from
-from magicache.keys.names import captured, home, is_library, is_library_file, is_stdlib_file
+from magicache.keys.names import captured, home, is_immutable, is_library, is_library_file, is_stdlib_file
 from magicache.keys.values import outline
 from magicache.torch_compat import private, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
@@ -187,7 +187,7 @@ def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:
 def _has_attributes(value: object) -> bool:
     """Modules gain names as a script runs, so they are only asked for those that a trace missed."""
     if isinstance(value, type):
-        return not value.__flags__ & 1 << 8 and not issubclass(value, torch.Tensor)  # not an immutable type
+        return not is_immutable(value) and not issubclass(value, torch.Tensor)
     if isinstance(value, types.ModuleType | torch.Tensor):
         return False
     if is_library(home(value)) and (callable(value) or isinstance(value, dict)):

@@ -93,10 +93,8 @@ class _Reader:
             parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
                 self.devices.add(str(example.device))
-        hooks = [
-            name for name in ("saved_tensors_hooks_pack_0", "saved_tensors_hooks_unpack_0") if hasattr(module, name)
-        ]
-        return parts + [self.graph(getattr(module, name)) for name in hooks]
+        hooks = [getattr(module, f"saved_tensors_hooks_{way}_0", None) for way in ("pack", "unpack")]
+        return parts + [self.graph(hook) for hook in hooks if hook]
 
     def target(self, module: fx.GraphModule, node: fx.Node) -> object:
         if node.op == "placeholder":

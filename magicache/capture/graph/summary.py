@@ -23,20 +23,19 @@ def summarize(module: fx.GraphModule) -> list[dict[str, Any]]:
 
 
 def summary_blob(forward: list[dict[str, Any]], backward: list[dict[str, Any]]) -> bytes:
-    graphs = {
-        name: {
-            "nodes": [{field: value for field, value in row.items() if field != "collective"} for row in rows],
-            "collectives": [row["collective"] for row in rows if "collective" in row],
-        }
-        for name, rows in (("forward", forward), ("backward", backward))
-        if rows
-    }
+    graphs = {}
+    for name, rows in (("forward", forward), ("backward", backward)):
+        nodes = [{field: value for field, value in row.items() if field != "collective"} for row in rows]
+        if nodes:
+            graphs[name] = {"nodes": nodes, "collectives": [row["collective"] for row in rows if "collective" in row]}
     return json.dumps(graphs).encode()
 
 
 def _line(node: fx.Node) -> str:
     value = node.meta.get("val", node.meta.get("example_value"))
-    name = f"{node.name}: {tensor_signature(value)}" if isinstance(value, torch.Tensor) else node.name
+    name = node.name
+    if isinstance(value, torch.Tensor):
+        name += f": {str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
     if node.op == "placeholder":
         return f"input {name}"
     arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
@@ -53,10 +52,6 @@ def _contents(module: fx.GraphModule, node: fx.Node) -> str:
         return ""
     with private.no_dispatch_modes():
         return f"  # values {digest(constant.flatten().tolist())[:8]}"
-
-
-def tensor_signature(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
 
 
 def _group(module: fx.GraphModule, node: fx.Node) -> dict[str, Any]:

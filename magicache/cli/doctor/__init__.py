@@ -47,12 +47,9 @@ def doctor(device: str | None, as_json: bool) -> None:
         for name, field in config.variables().items()
     ]
     if as_json:
-        display.print_json(
-            {
-                "settings": {name: {"value": value, "from": origin} for name, value, origin in rows},
-                "checks": [{"name": name, "status": status, "message": text} for name, status, text in results],
-            }
-        )
+        shown = {name: {"value": value, "from": origin} for name, value, origin in rows}
+        found = [{"name": name, "status": status, "message": text} for name, status, text in results]
+        display.print_json({"settings": shown, "checks": found})
     else:
         display.table(("SETTING", "VALUE", "FROM"), rows, fold=["VALUE"])
         display.line()

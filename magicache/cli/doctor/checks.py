@@ -5,10 +5,9 @@ import os
 import platform
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
 from urllib.parse import unquote
 
 from magicache.cli import display
@@ -17,8 +16,8 @@ from magicache.errors import MagicacheError
 from magicache.store import locks, mounts
 from magicache.store.folder import Folder
 from magicache.store.local import Local
+from magicache.store.remote.threads import in_thread
 
-T = TypeVar("T")
 Result = tuple[str, str]
 _REMOTE_PATIENCE = 5  # times MAGICACHE_REMOTE_TIMEOUT
 
@@ -82,7 +81,7 @@ def _locking(settings: Settings) -> Result:
             release = locks.acquire(folder, key, "doctor", 1)
         except OSError as error:
             return "warn", f"locks fail ({error}), so processes that start together each compile"
-        excludes = _within(5, lambda: _is_excluded(folder, key))
+        excludes = in_thread(_is_excluded, folder, key).result()
         release()
     if excludes:
         return "ok", f"{'lease files' if mounts.is_network(existing) else 'flock'}: one process compiles, others wait"
@@ -124,16 +123,9 @@ def _remote(settings: Settings) -> Result:
         return "ok", about + (", and takes writes and leases" if writing else "")
 
     patience = _REMOTE_PATIENCE * settings.remote_timeout
-    return _within(patience, probe) or ("fail", f"{remote.name} gave no answer in {patience:g} s")
-
-
-def _within(seconds: float, action: Callable[[], T]) -> T | None:
-    """In a thread of its own, which is left behind if it hangs."""
-    results: list[T] = []
-    thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return results[0] if results else None
+    with suppress(TimeoutError):
+        return in_thread(probe).result(patience)
+    return "fail", f"{remote.name} gave no answer in {patience:g} s"
 
 
 def _existing(path: str) -> str:

@@ -12,11 +12,7 @@ from magicache.explain.reasons import Reason
 from magicache.explain.spelling import short_name
 
 _MOST_LINES = 5
-_OUTCOMES = {
-    "compiled": "compiled {age}",
-    "traced": "fell back to JIT {age}",
-    "refused": "raised CacheMissError {age}",
-}
+_OUTCOMES = {"compiled": "compiled {age}", "traced": "fell back to JIT {age}", "refused": "raised CacheMissError {age}"}
 _AOT_OFF = "AOT was off, so it is traced at each start. Set MAGI_COMPILE_AOT=1 to store it whole."
 
 
@@ -33,9 +29,7 @@ def explain(name: str | None, as_json: bool) -> None:
     miss = misses.find(view, events, name)
     variant, reason = miss.variant, miss.reason
     nearest, also_changed = misses.nearest(view, miss)
-    advised = (
-        reason._replace(cause="") if reason.cause == "new" and nearest else reason
-    )  # it is not the first after all
+    advised = reason._replace(cause="") if reason.cause == "new" and nearest else reason  # not the first after all
     steps = [advice(advised, miss.fallback, miss.outcome == "refused")]
     if variant and variant.kind == "jit" and not (variant.fallback or miss.fallback):
         steps.append(_AOT_OFF)

@@ -99,8 +99,10 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
     for candidate in related[:_CANDIDATES]:
         with suppress(Damaged):
             found = differences.between(view.local, candidate, now)
-            rest = [change for change in found.factors + found.premises if not _is_same(miss.reason, change)]
-            if len(rest) < len(found.factors + found.premises):
+            changed = [change for change in found.factors + found.premises if change.code is not Code.SOURCE]
+            changed = changed or found.premises  # an edit changes its file too, which is no news
+            rest = [change for change in changed if not _is_same(miss.reason, change)]
+            if len(rest) < len(changed):
                 return candidate, rest
             best = best if best[0] else (candidate, rest)
     return best

@@ -10,34 +10,19 @@ import sys
 class _InstallAfterTorch:
     """An import hook that calls `magicache.install()` as soon as torch has been imported."""
 
-    def __init__(self) -> None:
-        self.depth = 0
-
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        # Where one of our modules imports torch, it must be whole before `install` can use it.
-        if name != "torch" and not name.startswith("magicache."):
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:  # type: ignore[arg-type]
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None  # type: ignore[arg-type]
-            if spec is not None:
-                if getattr(spec.loader, "name", None) == name:  # a loader of this module alone
-                    self._watch(spec.loader)
-                return spec
-        return None
+        finders = [f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")]  # type: ignore[arg-type]
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None) if name == "torch" else None  # type: ignore[arg-type]
+        if spec is not None and getattr(spec.loader, "name", None) == name:  # a loader of this module alone
+            self._watch(spec.loader)
+        return spec
 
     def _watch(self, loader: object) -> None:
-        execute = loader.exec_module  # type: ignore[attr-defined]
-
         def exec_module(module: object) -> None:
             del loader.exec_module  # type: ignore[attr-defined]
-            self.depth += 1
-            try:
-                execute(module)
-            finally:
-                self.depth -= 1
-            if not self.depth and "torch" in sys.modules and self in sys.meta_path:  # type: ignore[comparison-overlap]
-                sys.meta_path.remove(self)  # type: ignore[arg-type]
-                _install()
+            loader.exec_module(module)  # type: ignore[attr-defined]
+            sys.meta_path.remove(self)  # type: ignore[arg-type]
+            _install()
 
         loader.exec_module = exec_module  # type: ignore[attr-defined]
 

@@ -12,7 +12,7 @@ from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, TritonKernel, kernel_role
 from magicache.artifacts.tuning import save_choices, tuning_key
 from magicache.config import Settings
-from magicache.errors import is_fatal, log, warn_once
+from magicache.errors import log, raise_if_fatal, warn_once
 from magicache.replay.graph.direct import Program
 from magicache.store import Event, Store, Variant
 from magicache.torch_compat import launchers
@@ -86,8 +86,7 @@ class TritonKernels:
             try:
                 tuner = self._tuners[source] = _new_tuner(kernel)
             except Exception as error:
-                if is_fatal(error):
-                    raise
+                raise_if_fatal(error)
                 warn_once(f"{tag}: kernels that were never tuned run untuned, as Triton cannot compile ({error})")
             else:
                 if not self._has_tuned:

@@ -1,6 +1,7 @@
 """The remote as the command line uses it: with no time budget, and with errors that reach the user."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ class DirectRemote:
     def inventory(self, watch: Watch = unwatched) -> Inventory:
         """A remote does not know when a variant was used, so its entries have the time it was compiled."""
         with self._errors_told():
-            sizes = {name: size for name, size in self._backend.sizes().items() if format.is_object_name(name)}
+            sizes = {name: n for name, n in self._backend.sizes().items() if re.fullmatch(format.OBJECT_NAME, name)}
         names = [name for name in sizes if name.startswith("variants/")]
         entries, unreadable = [], []
         pool = ThreadPoolExecutor(_SIDE_BY_SIDE)

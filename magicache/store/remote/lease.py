@@ -8,13 +8,13 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
 from magicache.errors import Damaged, log
 from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.link import Link
+from magicache.store.remote.threads import in_thread
 
 _STILL_SHARE = 0.8  # leaves time for a poll on either side, so that a takeover falls within the lease time
 _LONGEST_POLL = 0.25
@@ -51,7 +51,7 @@ class Lease:
             if taken:
                 if expired:
                     log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
-                threading.Thread(target=self._renew, name="magicache-lease", daemon=True).start()
+                in_thread(self._renew)
                 return
             now = time.monotonic()
             if current != seen:
@@ -73,10 +73,8 @@ class Lease:
         """
         current = self._read(backend, progress)
         if not self._claim and current in (None, expired):
-            self._claim, self._contested = (
-                _in_thread(backend.swap, self._name, current, self._line(0), self._seconds),
-                False,
-            )
+            self._claim = in_thread(backend.swap, self._name, current, self._line(0), self._seconds)
+            self._contested = False
         patience = 0.02
         while self._claim:
             if wait([self._claim], patience).done:
@@ -132,20 +130,6 @@ class Lease:
             with self._swap_lock:
                 self._ended.set()
                 backend.swap(self._name, self._line(self._beat), None, self._seconds)
-
-
-def _in_thread(function: Callable[..., bool], *arguments: object) -> Future[bool]:
-    """An executor would not do: Python waits for its threads at exit."""
-    future: Future[bool] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="magicache-lease", daemon=True).start()
-    return future
 
 
 def _parse(line: bytes | None, default_seconds: float) -> tuple[float, str]:

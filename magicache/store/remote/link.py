@@ -8,16 +8,19 @@ is spent, or a read fails, the remote is left alone until a probe in the backgro
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from math import inf
+from typing import Any, NamedTuple
 
 from magicache.config import Settings
-from magicache.errors import Damaged, is_fatal, log
+from magicache.errors import Damaged, log, raise_if_fatal
 from magicache.store.journal import Journal
 from magicache.store.records import Event, EventKind
 from magicache.store.remote import redact
 from magicache.store.remote.backend import Backend, Progress, ignore_progress
 from magicache.store.remote.connect import connect
+from magicache.store.remote.threads import in_thread
 
 Request = Callable[[Backend, Progress], Any]
 
@@ -33,34 +36,11 @@ class Unavailable(Damaged):
     """The remote gave no answer. This has been reported already."""
 
 
-class _Call:
-    """Requests that are waited for together."""
-
-    def __init__(
-        self, requests: Sequence[Request], size: int = 0, otherwise: Callable[[], object] | None = None
-    ) -> None:
-        self.requests = list(requests)
-        self.otherwise = otherwise
-        self.results: list[Any] = [None] * len(requests)
-        self.error: BaseException | None = None
-        self.done = threading.Event()
-        self.size = size
-        self._running = len(requests)
-        self._lock = threading.Lock()
-
-    def run(self, position: int, backend: Backend) -> None:
-        try:
-            self.results[position] = self.requests[position](backend, self._progress)
-        except BaseException as error:
-            self.error = error
-        with self._lock:
-            self._running -= 1
-            if not self._running:
-                self.done.set()
-
-    def _progress(self, count: int) -> None:
-        with self._lock:
-            self.size += count
+class _Write(NamedTuple):
+    request: list[Request]  # emptied when it starts, so that its bytes can be freed
+    size: int
+    otherwise: Callable[[], object]
+    done: Future[None]
 
 
 class Link:
@@ -72,7 +52,7 @@ class Link:
         self._healthy = settings.remote_timeout * _HEALTHY_SHARE
         self._pause = settings.remote_timeout * 2
         self._spent = 0.0
-        self._queue: deque[_Call] = deque()
+        self._queue: deque[_Write] = deque()
         self._lock = threading.Lock()
         self._fatal: BaseException | None = None
         self._closed = threading.Event()
@@ -81,8 +61,7 @@ class Link:
             self._backend = connect(settings)
             self.up = True
         except Exception as error:
-            if is_fatal(error):
-                raise
+            raise_if_fatal(error)
             self._report("error", f"cannot be used: {redact.describe(error, self._url)}")
 
     def call(self, *requests: Request, writes: bool = False, charged: bool = True) -> list[Any]:
@@ -93,26 +72,25 @@ class Link:
         """
         self._raise_fatal()
         if self.up:
-            call = _Call(requests)
-            for position in range(len(requests)):
-                _start(call.run, position, self._backend)
-            if self._wait(call, charged=charged):
-                if call.error is None:
-                    return call.results
-                self._failed(call.error, writes=writes)
+            sizes: list[int] = []
+            calls = [in_thread(request, self._backend, sizes.append) for request in requests]
+            if self._wait(calls, sizes, charged=charged):
+                if not (error := next(filter(None, map(Future.exception, calls)), None)):
+                    return [call.result() for call in calls]
+                self._failed(error, writes=writes)
                 self._raise_fatal()
         raise Unavailable(f"the remote {self.name} is not available")
 
-    def later(self, request: Request, size: int = 0, otherwise: Callable[[], object] | None = None) -> None:
+    def later(self, request: Request, size: int = 0, otherwise: Callable[[], object] = lambda: None) -> None:
         """Run a request that writes `size` bytes in the background, after all that were given before it.
 
         If the remote is down when its turn comes, `otherwise` runs instead.
         """
         with self._lock:
-            self._queue.append(_Call([request], size, otherwise))
+            self._queue.append(_Write([request], size, otherwise, Future()))
             if len(self._queue) == 1:
                 try:
-                    _start(self._work)
+                    in_thread(self._work)
                 except RuntimeError:
                     self._queue.clear()
                     raise
@@ -130,8 +108,8 @@ class Link:
         deadline = time.monotonic() + _FLUSH_SECONDS
         with self._lock:
             pending = list(self._queue)
-        for call in pending:
-            if not (self.up and self._wait(call, deadline=deadline)):
+        for write in pending:
+            if not (self.up and self._wait([write.done], [write.size], deadline=deadline)):
                 break
         self._raise_fatal()
 
@@ -141,34 +119,30 @@ class Link:
 
     def _work(self) -> None:
         while True:
-            call = self._queue[0]
-            try:
-                if self.up:
-                    call.requests.pop()(self._backend, ignore_progress)
-                elif call.otherwise:
-                    call.otherwise()
-            except Exception as error:
-                call.error = error
-                self._failed(error, writes=True)
-            call.done.set()
+            write = self._queue[0]
+            if self.up:
+                self.directly(write.request.pop())
+            else:
+                write.otherwise()
+            write.done.set_result(None)
             with self._lock:
                 self._queue.popleft()
                 if not self._queue:
                     return
 
-    def _wait(self, call: _Call, *, charged: bool = True, deadline: float = float("inf")) -> bool:
+    def _wait(self, calls: list[Future[Any]], sizes: list[int], charged: bool = True, deadline: float = inf) -> bool:
         began = time.monotonic()
 
         def overdue() -> float:
-            return time.monotonic() - began - call.size / _BYTES_PER_SECOND
+            return time.monotonic() - began - sum(sizes) / _BYTES_PER_SECOND
 
-        while not call.done.is_set():
+        while not all(call.done() for call in calls):
             left = min(self._budget - self._spent - overdue(), deadline - time.monotonic())
             if left <= 0:
                 self._give_up("timeout", "is too slow to answer (see MAGICACHE_REMOTE_TIMEOUT)")
                 return False
-            call.done.wait(left)
-        if call.error is not None or (charged and overdue() > self._healthy):
+            wait(calls, left)
+        if any(map(Future.exception, calls)) or (charged and overdue() > self._healthy):
             self._spent += max(0.0, overdue())
         return True
 
@@ -194,7 +168,7 @@ class Link:
         if was_up:
             self._report(kind, why)
             try:
-                _start(self._probe)
+                in_thread(self._probe)
             except RuntimeError:
                 log.debug("the remote %s will not be tried again: the process is ending", self.name)
 
@@ -215,7 +189,3 @@ class Link:
                 log.info("the remote %s answers again", self.name)
                 self._spent, self.up = 0.0, True
                 return
-
-
-def _start(target: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=target, args=arguments, name="magicache-remote", daemon=True).start()

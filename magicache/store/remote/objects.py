@@ -18,25 +18,10 @@ _LOST_RACE = (*_ABSENT, exceptions.AlreadyExistsError, exceptions.PreconditionEr
 
 # scheme -> sets of obstore's options, each of which keeps it from asking the machine for credentials
 _CREDENTIALS = {
-    "s3": [{"access_key_id", "secret_access_key"}, {"web_identity_token_file", "role_arn"}, {"skip_signature"}],
-    "gs": [
-        {"application_credentials"},
-        {"service_account"},
-        {"service_account_path"},
-        {"service_account_key"},
-        {"skip_signature"},
-    ],
-    "az": [
-        {"account_key"},
-        {"access_key"},
-        {"sas_key"},
-        {"sas_token"},
-        {"token"},
-        {"client_id", "client_secret", "tenant_id"},
-        {"client_id", "federated_token_file", "tenant_id"},
-        {"use_azure_cli"},
-        {"skip_signature"},
-    ],
+    "s3": "skip_signature access_key_id+secret_access_key web_identity_token_file+role_arn",
+    "gs": "skip_signature application_credentials service_account service_account_path service_account_key",
+    "az": "skip_signature account_key access_key sas_key sas_token token use_azure_cli"
+    " client_id+client_secret+tenant_id client_id+federated_token_file+tenant_id",
 }
 _VARIABLE_PREFIX = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _USUAL = {
@@ -131,4 +116,4 @@ def _has_credentials(scheme: str, config: dict[str, str]) -> bool:
         for name, value in options.items()
         if value.lower() not in ("", "0", "false", "no", "n", "off")
     }
-    return any(enough <= given for enough in _CREDENTIALS[scheme])
+    return any(given.issuperset(enough.split("+")) for enough in _CREDENTIALS[scheme].split())

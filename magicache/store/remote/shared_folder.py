@@ -46,16 +46,14 @@ class FolderBackend:
         # name made from the old admits one of those who saw `old`; a rename then ends its turn.
         self._folder.make("leases")
         turn = self._folder.path(f"tmp/{format.blob_id(name.encode() + old)[:32]}" if old is not None else name)
-        staged = self._folder.stage(new or b"", sync=False)
         try:
-            os.link(staged, turn)
+            with self._folder.staged(new or b"", sync=False) as staged:
+                os.link(staged, turn)
         except FileExistsError:
             with suppress(FileNotFoundError):
                 if old is not None and time.time() - os.stat(turn).st_mtime > seconds:  # killed in its turn
                     os.unlink(turn)
             return False
-        finally:
-            os.unlink(staged)
         if old is None:
             return True
         unchanged = self._folder.get(name) == old

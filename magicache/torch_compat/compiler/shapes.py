@@ -1,6 +1,7 @@
 """Tell Dynamo what is dynamic: what the user declared, and what earlier processes saw change."""
 
 import contextlib
+import copy
 import inspect
 import pickle
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 def marked_dynamic(dims: list[tuple[torch.Tensor, int]]) -> Iterator[None]:
     """Mark the tensors for this compile only. The weak mark lets Dynamo specialize sizes 0 and 1."""
     before = {
-        id(part): (part, {name: _copied(vars(part)[name]) for name in _MARKS if name in vars(part)})
+        id(part): (part, {name: copy.copy(vars(part)[name]) for name in _MARKS if name in vars(part)})
         for tensor, _ in dims
         for part in _parts(tensor)
     }
@@ -54,7 +55,3 @@ def _parts(tensor: Any) -> Iterator[torch.Tensor]:
         yield tensor
         for name in tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ():
             yield from _parts(getattr(tensor, name))
-
-
-def _copied(mark: Any) -> Any:
-    return set(mark) if isinstance(mark, set) else mark
