@@ -20,7 +20,11 @@ READ_AT_START = ("PYTHON", "TORCH", "OMP_", "ATEN_", "CUDA", "LD_")
 
 @functools.cache
 def _parent(seed, module):
-    environment = os.environ | {"PYTHONHASHSEED": str(seed), "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONHASHSEED": str(seed),
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     parent = subprocess.Popen([sys.executable, "-B", "-P", __file__, module], env=environment, **pipes)
     atexit.register(parent.communicate)
@@ -29,7 +33,9 @@ def _parent(seed, module):
 
 def run(turn, will_compile, arguments, folder, environment, outputs, seconds):
     """As `python ARGUMENTS`, with stdout and stderr in the files `outputs`. Gives the exit code."""
-    parent = _parent(PARENTS + 1, "torch._inductor.compile_fx") if will_compile else _parent(1 + turn % PARENTS, "torch")
+    parent = (
+        _parent(PARENTS + 1, "torch._inductor.compile_fx") if will_compile else _parent(1 + turn % PARENTS, "torch")
+    )
     print(json.dumps([arguments, str(folder), environment, outputs, seconds]), file=parent.stdin, flush=True)
     return int(parent.stdout.readline())
 

@@ -11,6 +11,7 @@ import torch
 from magicache.keys.names import codes_in
 from magicache.keys.values import LONGEST_TEXT
 from magicache.premises import registries
+from magicache.torch_compat.compiler.reads import ENVIRONMENT
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.tensors import MEMBER_TABLES
 
@@ -29,7 +30,7 @@ class Secrets:
                 self._names.update(*(copy.get(table, ()) for table in MEMBER_TABLES))
             if not isinstance(value, dict) and isinstance(copy, dict):
                 self._names.update(copy, [getattr(value, "__name__", "")] if isinstance(value, type) else [])
-            elif isinstance(value, dict) and not registries.name_of(value):
+            elif isinstance(value, dict) and not registries.name_of(value) and value is not ENVIRONMENT:
                 keys.update(_texts(copy))
         texts = set(_texts(value for value, _ in reads.values.values()))
         from_environment = {os.fsdecode(value) for value in reads.variables.values() if value}
