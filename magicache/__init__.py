@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from magicache.api.decorator import compile, magi_compile
     from magicache.api.installer import install
     from magicache.store.counters import stats
+    from magicache.store.prometheus import metrics
 
-__all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "install", "magi_compile", "stats"]
+__all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "install", "magi_compile", "metrics", "stats"]
 
 _HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
-_HOMES |= {"stats": "store.counters"}
+_HOMES |= {"stats": "store.counters", "metrics": "store.prometheus"}
 # A compiled model that the first release pickled names these, in four modules that this one stands in for.
 _HOMES |= {
     "_blank": "api.decorator",
@@ -30,7 +31,9 @@ sys.modules.update(
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
-    if name != "stats":  # under `magicache run` this calls `install`, which must not find our modules half made
+    if not _HOMES[name].startswith(
+        "store."
+    ):  # under `magicache run` this calls `install`, which must not find our modules half made
         importlib.import_module("torch")
     from magicache.torch_compat.patches import collector_paused
 

@@ -1,5 +1,6 @@
 """Settings, read from the environment as people type them, and the options of one `compile` call."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 _MIN_KEY_BYTES = 16
+_OF_A_SERVICE = r"_(SERVICE_(HOST|PORT.*)|PORT(_\d+_(TCP|UDP|SCTP).*)?)$"  # Kubernetes sets these for each service
 # URL scheme -> our extra for it, and the package that this installs
 _REMOTES = {"redis": "redis", "rediss": "redis", "s3": "s3", "gs": "s3", "az": "s3", "file": ""}
 _PACKAGES = {"redis": "redis", "s3": "obstore"}
@@ -25,7 +27,10 @@ _PACKAGES = {"redis": "redis", "s3": "obstore"}
 def _default_dir() -> str:
     import platformdirs
 
-    return platformdirs.user_cache_dir("magicache", appauthor=False)
+    with contextlib.suppress(RuntimeError, KeyError):  # a container's user may have no home
+        if os.path.isabs(path := platformdirs.user_cache_dir("magicache", appauthor=False)):
+            return path
+    return os.path.join(os.environ.get("TMPDIR") or "/tmp", f"magicache-{os.geteuid()}")
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class Settings:
     aot: bool = False
     dir: str = field(default_factory=_default_dir)
     mode: Mode = "readwrite"
-    on_miss: Literal["compile", "error"] = "compile"
+    on_miss: Literal["compile", "error", "strict", "eager"] = "compile"
+    cpu: str = ""
     direct_load: bool = True
     max_size: int = 10 * 10**9
     lock_timeout: float = 600.0
@@ -106,7 +112,9 @@ def _given(environ: Mapping[str, str]) -> dict[str, str]:
                 text = text[1:-1].strip()
             if text:
                 given[name] = text
-        elif name.upper().startswith(("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")):
+        elif name.upper().startswith(("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")) and not re.search(
+            _OF_A_SERVICE, name
+        ):
             _warn_unknown(name)
     return given
 
@@ -167,8 +175,22 @@ def _level(text: str) -> str:
     return _one_of("debug", "info", "warning", "error", "critical", warn="warning", off="critical")(text).upper()
 
 
+def _cpu(text: str) -> str:
+    if not (match := re.fullmatch(r"native|(?:x86[-_]64[-_ ]?)?v([23])", text.lower())):
+        raise ValueError("native, x86-64-v2 or x86-64-v3")
+    return f"x86-64-v{match[1]}" if match[1] else ""
+
+
 def _path(text: str) -> str:
-    return os.path.abspath(os.path.expanduser(os.path.expandvars(text)))
+    path = os.path.expanduser(os.path.expandvars(text))
+    if not os.path.exists(path):
+        if unset := [
+            name for name in re.findall(r"\$[{(]?(\w+)", text) if not os.environ.get(name) or f"$({name})" in path
+        ]:
+            raise ValueError(f"a path whose variables are set, and {unset[0]} is not")
+        if path.startswith("~"):
+            raise ValueError("a path without ~, as that home folder is not known")
+    return os.path.abspath(path)
 
 
 def parse_size(text: str) -> int:
@@ -213,13 +235,13 @@ def _key_file(text: str) -> tuple[bytes, ...]:
         raise ValueError(f"a file that can be read ({error.strerror})") from None
     except UnicodeError:
         raise ValueError("a text file with one key a line") from None
-    return _keys("\n".join(line for line in lines if not line.lstrip().startswith("#")))
+    return _keys("\n".join(re.split(r"(?:^|\s)#", line)[0] for line in lines))
 
 
 def _remote(text: str) -> str:
     from urllib.parse import quote, urlsplit
 
-    if text.startswith(("/", "~")):
+    if text.startswith(("/", "~", "$")):
         return "file://" + quote(_path(text))
     scheme, _, rest = text.partition("://")
     scheme = {"valkey": "redis", "valkeys": "rediss", "gcs": "gs"}.get(scheme.lower(), scheme.lower())
@@ -249,7 +271,8 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
         "mode",
         _one_of("readwrite", "readonly", "refresh", "off", "eager", "audit", rw="readwrite", ro="readonly"),
     ),
-    "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error")),
+    "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error", "strict", "eager")),
+    "MAGICACHE_CPU": ("cpu", _cpu),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
     "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
     "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),

@@ -1,10 +1,15 @@
 """Our exceptions and warnings, and the rule for which exceptions a cache may never swallow."""
 
+import atexit
 import logging
+import os
 import sys
+from collections import Counter
 
 log = logging.getLogger("magicache")
 _warned: dict[str, object] = {}
+_repeats: Counter[int] = Counter()  # by process
+_WORTH_TELLING = 10
 
 
 class MagicacheError(Exception):
@@ -16,7 +21,7 @@ class ConfigError(MagicacheError, ValueError):
 
 
 class CacheMissError(MagicacheError, RuntimeError):
-    """A graph would have to be compiled, and MAGICACHE_ON_MISS is `error`."""
+    """Something would have to be compiled or traced, and MAGICACHE_ON_MISS forbids that."""
 
 
 class Damaged(MagicacheError):
@@ -58,10 +63,33 @@ def _is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def warn_once(message: str, *, topic: str | None = None) -> None:
-    """Log a warning, unless this process has already given it, or another on the same `topic`."""
+def warn_once(message: str, *, topic: str | None = None, is_counted: bool = False) -> None:
+    """Log a warning, unless this process has already given it, or another on the same `topic`.
+
+    Repeats that are counted are told of in one line at exit.
+    """
     if _warned.setdefault(topic or message, mine := object()) is mine:  # one step, so that no lock is needed
         log.warning("%s", message)
+    elif is_counted:
+        _repeats[os.getpid()] += 1
+
+
+@atexit.register
+def _tell_of_repeats() -> None:
+    if (count := _repeats[os.getpid()]) >= _WORTH_TELLING:
+        log.warning("the faults above came %d more times; MAGICACHE_LOG=debug shows each", count)
+
+
+def plain(text: str) -> str:
+    """With control characters spelt out, so that it can drive no terminal and forge no line of a log."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _made_plain(record: logging.LogRecord) -> bool:
+    record.msg, record.args = plain(record.getMessage()), ()
+    return True
 
 
 class _Stderr(logging.Handler):
@@ -77,3 +105,4 @@ class _Stderr(logging.Handler):
 
 
 log.addHandler(_Stderr())
+log.addFilter(_made_plain)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from magicache.api.arguments import checked_options, require
-from magicache.api.entries import CompiledMethod, compiled_function
+from magicache.api.entries import CompiledMethod, compiled_function, name_of
 from magicache.config import Options, Settings
 from magicache.errors import ConfigError
 
@@ -76,7 +76,7 @@ def _apply(target: Any, method_name: str | None, options: Options, settings: Set
     named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
     if isinstance(target, CompiledMethod):
         named = target.__wrapped__
-    options = dataclasses.replace(options, tag=options.tag or named.__qualname__)
+    options = dataclasses.replace(options, tag=options.tag or name_of(named))
     if is_routine:
         if method_name not in (None, getattr(target, "__name__", None)):
             raise ConfigError(f"magicache.compile: method_name is for a class or an instance, not for {options.tag}")

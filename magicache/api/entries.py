@@ -12,47 +12,48 @@ from magicache.api import dynamic_dims
 from magicache.config import Options, Settings
 from magicache.keys.names import home, is_library
 from magicache.runtime.call import dispatcher_for
-from magicache.torch_compat import frame_hook, tensors
+from magicache.torch_compat import frame_hook, tensors, torch_compile
 from magicache.torch_compat.trampoline import trampoline
-
-# torch's own compile, also after `install` has replaced it.
-TORCH_COMPILE = getattr(torch.compile, "_magicache_original", torch.compile)
 
 
 def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
     """A function that calls `function` through the cache."""
-    function = function._magicache_original if getattr(function, "__globals__", None) is globals() else function  # type: ignore[attr-defined]
+    function = original_of(function)
     if options.dynamic_arg_dims:
         dynamic_dims.check_names(function, options.dynamic_arg_dims)
-    if not _is_users(function):
-        return _entry(function, trampoline(_name(function), is_method), options, settings)
-    return _entry(function, function, options, settings)
+    return entry_for(function, options, settings, not is_traced_from_the_top(function), is_method)
 
 
-def compiled_call(call: Callable[..., Any], module: torch.nn.Module, options: Options, settings: Settings) -> Any:
-    """A function that calls a module, hooks and all. As in torch, each hook and the forward are frames of their own."""
-    if settings.mode == "eager":
-        return functools.partial(call)
-    if _is_users(getattr(module.forward, "__func__", module.forward)):
-        return _entry(call, call, options, settings)
-    return _entry(call, trampoline(_name(module), is_method=False), options, settings)
+def original_of(function: Any) -> Any:
+    is_entry = isinstance(function, types.FunctionType) and function.__globals__ is globals()
+    return function._magicache_original if is_entry else function
 
 
-def _is_users(function: object) -> bool:
-    return isinstance(function, types.FunctionType) and not is_library(home(function))
+def is_traced_from_the_top(target: object) -> bool:
+    """Whether Dynamo would start at this frame. Else it needs a trampoline to call it from."""
+    function = target.__func__ if isinstance(target, types.MethodType) else target
+    if not isinstance(function, types.FunctionType):
+        return False
+    path = function.__code__.co_filename
+    return not (torch_compile.is_skipped(path) if home(function).startswith("torch.") else is_library(home(function)))
 
 
-def _name(target: object) -> str:
-    return getattr(target, "__qualname__", type(target).__qualname__)
+def name_of(target: object) -> str:
+    """The call of a module is known by the module's class."""
+    is_call = getattr(target, "__name__", "") in torch_compile.CALLS_OF_A_MODULE and hasattr(target, "__self__")
+    named = type(target.__self__) if is_call else target  # type: ignore[attr-defined]
+    return getattr(named, "__qualname__", type(target).__qualname__)
 
 
-def _entry(function: Callable[..., Any], start: Callable[..., Any], options: Options, settings: Settings) -> Any:
-    """`start` is the first frame: `function` itself, or a trampoline that takes it as first argument."""
+def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
+    """If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument."""
+    start = trampoline(name_of(function), is_method) if needs_frame else function
     declared, extra_key = options.dynamic_arg_dims, options.extra_key
-    run = _plain_runner(function, options) if settings.mode == "off" else dispatcher_for(options, settings).run
-    first = () if start is function else (function,)
-    if isinstance(start, types.FunctionType):
-        frame_hook.entry_codes[id(start.__code__)] = start.__code__
+    is_cached = settings.mode not in ("off", "eager")
+    run = dispatcher_for(options, settings).run if is_cached else _plain_runner(function, options, settings)
+    first = (function,) * needs_frame
+    if code := getattr(start, "__code__", None):
+        frame_hook.entry_codes[id(code)] = code
     undeclared = frame_hook.Call(options.tag, list)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -70,9 +71,13 @@ def _entry(function: Callable[..., Any], start: Callable[..., Any], options: Opt
     return entry
 
 
-def _plain_runner(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def plain_compile(target: Any, options: Options) -> Any:
     arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
-    compiled = TORCH_COMPILE(function, options=options.options or None, **arguments)
+    return torch_compile.original(target, options=options.options or None, **arguments)
+
+
+def _plain_runner(function: Callable[..., Any], options: Options, settings: Settings) -> Callable[..., Any]:
+    compiled = function if settings.mode == "eager" else plain_compile(function, options)
 
     def run(start: object, args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
         for tensor, dim in call.dynamic_dims():
@@ -112,7 +117,7 @@ class CompiledMethod:
         return getattr(self.__wrapped__, name)
 
     def __repr__(self) -> str:
-        return f"<compiled method {_name(self._function)} of a {type(self.__self__).__qualname__}>"
+        return f"<compiled method {name_of(self._function)} of a {type(self.__self__).__qualname__}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledMethod":
         twin = memo[id(self)] = object.__new__(CompiledMethod)

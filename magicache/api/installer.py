@@ -1,7 +1,7 @@
-"""`install`: send every later torch.compile through the cache."""
+"""`install`: send every later torch.compile through the cache. Dynamo gets the frames that torch would give it."""
 
+import dataclasses
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from magicache.api.arguments import checked_options
-from magicache.api.decorator import magi_compile
-from magicache.api.entries import TORCH_COMPILE, compiled_call
-from magicache.config import STORED_BACKENDS, Options, Settings
-from magicache.errors import warn_once
-from magicache.torch_compat import private
+from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of, plain_compile
+from magicache.config import Options, Settings
+from magicache.errors import CacheMissError, warn_once
+from magicache.torch_compat import private, torch_compile
 
 _CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph")
 
@@ -21,35 +20,59 @@ _CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph")
 def install() -> None:
     """Cache every later `torch.compile` and `Module.compile` call, those inside libraries too."""
     Settings.from_environment()  # a wrong setting is reported here, not from inside a library
-    torch.compile = _compile
+    torch_compile.take_its_place(_compile)
 
 
-@functools.wraps(TORCH_COMPILE)
 def _compile(model: Any = None, **keywords: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or private.compiles_for_itself(sys._getframe(1)):
-        return TORCH_COMPILE(model, **keywords)
+    if torch.compiler.is_dynamo_compiling() or torch_compile.compiles_for_itself():
+        return torch_compile.original(model, **keywords)
     if model is None:
-        return functools.partial(_compile, **keywords)
+        return functools.partial(torch.compile, **keywords)
     settings = Settings.from_environment()
     if settings.mode == "off" or keywords.get("disable"):
-        return TORCH_COMPILE(model, **keywords)
-    given = {name: value for name, value in keywords.items() if name != "disable" and value is not None}
-    uncached = [name for name, value in given.items() if name not in _CACHED_KEYWORDS and value is not False]
-    if uncached or given.get("backend", "inductor") not in STORED_BACKENDS:
-        warn_once(f"torch.compile with this {(uncached or ['backend'])[0]} is not cached")
-        return TORCH_COMPILE(model, **keywords)
-    chosen = {name: given[name] for name in _CACHED_KEYWORDS if name in given}
-    is_module_compile = isinstance(model, types.MethodType) and model.__name__ == private.MODULE_CALL
-    if not is_module_compile and not isinstance(model, torch.nn.Module):
-        # A callable object is wrapped, since torch.compile leaves it as it was.
-        is_object = not isinstance(model, type | types.FunctionType | types.MethodType | functools.partial)
-        return magi_compile(functools.partial(model) if is_object else model, **chosen)
-    module = model.__self__ if is_module_compile else model._orig_mod if type(model) is CompiledModule else model
-    options = checked_options(**chosen, model_tag=type(module).__qualname__)
-    return compiled_call(model, module, options, settings) if is_module_compile else CompiledModule(module, options)
+        return torch_compile.original(model, **keywords)
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if uncached := [name for name, value in given.items() if name not in _CACHED_KEYWORDS and value is not False]:
+        message = f"torch.compile with this {uncached[0]} is not cached"
+        if settings.on_miss == "strict":
+            raise CacheMissError(f"{message}, and MAGICACHE_ON_MISS is strict")
+        warn_once(message)
+        return torch_compile.original(model, **keywords)
+    return Context(checked_options(**{name: given[name] for name in _CACHED_KEYWORDS if name in given}))(model)
 
 
-_compile._magicache_original = TORCH_COMPILE  # type: ignore[attr-defined]
+class Context:
+    """Stands for torch's `dynamo_ctx`, with which Lightning compiles further methods of a compiled model."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def __call__(self, target: Any) -> Any:
+        if isinstance(target, torch.nn.Module):
+            module = target._orig_mod if type(target) is CompiledModule else target
+            return CompiledModule(module, dataclasses.replace(self.options, tag=type(module).__qualname__))
+        if isinstance(target, type):
+            for name in ("__call__", *[private.MODULE_CALL] * issubclass(target, torch.nn.Module)):
+                setattr(target, name, self._function(getattr(target, name), target.__qualname__))
+            return target
+        if not callable(target):
+            raise RuntimeError(f"torch.compile needs something to call, not a {type(target).__qualname__}")
+        return self._function(original_of(target), name_of(original_of(target)))
+
+    def _function(self, function: Callable[..., Any], tag: str) -> Any:
+        is_first = (
+            is_traced_from_the_top(function) or getattr(function, "__name__", "") in torch_compile.CALLS_OF_A_MODULE
+        )
+        options = dataclasses.replace(self.options, tag=tag)
+        entry = entry_for(function, options, Settings.from_environment(), needs_frame=not is_first)
+        entry.get_compiler_config = lambda: plain_compile(function, options).get_compiler_config()
+        torch_compile.note_original(entry, function)
+        return entry
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "options":
+            raise AttributeError(name)
+        return getattr(plain_compile(torch.nn.Identity(), self.options).dynamo_ctx, name)
 
 
 class CompiledModule(torch.nn.Module):  # type: ignore[misc]
@@ -64,17 +87,27 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         private.children(self)["_orig_mod"] = module
         del self.__dict__["training"]
-        self.__dict__.update(
-            forward=compiled_call(module, module, options, Settings.from_environment()), _options=options
-        )
+        # Around a `forward` of torch's own, the first frame is the whole call. Else each hook is a frame of its own.
+        forward, settings = module.forward, Settings.from_environment()
+        path = getattr(getattr(forward, "__code__", None), "co_filename", "")
+        is_torchs = isinstance(forward, types.MethodType) and torch_compile.is_skipped(path)
+        call = entry_for(module if is_torchs else module.__call__, options, settings, needs_frame=is_torchs)
+        self.__dict__.update(forward=call, _options=options, dynamo_ctx=Context(options))
+        torch_compile.note_original(self, forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        torch_compile.initialize_if_lazy(self._orig_mod, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Libraries find a compiled model with isinstance, in order to unwrap it."""
-        return private.optimized_module_class() or CompiledModule
+        return torch_compile.optimized_module_class() or CompiledModule
 
     def __getattr__(self, name: str) -> Any:
         module = private.children(self)["_orig_mod"]
+        if torch_compile.is_only_of_torchs_wrapper(name):
+            module = plain_compile(module, self._options)
         return module if name == "_orig_mod" else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,6 +120,9 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
 
     def __delattr__(self, name: str) -> None:
         delattr(self._orig_mod, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._orig_mod), *super().__dir__()})
 
     def __len__(self) -> int:
         return len(self._orig_mod)

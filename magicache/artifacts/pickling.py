@@ -1,5 +1,6 @@
 """Pickle for what compiled code refers to: operators, modules, FX graphs and code objects."""
 
+import functools
 import io
 import marshal
 import os
@@ -14,17 +15,22 @@ import torch
 from torch import fx
 
 from magicache.errors import Unportable, is_fatal
-from magicache.keys import hidden
-from magicache.keys.names import class_name, load_module
+from magicache.keys import devices, hidden
+from magicache.keys.names import cell_values, class_name, home, load_module, reference
 from magicache.keys.values import digest
 from magicache.torch_compat import distributed, operators, private
 
 
-def dumps(value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = ()) -> bytes:
-    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes."""
+def dumps(
+    value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = (), **known: Any
+) -> bytes:
+    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes.
+
+    `live` tensors are stored by their names, and `packed` ones as the calls that make them.
+    """
     file = io.BytesIO()
     try:
-        _Pickler(file, own_globals, secrets).dump(value)
+        _Pickler(file, own_globals, secrets, **known).dump(value)
     except Exception as error:
         if is_fatal(error) or isinstance(error, Unportable):
             raise
@@ -43,8 +49,11 @@ def module_of(value: object) -> str | None:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None, secrets: Container[str]) -> None:
+    def __init__(
+        self, file: io.BytesIO, own_globals: dict[str, Any] | None, secrets: Container[str], **known: Any
+    ) -> None:
         super().__init__(file, protocol=5)
+        self.live, self.packed = known.get("live", {}), known.get("packed", {})
         self.own_globals, self.secrets = own_globals, secrets
 
     def persistent_id(self, value: Any) -> str | None:
@@ -68,9 +77,61 @@ class _Pickler(pickle.Pickler):
             return _NodeName, (value.name,)
         if isinstance(value, private.FakeTensor | torch.SymInt | torch.SymFloat) or type(value) is object:
             raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
-        if torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
-            return distributed.group_named, (value.group_name,)  # the key holds what each name stands for
+        if isinstance(value, types.FunctionType) and not reference(value):
+            return self._nameless(value)
+        if distributed.is_group(value):
+            return distributed.group_of, (distributed.labels()[value.group_name],)
+        if distributed.is_mesh(value):
+            make, arguments, state = value.__reduce_ex__(5)[:3]
+            return make, arguments, distributed.with_group_names(state, _labelled)
+        if type(value) is torch.device and devices.is_current_gpu(value):
+            return devices.current_or, (value.index,)
+        return self._tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
+
+    def _nameless(self, function: types.FunctionType) -> Any:
+        """The program's own is found again, and one that torch has made around it is made again."""
+        if name := next((name for name, live in self.live.items() if live is function), None):
+            return hidden.recall_object, (name,)
+        if not (function.__closure__ and home(function).startswith("torch.")):
+            return NotImplemented
+        parts = (function.__code__, function.__globals__, function.__defaults__, function.__kwdefaults__)
+        return _rebuild_function, (*parts, list(cell_values(function.__closure__)))
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.is_mkldnn:
+            _, op, args, kwargs = self.packed[torch.ops.mkldnn.data_ptr(tensor)]
+            return functools.partial(op, **kwargs), tuple(args)
+        for name, live in self.live.items():
+            if (
+                torch.is_tensor(live)
+                and tensor.numel()
+                and tensor.untyped_storage().data_ptr() == live.untyped_storage().data_ptr()
+            ):
+                if not (tensor.is_set_to(live) and tensor.dtype == live.dtype):
+                    raise Unportable("it holds a view of a tensor that the program may write to")
+                return hidden.recall_object, (name,)
         return NotImplemented
+
+
+class _GroupName:
+    """See Note [Group labels]."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return distributed.name_of, (self.label,)
+
+
+def _labelled(name: object) -> object:
+    return _GroupName(distributed.labels()[name]) if type(name) is str and name in distributed.labels() else name
+
+
+def _arguments(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if (position := operators.group_position(node.target)) is None:
+        return node.args, dict(node.kwargs)
+    args = tuple(_labelled(value) if index == position else value for index, value in enumerate(node.args))
+    return args, {name: _labelled(value) if name == "group_name" else value for name, value in node.kwargs.items()}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -94,8 +155,10 @@ class FunctionByValue:
         return _rebuild_function, self.parts
 
 
-def _rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any) -> Any:
-    function = types.FunctionType(code, scope, None, defaults)
+def _rebuild_function(
+    code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any, cells: Any = ()
+) -> Any:
+    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
     function.__kwdefaults__ = keywords
     return function
 
@@ -105,7 +168,7 @@ class _NodeName(str):
 
 
 def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
-    nodes = [(node.name, node.op, node.target, node.args, dict(node.kwargs)) for node in module.graph.nodes]
+    nodes = [(node.name, node.op, node.target, *_arguments(node)) for node in module.graph.nodes]
     attributes = {path: attrgetter(path)(module) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
     meta = {name: value for name, value in module.meta.items() if name == private.CHECKPOINT_CONTEXT}
     return nodes, attributes, type(private.codegen_of(module)), meta

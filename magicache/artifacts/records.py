@@ -32,7 +32,7 @@ class Launch(_Record):
 
     cubin: str  # its SHA-256
     function: str
-    device: int
+    device: int | None  # None for the current one
     warps: int
     shared_bytes: int
     types: str  # a letter for each argument
@@ -51,6 +51,7 @@ class Choice(_Record):
 class TritonKernel(_Record):
     name: str
     source: str
+    gpu: int | None  # the one that was current, whose index the source may have
     first: Choice  # the first of its candidates
     needs_tuning: bool  # else `first` is the only one
 
@@ -69,6 +70,8 @@ class Wrapper(_Record):
     constants: dict[str, Any]
     aligned: list[int]  # inputs that must be copied if they are not aligned
     mutated: list[int]
+    overwritten: list[int]  # see Note [Donated buffers]
+    kept: list[int] | None  # the inputs that a frozen graph still takes
 
 
 class Plan(_Record):
@@ -104,8 +107,8 @@ class DirectGraph(_Record):
     """Runs on magicache's own runtime."""
 
     plan: Plan
-    forward: Wrapper | fx.GraphModule
-    backward: Wrapper | fx.GraphModule | None
+    forward: "Wrapper | fx.GraphModule | BucketedGraph"
+    backward: "Wrapper | fx.GraphModule | BucketedGraph | None"
 
 
 class TorchGraph(_Record):
@@ -114,6 +117,7 @@ class TorchGraph(_Record):
     entry: Any  # AOTAutograd's bundled cache entry
     cudagraphs: bool
     tag: str  # torch's cache_key_tag
+    overwritten: list[int]  # inputs of its backward
 
 
 class FxGraph(_Record):
@@ -123,7 +127,7 @@ class FxGraph(_Record):
 
 
 class BucketedGraph(_Record):
-    """A graph that was cut at DDP's gradient buckets."""
+    """A graph that was cut at DDP's gradient buckets, or of which Inductor compiled only some regions."""
 
     module: fx.GraphModule  # calls the pieces
     pieces: dict[str, tuple["Form", bool]]  # and whether each has one output

@@ -18,6 +18,7 @@ from magicache.artifacts import pickling
 from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, kernel_role
 from magicache.errors import Unportable
+from magicache.keys.devices import current_gpu
 from magicache.keys.values import digest
 from magicache.store import Store, Variant, blob_id, by_id
 
@@ -37,6 +38,8 @@ def first_choice(tuner: Any, cubins: dict[str, bytes], *caches: str) -> tuple[Ch
         cubin, how = launch_of(tuner, *caches)
     except Unportable as error:
         return Choice(config, None), str(error)
+    if how["device"] == current_gpu():
+        how["device"] = None
     cubins[kernel_role(blob_id(cubin))] = cubin
     return Choice(config, Launch(blob_id(cubin), **how)), ""
 

@@ -22,13 +22,14 @@ def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
     """
     view = selection.open_view()
     a, b = view.one(first).variant, view.one(second).variant
-    found = differences.between(view.local, a, b)
+    with contents.understood(a, b):
+        found, compiled = differences.between(view.local, a, b), _compiled(view, a, b)
     parts = {
         "factors": ("Key", [reason.text for reason in found.factors]),
         "premises": ("Premises", [reason.text for reason in found.premises]),
         "only_a": ("Only A relies on", found.only_before),
         "only_b": ("Only B relies on", found.only_now),
-        "compiled": ("Compiled code", _compiled(view, a, b)),
+        "compiled": ("Compiled code", compiled),
     }
     if as_json:
         return display.print_json({"a": a.public_id, "b": b.public_id} | {name: parts[name][1] for name in parts})

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import click
 
+from magicache.errors import plain as plain
+
 T = TypeVar("T")
 _NARROWEST_FOLD = 12
 _WIDEST_NAME = 30
@@ -45,13 +47,6 @@ def age(when: float) -> str:
 
 def count(number: float, noun: str, plural: str = "") -> str:
     return f"{number:,.0f} {noun if number == 1 else plural or noun + 's'}"
-
-
-def plain(text: str) -> str:
-    """Stored text, with control characters spelt out so that it cannot drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def line(text: str = "", *, indent: int = 0, hang: int = 0, bold: bool = False) -> None:

@@ -121,7 +121,7 @@ def _abbreviated(placements: str) -> str:
 
 def _variant_cells(row: _Row, entry: Entry) -> tuple[str, ...]:
     variant, used = entry.variant, display.age(row.last_used)
-    tag = f"{row.tag}, rank {variant.factors['rank'].replace(' of ', '/')}" if "rank" in variant.factors else row.tag
+    tag = f"{row.tag}, rank {variant.rank.replace(' of ', '/')}" if variant.rank else row.tag
     return selection.short_id(variant), tag, row.mode, display.size(row.size), used, variant.reason
 
 
@@ -132,7 +132,7 @@ def _variant_data(row: _Row, entry: Entry) -> dict[str, object]:
         **{name: value for name, value in vars(row).items() if name != "variants"},
         "created": variant.created,
         "frame": variant.frame,
-        "rank": variant.factors.get("rank"),
+        "rank": variant.rank or None,
         "torch": selection.torch_of(variant),
         "reason": variant.reason,
         "fallback": variant.fallback,

@@ -12,6 +12,8 @@ from magicache.cli import display
 from magicache.cli.launch import Outcome, launch
 from magicache.config import Settings
 
+_LAUNCHERS = ("srun", "sbatch", "salloc", "mpirun", "mpiexec", "aprun", "jsrun", "pdsh", "ssh", "deepspeed")
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
@@ -28,10 +30,21 @@ def run(command: tuple[str, ...]) -> None:
     settings = Settings.from_environment()  # a wrong setting is told once, not by every worker
     outcome = launch(command, os.environ)
     with suppress(OSError):  # the terminal may be gone
-        click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
+        click.echo(f"magicache: {_of_this_machine(outcome, settings, command)}", err=True)
     if outcome.code < 0:
         _end_by(-outcome.code)
     sys.exit(outcome.code)
+
+
+def _of_this_machine(outcome: Outcome, settings: Settings, command: tuple[str, ...]) -> str:
+    """Processes report to a file on this machine, which those on other nodes cannot reach."""
+    launcher = next((name for name in map(os.path.basename, command) if name in _LAUNCHERS), "")
+    has_nodes = any(os.environ.get(name, "1") not in ("", "1") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
+    if not (launcher or has_nodes) or settings.mode in ("off", "eager"):
+        return _summary(outcome, settings)
+    here = _summary(outcome, settings) if outcome.events else "no compiled code ran"
+    hint = f"; for each node's counts, run `{launcher} magicache run -- ...`" if launcher else ""
+    return f"on this machine, {here}; other nodes are not counted{hint}"
 
 
 def _summary(outcome: Outcome, settings: Settings) -> str:
@@ -47,7 +60,7 @@ def _summary(outcome: Outcome, settings: Settings) -> str:
     if counters["misses"]:
         line += f", {display.duration(counters['compile_seconds'])} spent"
     is_surprise = any(event.kind in ("miss", "fallback") and event.cause != "new" for event in outcome.events)
-    return line + ("; see `magicache explain`" if is_surprise and settings.mode != "readonly" else "")
+    return line + ("; see `magicache explain`" if is_surprise else "")
 
 
 def _end_by(number: int) -> None:

@@ -31,6 +31,11 @@ def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
     """
     view = selection.open_view()
     entry = view.one(name)
+    with contents.understood(entry.variant):
+        _show(view, entry, premises, graph, as_json)
+
+
+def _show(view: selection.View, entry: Entry, premises: bool, graph: bool, as_json: bool) -> None:
     data = _overview(view, entry)
     if premises:
         data["premises"] = _premises(contents.premises_of(view.local, entry.variant))

@@ -1,5 +1,6 @@
 """`magicache stats`: what the cache has done, over all processes that use the store."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ import click
 from magicache.cli import display, selection
 from magicache.config import Settings
 from magicache.errors import Damaged
+from magicache.store import prometheus
+from magicache.store.counters import by_model
 from magicache.store.index import Index
 from magicache.store.local import Local
 
@@ -68,13 +71,14 @@ def stats(zero: bool, form: str, as_json: bool) -> None:
 
 def _figures(counters: Counter[str]) -> dict[str, Any]:
     counts = ("hits", "graph_hits", "misses", "graph_misses", "fallbacks", "errors", "timeouts", "remote_errors")
-    causes = {name.removeprefix("miss:"): n for name, n in counters.most_common() if name.startswith("miss:")}
+    causes = {name.removeprefix("miss:"): n for name, n in counters.most_common() if re.fullmatch(r"miss:[^@]*", name)}
     if unknown := counters["misses"] - sum(causes.values()):
         causes["other"] = unknown
     remote = counters["remote_hits"]
     return {name: counters[name] for name in (*counts, "saved_seconds", "compile_seconds")} | {
         "hits_by_tier": {"local": counters["hits"] + counters["graph_hits"] - remote, "remote": remote},
         "misses_by_cause": causes,
+        "models": by_model(counters),
     }
 
 
@@ -98,10 +102,6 @@ def _print(data: dict[str, Any]) -> None:
 
 def _prometheus(data: dict[str, Any]) -> Iterator[str]:
     for field, (name, label, about) in _METRICS.items():
-        yield f"# HELP magicache_{name} {about}"
-        yield f"# TYPE magicache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-        if not label:
-            yield f"magicache_{name} {data[field]}"
-        for value, count in data[field].items() if label else ():
-            escaped = display.plain(value).replace("\\", "\\\\").replace('"', '\\"')
-            yield f'magicache_{name}{{{label}="{escaped}"}} {count}'
+        samples = [({label: value}, count) for value, count in data[field].items()] if label else [({}, data[field])]
+        yield from prometheus.family(name, about, samples)
+    yield from prometheus.of_models(data["models"])

@@ -14,13 +14,14 @@ _BY_CAUSE = {
     "tensor": f"Nothing, if both are meant; else convert the tensor before the call. {_BOTH_KEPT}",
     "placements": "Nothing, if the new layout is meant: other placements need other collectives, "
     "so the old code would have given wrong numbers.",
-    "ranks": "Each rank of each world size has its own variant. Create process groups in the same order at each start.",
+    "ranks": "A frame that uses the rank, a collective or a DTensor is compiled once for each rank and world size.",
     "state": f"Call it under the same grad mode, autocast and defaults at each start, or warm up each. {_BOTH_KEPT}",
     "aliasing": "Compiled code depends on which arguments are one object or share memory. "
     "Pass them the same way at each call, or clone one.",
     "software": "Compiled code belongs to one build of torch, Python and magicache. "
     "Once no job uses an old torch, `magicache prune --torch VERSION` frees its space.",
-    "machine": "Kernels are built for one kind of machine. Warm the cache once on each kind.",
+    "machine": "Kernels are built for one kind of machine. Warm the cache once on each kind, "
+    "or set MAGICACHE_CPU=x86-64-v3 and the same OMP_NUM_THREADS on all.",
     "config": f"Nothing, if the setting is meant; else set it the same way at each start. {_BOTH_KEPT}",
     "damaged": "The compile has replaced it. `magicache verify --repair` checks the rest of the store.",
     "graph": "Nothing, if it happens once: the graph was evicted, or it depends on something read while tracing. "
@@ -40,6 +41,10 @@ _REFUSED = "To store it, run once with MAGICACHE_ON_MISS=compile."
 
 
 def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
+    if fallback and fallback.code in (Code.NEVER_HITS, Code.HITS_LATE):
+        return "Set what is named above before the first call, to the same value at each start."
+    if reason.code is Code.AOT_OFF:
+        return "Set MAGI_COMPILE_AOT=1."
     if fallback or reason.cause == "bypass":
         is_traced = fallback and fallback.code is not Code.COMPILED_EACH_START and reason.cause != "bypass"
         return _TRACED if is_traced else _COMPILED

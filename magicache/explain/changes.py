@@ -22,9 +22,9 @@ _OF_CAUSE = {
     "shape": "holds,marks,hints,size,stride",
     "placements": "spec,layout,placements",
     "aliasing": "storage,same",
-    "ranks": "rank,process groups",
+    "ranks": "rank,ranks,process groups",
     "software": "format,torch,python,Triton,GPU toolkit",
-    "machine": "machine,current device",
+    "machine": "machine,host,current device,gpu index,cpu,C libraries,num_threads",
     "state": "state",
     "tensor": "tensor",
 }
@@ -33,6 +33,7 @@ _CAUSES = {name: cause for cause, names in _OF_CAUSE.items() for name in names.s
 _HASH_OF = {
     "closure": "a default or a value in its closure",
     "hooks": "its forward hooks",
+    "weights": "the values that freezing put into the code",
     "hints": "the bounds or hints of its marked dims",
     "registered": "what is registered for it",
     "operator": "its schema, fake or backward",
@@ -62,6 +63,8 @@ def _of_factor(name: str, before: Mapping[str, str], now: Mapping[str, str], pla
             (old, _, commit), (new, _, new_commit) = old.partition(" "), new.partition(" ")
             if old == new:
                 return Code.OTHER_COMMIT(cause, name=f"torch {old}", **_change(commit[:8], new_commit[:8]))
+        case "num_threads":
+            return Code.THREADS(cause, **_change(old, new))
         case "python":
             name, old, new = "Python", old.removeprefix("cpython "), new.removeprefix("cpython ")
         case "cpu" if without_digests(old) == without_digests(new):
@@ -155,7 +158,11 @@ def _of_kind(name: str, kind: str, argument: Any, before: Any, now: Any) -> Reas
             return Code.HIDDEN(name=name, trait="value")
         case "layout" | "spec":
             return _of_layout(name.removesuffix("._spec"), before, now)
-        case "machine":
+        case "ranks" if before["rank"] != now["rank"]:
+            return Code.NEW_RANK(rank=now["rank"])
+        case "gpu index":
+            return Code.FACTOR(name="the current GPU, whose index it uses:", **_change(before, now))
+        case "machine" | "host" | "ranks":
             return _of_factor(changed_names(before, now)[0], before, now, "")
         case "python kernels":
             return Code.PYTHON_KERNEL(name=changed_names(before, now)[0])

@@ -1,7 +1,8 @@
 """The parts of a variant that are plain data. Its other blobs are code, and are never decoded here."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from magicache.errors import Damaged
@@ -10,6 +11,16 @@ from magicache.store.local import Local
 from magicache.store.records import Table, Variant
 
 _PLACEMENTS = ": placements"
+
+
+@contextlib.contextmanager
+def understood(*variants: Variant) -> Iterator[None]:
+    """For a block that reads what the store does not check: a record's details, and the JSON in its blobs."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        names = " or ".join(variant.public_id[:8] for variant in variants)
+        raise Damaged(f"variant {names} is damaged, or is not as this release writes it ({error!r})") from None
 
 
 def premises_of(local: Local, variant: Variant) -> Table:
@@ -78,8 +89,10 @@ def statement(table: Table, premise: Sequence[Any]) -> tuple[str, str]:
         return f"{name}.{argument}", observed
     if kind == "source":
         return f"module {argument[0]}", "its source, but for comments and layout"
-    if kind == "machine":
-        return f"machine, for {argument}", ", ".join(f"{trait} {value}" for trait, value in observed.items())
+    if kind in ("machine", "host", "ranks"):
+        return f"machine, for {argument}" if kind == "machine" else kind, ", ".join(
+            f"{trait} {value}" for trait, value in observed.items()
+        )
     if kind in ("operator", "device"):
         return f"{kind} {argument}", observed
     if kind in ("python kernels", "patches"):

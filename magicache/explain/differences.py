@@ -58,7 +58,7 @@ def _by_subject(table: Table) -> dict[tuple[str, ...], list[Any]]:
     for source, kind, argument, observed in table.premises:
         if kind == "source":  # its argument has the fingerprints
             argument, observed = argument[:1], argument[-1]
-        says_how_to_look = kind in ("tensor", "patches", "python kernels")  # and not what at
+        says_how_to_look = kind in ("tensor", "patches", "python kernels", "host", "ranks")  # and not what at
         subject: tuple[str, ...] = (table.expression(source), kind, "" if says_how_to_look else repr(argument))
         rows[subject] = [source, kind, argument, observed]
     return rows

@@ -17,6 +17,9 @@ class Code(enum.Enum):
     TEXT = "{why}"  # what stood against storing it, or a reason that an earlier release recorded
     TRACED_EACH_START = "{frame} is traced at each start (JIT): {why}"
     COMPILED_EACH_START = "{frame} is compiled at each start: {why}"
+    NEVER_HITS = "{frame} is stored, but is unlikely ever to hit: {why}"
+    HITS_LATE = "{frame} hits only once Dynamo is imported, which takes seconds at each start: {why}"
+    AOT_OFF = "MAGI_COMPILE_AOT is not set, so no frame is loaded whole"
     DAMAGED = "stored variant {variant} is damaged ({error})"
     NOT_LOADED = "stored variant {variant} did not load ({error})"
     NOT_STORED = "the compiled code could not be stored ({error})"
@@ -24,7 +27,10 @@ class Code(enum.Enum):
     FACTOR = "{name} {change}"
     OTHER_RELEASE = "an older magicache stored it (or a newer one), and a release trusts only what it has checked"
     OTHER_COMMIT = "{name}: built from commit {change}"
-    OTHER_CPU = "cpu: another model, with other feature flags"
+    OTHER_CPU = "cpu: another model, with other instructions; MAGICACHE_CPU builds for all of a fleet"
+    THREADS = (
+        "num_threads {change}; set OMP_NUM_THREADS to the first, or TORCHINDUCTOR_CPP_DYNAMIC_THREADS=1 everywhere"
+    )
     NO_DEVICE = "this machine has no device {name}"
 
     VALUE = "{name}: {change}"
@@ -67,9 +73,22 @@ class Reason(NamedTuple):
         change = f"{before} → {now}" if before != now else "changed" if before in ("set", None) else f"{before} changed"
         return self.code.value.format_map(self.fields | {"change": change, "place": f" ({place})" if place else ""})
 
-    def event(self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0) -> Event:
+    def event(
+        self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0, outcome: str = ""
+    ) -> Event:
         code = self.code.name.lower()
-        return Event(kind, tag, self.text, self.cause, key, variant, seconds=seconds, code=code, fields=self.fields)
+        return Event(
+            kind,
+            tag,
+            self.text,
+            self.cause,
+            key,
+            variant,
+            seconds=seconds,
+            code=code,
+            fields=self.fields,
+            outcome=outcome,
+        )
 
     @classmethod
     def of(cls, event: Event) -> Self:

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import pass_state
+from magicache.keys import devices, hidden, pass_state
 from magicache.keys.names import (
     cell_values,
     class_name,
@@ -35,8 +35,8 @@ from magicache.keys.names import (
     is_stdlib,
     load_module,
 )
-from magicache.keys.values import describe, describe_class, describe_function, digest, outline
-from magicache.torch_compat import operators
+from magicache.keys.values import describe, describe_class, describe_function, digest, outline, tensor_digest
+from magicache.torch_compat import distributed, operators
 from magicache.torch_compat.purity import IMPURE_BUILTINS, NOT_FOLLOWED, answer_of, is_pure
 
 _MOST_OBJECTS = 50_000
@@ -47,13 +47,17 @@ _BOOKKEEPING = frozenset(
 )
 _OF_A_MODULES_FILE = ("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__")
 _BY_NAME = frozenset({"getattr", "hasattr", "vars", "dir"})  # given a module, they can reach all that is in it
+_OF_A_GPUS_INDEX = frozenset({"index", "get_device", "current_device", "current_device_index", "cuda"})
 _INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _SEQUENCES = (list, tuple, collections.deque)
 
 
 def behaviour(value: object, *, pure: bool = True) -> str:
     """Fingerprint all that `value` can do. With `pure`, code that reads the outside world is Unportable."""
-    return digest(_Walk(pure).run(value))
+    found = digest(_Walk(pure).run(value))
+    if isinstance(value, types.FunctionType):
+        hidden.remember_object(found, value)
+    return found
 
 
 def user_parts(value: object) -> list[object]:
@@ -70,6 +74,13 @@ def reached_from(value: object) -> set[int]:
     return set(walk.seen)
 
 
+def tensors_in(value: object) -> dict[str, torch.Tensor]:
+    """Those that `value` can reach, by the names under which `behaviour` remembers them."""
+    walk = _Walk(pure=True)
+    walk.run(value)
+    return walk.tensors
+
+
 def operator_behaviour(name: str) -> str:
     """Fingerprint what tracing a custom op, `namespace::name`, depends on."""
     return behaviour(operators.find(name))
@@ -83,6 +94,8 @@ class _Walk:
         self.seen: dict[int, tuple[int, object]] = {}
         self.names: set[str] = set()  # every name and string that the code met so far mentions
         self.modules: list[types.ModuleType] = []
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.knows_ranks = self.knows_gpu = False
 
     def run(self, value: object) -> list[object]:
         try:
@@ -90,6 +103,11 @@ class _Walk:
             self.visit_mentioned()
         except RecursionError:
             raise Unportable(f"a {class_name(type(value))} refers to too much to fingerprint") from None
+        # The code may ask where it runs.
+        if self.knows_ranks or "distributed" in self.names:
+            self.parts.append([distributed.rank(), distributed.labels()])
+        if self.knows_gpu or any(name.startswith("cuda:") for name in self.names):
+            self.parts.append(devices.current_gpu() or 0)
         return self.parts
 
     def visit_mentioned(self) -> None:
@@ -132,6 +150,8 @@ class _Walk:
         return not is_library(home(value)) or _is_triton_kernel(value)
 
     def visit_new(self, value: Any) -> None:
+        if inspect.isroutine(value) or inspect.ismodule(value) or distributed.is_group(value):
+            self.knows_ranks |= distributed.knows_ranks(getattr(value, "__module__", None) or home(value))
         if isinstance(value, types.FunctionType):
             self.visit_function(value)
         elif isinstance(value, type):
@@ -208,6 +228,7 @@ class _Walk:
 
     def visit_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self.names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+        self.knows_gpu |= _may_know_the_gpu(code)
         steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
         for index, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -215,8 +236,8 @@ class _Walk:
                     self.visit_global(scope, step.argval)
                     if self.pure:
                         self.visit_use(scope[step.argval], steps[index + 1 : index + 8], code)
-                elif step.argval in IMPURE_BUILTINS:
-                    self.check_pure("io", step.argval)
+                elif step.argval in IMPURE_BUILTINS and (step.argval, code.co_name) != ("hash", "__hash__"):
+                    self.check_pure("io", f"{step.argval} in {code.co_qualname}")
             elif step.opname == "IMPORT_NAME":
                 self.visit_import(step.argval, steps[index - 2].argval, scope)
             if step.opname != "LOAD_CONST" and step.argval in ("environ", "getenv"):
@@ -253,6 +274,7 @@ class _Walk:
             package = (scope.get("__package__") or "").rsplit(".", level - 1)[0]
             name = f"{package}.{name}".rstrip(".")
         if is_library(name) and not is_stdlib(name):
+            self.knows_ranks |= distributed.knows_ranks(name)
             return
         try:
             self.visit(load_module(name))
@@ -261,7 +283,7 @@ class _Walk:
 
     def visit_module(self, module: types.ModuleType) -> None:
         name = module.__name__
-        self.parts.append(name)
+        self.parts.append(home(module))
         if not is_library(name) or (is_stdlib(name) and not is_pure(name)):
             self.modules.append(module)
 
@@ -273,12 +295,12 @@ class _Walk:
                 self.visit_attributes(base)
 
     def visit_tensor(self, tensor: torch.Tensor) -> None:
-        # A graph would keep the tensor itself and see later writes to it; a stored copy would not.
+        self.parts.append((str(tensor.dtype), list(tensor.shape), tensor.stride(), devices.spelt(tensor.device)))
+        if self.pure or type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            self.parts.append(tensor_digest(tensor))  # the compiler may have put its values into the code
         if self.pure:
-            raise Unportable("it holds a tensor, which would be baked into the graph")
-        self.parts.append((str(tensor.dtype), list(tensor.shape), str(tensor.device)))
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
-            self.parts.append(tensor.detach().flatten().tolist())
+            self.tensors[digest(self.parts)] = tensor
+            hidden.remember_object(digest(self.parts), tensor)
 
     def visit_triton_kernel(self, kernel: Any) -> None:
         # The rest of its state is what it has compiled and tuned so far.
@@ -313,6 +335,13 @@ class _Walk:
     def check_pure(self, module: str, name: str) -> None:
         if self.pure and is_stdlib(module) and not is_pure(module):
             raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+
+
+def _may_know_the_gpu(code: types.CodeType) -> bool:
+    """Whether code may read the index of a device, or spell one, as in `x.to(0)`. See Note [The current GPU]."""
+    takes_device = "to" in code.co_names or any(type(names) is tuple and "device" in names for names in code.co_consts)
+    has_number = any(type(constant) is int for constant in code.co_consts)
+    return (takes_device and has_number) or not _OF_A_GPUS_INDEX.isdisjoint(code.co_names)
 
 
 def _is_triton_kernel(value: object) -> bool:

@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from magicache.config import STORED_BACKENDS
 from magicache.errors import Unportable
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import functions_in, home, is_library
 from magicache.keys.values import describe, digest
-from magicache.torch_compat import distributed, settings
+from magicache.torch_compat import distributed, operators, settings
 from magicache.torch_compat.settings import is_relevant_setting, is_relevant_variable
 
 
@@ -20,9 +21,21 @@ def variables() -> dict[str, str]:
     return {f"${name}": f"#{digest(os.environ[name])}" for name in sorted(os.environ) if is_relevant_variable(name)}
 
 
-def overrides(options: dict[str, Any]) -> dict[str, str]:
+def backend(given: object) -> str:
+    """One of torch's three by its name, and any other by its code and state."""
+    if given in STORED_BACKENDS:
+        return str(given)
+    is_name = isinstance(given, str)
+    return f"{given} " * is_name + fingerprint("backend", settings.backend_named(given) if is_name else given)
+
+
+def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str, str]:
     """What the program changed, custom passes included, and the options of this compile."""
-    found = settings.changed() | dict(_added_by_the_program())
+    found = settings.changed() | dict(_sharding_rules())
+    if backend in ("aot_eager", "eager"):
+        found = {name: value for name, value in found.items() if not settings.is_of_inductor(name)}
+    else:
+        found |= dict(_added_to_inductor())
     found |= {
         f"options[{name!r}]": value for name, value in options.items() if is_relevant_setting(name.replace("-", "_"))
     }
@@ -38,16 +51,20 @@ def fingerprint(name: str, value: object) -> str:
         raise Unportable(f"{name} cannot be fingerprinted: {error}") from None
 
 
-def _added_by_the_program() -> Iterator[tuple[str, object]]:
-    """Lowerings, decompositions, device passes and patterns in Inductor's tables, and rules in DTensor's."""
+def _added_to_inductor() -> Iterator[tuple[str, object]]:
+    """Lowerings, decompositions, device passes and patterns. Those for a custom op are part of its definition."""
     for name, table in settings.inductor_tables():
         for target, code in list(table.items()):
-            if code is not None and not is_library(getattr(getattr(code, "func", code), "__module__", None) or "torch"):
+            module = getattr(getattr(code, "func", code), "__module__", None) or "torch"
+            if not is_library(module) and not (isinstance(target, operators.OPERATORS) and operators.is_custom(target)):
                 yield f"{name}[{target}]", code
     for name, matcher in settings.pattern_passes():
         by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
         if entries := [entry for _, entries in by_target for entry in entries if _is_users_pattern(entry)]:
             yield f"patterns added to Inductor's {name}", entries
+
+
+def _sharding_rules() -> Iterator[tuple[str, object]]:
     for op, rule in settings.sharding_rules() if distributed.has_ranks() else ():
         parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
         if users := [part for part in parts if not is_library(home(part))]:

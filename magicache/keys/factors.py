@@ -1,8 +1,8 @@
 """The key: an ordered list of named factors, all known before tracing.
 
 Left out: paths, line numbers and host names, so that a checkout may move; weights, which are graph
-inputs; the model's tag; whether AOT is on, as both modes share the store; and the host's CPU, which
-is a premise of only those graphs that compute on it.
+inputs; the model's tag; whether AOT is on, as both modes share the store; and the host's CPU, the rank and
+the process groups, which are premises of only those frames that depend on them.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ import torch
 
 from magicache.config import Options
 from magicache.errors import Unportable
-from magicache.keys import compiler_config, machine, sources
-from magicache.keys.names import class_name
+from magicache.keys import compiler_config, cpu, devices, machine, sources
+from magicache.keys.names import class_name, module_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.torch_compat import distributed, operators, private, settings, trampoline
 
@@ -34,19 +34,19 @@ class Key(NamedTuple):
         return Key({name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME} | {"graph": graph})
 
 
-def frame_key(frame: Any, options: Options) -> Key:
+def frame_key(frame: Any, options: Options, cpu_level: str) -> Key:
     """Raises Unportable for a frame that must not use the store."""
-    factors: Factors = {}
+    factors = {"MAGICACHE_CPU": cpu.usable(cpu_level)}
     for part in _PARTS:
         factors |= part(frame, options)
-    if factors["rank"] and (name := compiler_config.collective_switch(factors)):
+    if distributed.has_ranks() and (name := compiler_config.collective_switch(factors)):
         raise Unportable(f"{name} makes the ranks compile together, so a hit or a lock on one would strand the others")
     return Key({name: text for name, text in factors.items() if text})
 
 
 def frame_name(frame: Any) -> str:
     name = private.name_of_code(frame.f_code)
-    return name if frame.f_globals is vars(trampoline) else f"{frame.f_globals.get('__name__')}.{name}"
+    return name if frame.f_globals is vars(trampoline) else f"{module_name(frame.f_globals)}.{name}"
 
 
 def _frame(frame: Any, options: Options) -> Factors:
@@ -66,9 +66,8 @@ def _software(frame: Any, options: Options) -> Factors:
 
 
 def _arguments(frame: Any, options: Options) -> Factors:
-    backend = options.backend
     return {
-        "backend": backend if isinstance(backend, str) else compiler_config.fingerprint("backend", backend),
+        "backend": compiler_config.backend(options.backend),
         "mode": options.mode or "",
         "dynamic": "" if options.dynamic is None else str(options.dynamic),
         "fullgraph": "True" if options.fullgraph else "",
@@ -79,12 +78,11 @@ def _arguments(frame: Any, options: Options) -> Factors:
 
 def _compiler(frame: Any, options: Options) -> Factors:
     operators.refuse_overrides()
-    return compiler_config.variables() | compiler_config.overrides(options.options)
+    return compiler_config.variables() | compiler_config.overrides(options.options, options.backend)
 
 
-def _ranks(frame: Any, options: Options) -> Factors:
-    buckets = str(distributed.ddp_bucket_bytes() or "")  # Dynamo splits graphs by it
-    return {"rank": distributed.rank(), "process groups": distributed.groups(), "DDP bucket size": buckets}
+def _buckets(frame: Any, options: Options) -> Factors:
+    return {"DDP bucket size": str(distributed.ddp_bucket_bytes() or "")}  # Dynamo splits graphs by it
 
 
 def _tensors(frame: Any, options: Options) -> Factors:
@@ -92,11 +90,15 @@ def _tensors(frame: Any, options: Options) -> Factors:
     if not distributed.may_have_layouts() and not torch.cuda.is_initialized():
         return {}
     factors: Factors = {}
+    gpus = set()
     for argument, value in frame.f_locals.items():
         for name, tensor in distributed.tensors_in(value, argument):
-            factors[f"{name}: placements"] = distributed.layout(tensor)
-            if tensor.is_cuda and f"device {tensor.device}" not in factors:
-                factors |= machine.traits(str(tensor.device))
+            if layout := distributed.layout(tensor):
+                factors |= {f"{name}: placements": layout, "rank": distributed.rank()}
+            if tensor.is_cuda:
+                gpus.add(tensor.device)
+    for gpu in sorted(map(devices.spelt, gpus)):
+        factors |= machine.traits(gpu)
     return factors
 
 
@@ -106,6 +108,6 @@ _PARTS: tuple[Callable[[Any, Options], Factors], ...] = (
     _software,
     _arguments,
     _compiler,
-    _ranks,
+    _buckets,
     _tensors,
 )

@@ -1,4 +1,4 @@
-"""Text that a variant needs and must not hold. It holds a hash, and a later process finds the text by that.
+"""Text and objects that a variant needs and must not hold. It holds a hash, by which a later process finds them.
 
 Note [Hidden text]
 
@@ -7,11 +7,14 @@ Note [Hidden text]
 """
 
 import os
+import weakref
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from magicache.keys.values import digest
 
 _texts: dict[str, str | bytes] = {}
+_objects: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 def remember(text: str | bytes) -> None:
@@ -35,3 +38,12 @@ def has_key(mapping: Collection[object], hashed: str) -> bool:
         return key_of(mapping, hashed) in mapping
     except KeyError:
         return False
+
+
+def remember_object(name: str, value: Any) -> None:
+    """A tensor or a function that a graph keeps. It sees writes to that very one, so a loaded graph must too."""
+    _objects[name] = value
+
+
+def recall_object(name: str) -> Any:
+    return _objects[name]

@@ -6,11 +6,16 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Callable, Iterable
 
 import torch
 
-from magicache.keys.values import digest
+from magicache.keys import cpu
 from magicache.torch_compat import settings
+
+UNKNOWN_CODE = "?"
+# Calls of MKL and oneDNN, and matrix templates, are chosen for the CPU at hand.
+_CHOSEN_FOR_THE_CPU = re.compile(r"\b(mkl|mkldnn|onednn)[._]|\bmicro_gemm")
 
 
 def python_build() -> str:
@@ -20,18 +25,6 @@ def python_build() -> str:
 
 def torch_build() -> str:
     return f"{torch.__version__} {torch.version.git_version}"
-
-
-@functools.cache
-def _cpu() -> str:
-    """All feature flags, as kernels are built with -march=native."""
-    flags = platform.processor() if sys.platform != "linux" else ""
-    if sys.platform == "linux":
-        with open("/proc/cpuinfo") as file:
-            lines = (line for line in file if line.lower().startswith(("flags", "features", "isa")))
-            flags = " ".join(sorted(next(lines, "").partition(":")[2].split()))
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{sys.platform} {os.uname().machine} {capability} #{digest(flags, os.environ.get('ATEN_CPU_CAPABILITY'))}"
 
 
 @functools.cache
@@ -45,21 +38,38 @@ def _c_libraries() -> str:
     return f"{glibc}, {standard}"
 
 
+def needs(sources: list[str], has_kernels: bool, is_portable: bool) -> list[str]:
+    """The traits of the host that a graph relies on, by its code. `is_portable` kernels were built for a level."""
+    code = "\n".join(sources)
+    has_kernels |= UNKNOWN_CODE in sources
+    is_chosen = UNKNOWN_CODE in sources or _CHOSEN_FOR_THE_CPU.search(code)
+    names = ["cpu"] if is_chosen or (has_kernels and not is_portable) else []
+    # With one thread Inductor leaves every loop serial. With more, a kernel that stays serial is too small to split.
+    is_dynamic = settings.has_dynamic_threads()
+    splits = not is_dynamic and (torch.get_num_threads() == 1 or "omp parallel" in code or UNKNOWN_CODE in sources)
+    has_count = re.search(r"num_threads(\(| = )\d", code)
+    return names + ["C libraries"] * has_kernels + ["num_threads"] * bool(has_kernels and (splits or has_count))
+
+
+def host(names: Iterable[str]) -> dict[str, str]:
+    known: dict[str, Callable[[], object]] = {"cpu": cpu.native, "C libraries": _c_libraries}
+    return {name: str(known.get(name, torch.get_num_threads)()) for name in names}
+
+
 def traits(device: str) -> dict[str, str]:
-    """What code for this device assumes: the host for `cpu`, else an accelerator and its software."""
+    """What code for an accelerator assumes of it and of its software."""
     place = torch.device(device)
-    if place.type == "cpu":
-        return {"cpu": _cpu(), "C libraries": _c_libraries(), "num_threads": str(torch.get_num_threads())}
     runtime = torch.get_device_module(place.type)
     properties = runtime.get_device_properties(place) if hasattr(runtime, "get_device_properties") else None
     named = ("name", "major", "minor", "gcnArchName", "multi_processor_count")
     name, major, minor, architecture, processors = (getattr(properties, trait, "") for trait in named)
     model = f"{name} ({architecture if torch.version.hip else f'sm_{major}{minor}'}, {processors} processors)"
+    has_index = hasattr(runtime, "current_device")
     if place.type == "cuda":
         settings.settle_attention_order()
     return {
         f"device {place}": model,
-        "current device": str(runtime.current_device() if hasattr(runtime, "current_device") else 0),
+        **({"current device": str(runtime.current_device())} if device != "cuda" and has_index else {}),
         "GPU toolkit": str(torch.version.cuda or torch.version.hip),
         "Triton": _triton_release(),
         "order of attention backends": str(settings.attention_order()),

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from magicache.torch_compat.private import TORCH_FOLDER, is_dynamo
@@ -40,14 +40,20 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES or is_stdlib(module)
 
 
+def module_name(scope: Mapping[str, Any]) -> str:
+    """In a worker that multiprocessing has spawned, the script is not called `__main__`."""
+    name = scope.get("__name__") or ""
+    return "__main__" if name == "__mp_main__" else name
+
+
 def home(value: object) -> str:
     """The module that defines a function, a class, or the class of any other value."""
     if isinstance(value, types.FunctionType):
-        return value.__globals__.get("__name__") or ""  # functools.wraps rewrites __module__
+        return module_name(value.__globals__)  # functools.wraps rewrites __module__
     if isinstance(value, types.ModuleType):
-        return value.__name__
+        return module_name({"__name__": value.__name__})
     module = getattr(value if isinstance(value, type) else type(value), "__module__", "")
-    return module if isinstance(module, str) else ""
+    return "__main__" if module == "__mp_main__" else module if isinstance(module, str) else ""
 
 
 def class_name(cls: type) -> str:
@@ -73,7 +79,7 @@ def reference(value: object) -> tuple[str, str] | None:
     if not isinstance(module, str) or not isinstance(path, str) or module not in sys.modules:
         return None
     try:
-        return (module, path) if resolve(module, path) is value else None
+        return (module_name({"__name__": module}), path) if resolve(module, path) is value else None
     except AttributeError:
         return None
 

@@ -16,6 +16,7 @@ import torch
 import xxhash
 
 from magicache.errors import Unportable
+from magicache.keys import devices
 from magicache.keys.names import class_name, home, is_library
 from magicache.torch_compat import distributed, private
 
@@ -24,7 +25,7 @@ _LONGEST_LISTING = 160
 _BY_REPR = frozenset(
     {
         *(type(None), type(...), type(NotImplemented), bool, int, float, complex, range),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+        *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
         torch.DispatchKeySet,
     }
 )
@@ -34,6 +35,17 @@ _PLAIN_CONSTANTS = frozenset({str, int, bool, type(None)})
 def digest(*parts: object) -> str:
     """xxh3-128 of plain data: strings, bytes, numbers and containers of them."""
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    """Of a tensor's values."""
+    import ctypes
+
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        raise Unportable(f"the values of a {class_name(type(tensor))} have no fingerprint")
+    with private.no_dispatch_modes():
+        dense = torch.empty(0) if tensor.is_meta else tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return xxhash.xxh3_128_hexdigest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def code_digest(code: types.CodeType) -> str:
@@ -73,7 +85,7 @@ def describe(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return f"{class_name(cls)}.{_describe_member(value)}"
     if isinstance(value, types.ModuleType):
-        return f"module {value.__name__}"
+        return f"module {home(value)}"
     if hasattr(cls, "__objclass__") and cls.__module__ == "builtins":  # a method or a field that is written in C
         return f"method {value.__qualname__}"
     if isinstance(value, private.OpOverload | private.OpOverloadPacket):
@@ -110,7 +122,9 @@ def describe_class(cls: type) -> str:
         return cls.__qualname__
     shape = [class_name(base) for base in (type(cls), *cls.__mro__)]
     fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
-    members = [(name, _describe_member(m)) for name, m in cls.__members__.items()] if enum.Enum in cls.__mro__ else None
+    members = None
+    if issubclass(cls, enum.Enum):
+        members = [(name, _describe_member(member)) for name, member in cls.__members__.items()]
     return f"{class_name(cls)} #{digest(shape, fields, members)}"
 
 
@@ -148,6 +162,7 @@ def _listing(opening: str, items: Iterable[str], closing: str) -> str:
 
 _BY_TYPE: dict[type, Callable[[Any], str]] = {
     str: _text,
+    torch.device: lambda value: "the current GPU" if devices.is_current_gpu(value) else repr(value),
     bytes: _text,
     tuple: lambda value: _listing("(", map(describe, value), ")"),
     list: lambda value: _listing("[", map(describe, value), "]"),

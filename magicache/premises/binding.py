@@ -4,6 +4,7 @@ It compares with the live objects of that first call, not with fingerprints, and
 straight-line code that is generated when the variant is stored.
 """
 
+import weakref
 from collections import defaultdict
 from types import CodeType
 from typing import Any
@@ -56,12 +57,22 @@ def _fetch_and_test(table: Table, tests: dict[int, list[str]], named: set[int]) 
     return lines
 
 
-def bind(table: Table, code: CodeType, values: list[Any], frame: Any) -> Recheck:
-    scope = scope_of(frame)
+def bind(table: Table, code: CodeType, values: list[Any], frame: Any, graphs: list[str]) -> Recheck:
+    """`graphs` are the frame's globals that hold its graph, which may hold tensors such as an optimizer's state."""
+    scope, frame_globals = scope_of(frame), frame.f_globals
+
+    def release(_: object) -> None:
+        """An object that a premise is about has died, so it can never hold again."""
+        scope.clear()
+        for name in graphs:
+            frame_globals.pop(name, None)
+
     tensors, sizes, strides = [], [], []
     for index, (source, kind, argument, _) in enumerate(table.premises):
         if keep := KINDS[kind].keep:
-            scope[f"c{index}"] = keep(values[source], argument)
+            kept = scope[f"c{index}"] = keep(values[source], argument)
+            if isinstance(kept, weakref.ref) and kept is not values[source]:
+                scope[f"c{index}"] = weakref.ref(values[source], release)
         elif kind == "tensor":
             tensors.append(values[source])
             sizes.append(argument[0])

@@ -1,6 +1,7 @@
 """The kinds of premise. Each says how to observe a value portably, and how to recheck it on later calls."""
 
 import copy
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from magicache.keys import hidden, machine, sources
 from magicache.keys.behaviour import behaviour, operator_behaviour
 from magicache.keys.names import class_name, home
 from magicache.keys.patches import patches, python_kernels
-from magicache.keys.values import describe, describe_class, digest, outline
+from magicache.keys.values import describe, describe_class, digest, outline, tensor_digest
 from magicache.premises import members, registries
 from magicache.premises.objects import fingerprint, prepare_state, tensor_traits
 from magicache.torch_compat import distributed, tensors
@@ -42,12 +43,21 @@ def _keys(mapping: Any, _: None) -> str:
 
 
 def _keep_keys(mapping: Any, _: None) -> Callable[[Any], bool]:
-    # Comparing lists would call __eq__ on keys that are tensors.
-    if any(isinstance(key, torch.Tensor) for key in mapping):
-        identities = list(map(id, mapping))
-        return lambda live: list(map(id, live)) == identities
-    keys = list(mapping)
-    return lambda live: list(live) == keys
+    if not any(isinstance(key, torch.Tensor | torch.nn.Module) for key in mapping):
+        keys = list(mapping)
+        return lambda live: list(live) == keys
+    # Holding such keys would keep their memory, and comparing tensors would call their __eq__.
+    kept = [(isinstance(key, torch.Tensor | torch.nn.Module), key) for key in mapping]
+    same = [_same_object(weakref.ref(key)) if is_weak else _same_value(key) for is_weak, key in kept]
+    return lambda live: len(live) == len(same) and all(map(operator.call, same, live))
+
+
+def _same_object(kept: Callable[[], object]) -> Callable[[Any], bool]:
+    return lambda key: key is not None and kept() is key
+
+
+def _same_value(kept: object) -> Callable[[Any], bool]:
+    return lambda key: type(key) is type(kept) and key == kept
 
 
 def _keep_weakly(value: object, _: None) -> Callable[[], object]:
@@ -124,6 +134,10 @@ KINDS: dict[str, Kind] = {
     "patches": Kind(lambda v, a: patches(a)),
     "python kernels": Kind(lambda v, a: python_kernels(a)),
     "machine": Kind(lambda v, a: machine.traits(a)),
+    "host": Kind(lambda v, a: machine.host(a)),
+    "ranks": Kind(lambda v, a: distributed.place(a)),
+    "gpu index": Kind(lambda v, a: torch.cuda.current_device()),
+    "weights": Kind(lambda v, a: f"#{tensor_digest(v)}"),
     "storage": Kind(tensors.shared_storage),
     "tensorless": Kind(lambda v, a: not has_tensors(v)),
 }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from magicache.errors import Unportable
+from magicache.keys import devices
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import class_name, functions_in, home
 from magicache.keys.values import describe, describe_class
@@ -30,7 +31,7 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
     return {
         "type": _tensor_type(tensor),
         "dtype": str(tensor.dtype),
-        "device": str(tensor.device),
+        "device": devices.spelt(tensor.device),
         "requires_grad": tensor.requires_grad,
         "placements": distributed.layout(tensor),
         "size": sizes,

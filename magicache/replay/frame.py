@@ -9,22 +9,25 @@ from typing import Any
 from magicache.artifacts import pickling
 from magicache.artifacts.records import GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
 from magicache.config import Settings
+from magicache.keys.devices import current_gpu
 from magicache.keys.names import load_module
 from magicache.keys.values import code_digest
 from magicache.premises import registries
 from magicache.replay.graph.load import load_graph
 from magicache.store import Store, Variant
-from magicache.torch_compat import frame_hook, private
+from magicache.torch_compat import distributed, frame_hook, private
 from magicache.torch_compat.stand_ins import DynamoModule
 
 _bindings = itertools.count()
-_graphs: dict[tuple[str, str, bool], Callable[..., Any]] = {}
+_graphs: dict[tuple[object, ...], Callable[..., Any]] = {}
 # Variants that break at one place share the code that resumes there, and so its compiled entries.
 _resumes: dict[tuple[int, str, str], types.CodeType] = {}
 
 
-def load_frame(store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]) -> types.CodeType:
-    """The code to run in place of `frame`. `values` are those of the variant's sources."""
+def load_frame(
+    store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]
+) -> tuple[types.CodeType, list[str]]:
+    """The code to run in place of `frame`, and the globals that hold its graph. `values` are of the sources."""
     stored: StoredFrame = pickling.loads(store.read(variant, "frame"), frame.f_globals)
 
     def placed(code: types.CodeType) -> types.CodeType:
@@ -50,11 +53,14 @@ def load_frame(store: Store, settings: Settings, variant: Variant, frame: Any, v
     prefix = f"__magicache_{next(_bindings)}"
     frame.f_globals.update({prefix + name: value for name, value in installed.items()})
     code = placed(stored.code)
-    return code.replace(co_names=tuple(prefix + name if name in installed else name for name in code.co_names))
+    graphs = [prefix + name for name, record in stored.globals.items() if isinstance(record, GraphGlobal)]
+    return code.replace(co_names=tuple(prefix + n if n in installed else n for n in code.co_names)), graphs
 
 
 def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
-    place = (variant.key, variant.blobs["graph"], settings.direct_load)
+    if variant.details["live"]:  # it takes tensors of the model that is at hand
+        return load_graph(store, settings, variant)
+    place = (variant.key, variant.blobs["graph"], settings.direct_load, current_gpu(), *distributed.labels().items())
     if place not in _graphs:
         _graphs[place] = load_graph(store, settings, variant)
     return _graphs[place]

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from magicache.artifacts.faults import faults_caught
@@ -14,12 +15,13 @@ from magicache.capture.graph import Graph
 from magicache.capture.graph.artifact import artifact_of
 from magicache.capture.graph.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph.identity import held_tensors, identify
-from magicache.capture.graph.lowering import Lowered, lower
+from magicache.capture.graph.lowering import Lowered, lower, lower_plainly
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.config import STORED_BACKENDS, Options, Settings
-from magicache.errors import CacheMissError, Unportable, is_fatal, log, raise_if_fatal
-from magicache.explain.reasons import Code
-from magicache.keys import machine
+from magicache.errors import CacheMissError, Unportable, is_fatal, log, plain, raise_if_fatal
+from magicache.explain.reasons import Code, Reason
+from magicache.keys import cpu, machine
+from magicache.keys.devices import current_gpu
 from magicache.keys.factors import Key, frame_name
 from magicache.keys.values import digest
 from magicache.replay.graph.load import load_graph
@@ -27,12 +29,14 @@ from magicache.runtime.search import Search
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
 from magicache.store.records import Kind
-from magicache.torch_compat import private
+from magicache.torch_compat import distributed, private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.shape_guards import ShapeGuards
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.operators import dispatched_operators
 from magicache.torch_compat.tensors import shared_storage
+
+_NOT_STORED = "its graph cannot be stored"
 
 
 class Job:
@@ -48,12 +52,21 @@ class Job:
         tag, now = self.search.tag, time.time()
         return Variant(key.digest, name, kind, tag, self.frame, now, blobs=blobs, compile_seconds=seconds, **fields)
 
+    def refuse(self, reason: Reason, verb: str, settings: Settings, store: Store) -> None:
+        search = self.search
+        store.note(reason.event("miss", search.tag, search.key.digest if search.key else "", outcome="refused"))
+        what = f"{search.tag}: {self.frame} would have to be {verb}"
+        self.error = CacheMissError(plain(f"{what}, and MAGICACHE_ON_MISS is {settings.on_miss}: {reason.text}"))
+        raise self.error
+
 
 class CachingBackend:
     def __init__(self, options: Options, settings: Settings, store: Store) -> None:
         self.options, self.settings, self.store = options, settings, store
         self.backend = inductor.torch_backend(options)
         self.__name__ = self.compiler_name = self.backend.compiler_name
+        self.backend.builtin = options.backend if options.backend in STORED_BACKENDS else ""  # a name proves nothing
+        self.backend.level = cpu.usable(settings.cpu)
         self.job: Job
 
     def reset(self) -> None:
@@ -72,38 +85,42 @@ class CachingBackend:
         return graph.run
 
     def _provide(self, graph: Graph, module: fx.GraphModule, inputs: list[Any]) -> Any:
-        held = list(held_tensors(module).values())
-        graph.held = len(held)
+        held = graph.held = list(held_tensors(module).values())
         search, key = self.job.search, self._key(graph, module)
         guards = ShapeGuards(module, inputs)
-        may_load = not graph.refusal and self.settings.mode != "refresh" and not self.job.search.audited
+        may_load = not graph.refusal and self.settings.mode != "refresh" and not search.audited
         if key and may_load and (loaded := self._load(graph, key, guards, [*held, *inputs])):
             return lambda *values: loaded(*held, *values)
-        started = time.perf_counter()
-        name = self.__name__ if key and not graph.refusal else ""
-        tag = key.digest if key else uuid.uuid4().hex
-        lower_one = functools.partial(lower, self.backend, name, tag=tag, starting=lambda: self._starting(graph))
+        started, counted = time.perf_counter(), key.digest if key else ""
+        tag = counted or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
+        how = (lower, self._freezes()) if key and not graph.refusal else (lower_plainly, bool(key))
+        lower_one = functools.partial(how[0], self.backend, how[1], tag=tag, starting=lambda: self._starting(graph))
         buckets = self.job.bucket_bytes
         lowered = lower_in_buckets(buckets, lower_one, module, inputs) if buckets else lower_one(module, inputs)
         seconds = time.perf_counter() - started
-        if not self.job.search.audited:
-            self.store.note(Event("graph_miss", search.tag, graph.refusal, key=tag if key else "", seconds=seconds))
+        if not search.audited:
+            self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
         if key and not graph.refusal:
-            with faults_caught(self.store, None, self.job.search.tag) as faults:
+            with faults_caught(self.store, None, search.tag) as faults:
                 try:
                     self._save(graph, key, lowered, guards, [*held, *inputs], seconds)
                 except Unportable as error:
-                    graph.refusal = f"its graph cannot be stored: {error}"
+                    graph.refusal = f"{_NOT_STORED}: {error}"
             graph.refusal = faults[0].text if faults else graph.refusal
         return lowered.run
 
     def _key(self, graph: Graph, module: fx.GraphModule) -> Key | None:
         if self.job.search.key is None:
             return None
-        graph.refusal = self._refusal()
+        # What could not be stored before is left to torch's caches, which a compile for the store does not use.
+        earlier = (variant.details.get("refusal", "") for variant in self.job.search.holding)
+        if self.settings.mode != "refresh":
+            graph.refusal = next((refusal for refusal in earlier if refusal.startswith(_NOT_STORED)), "")
+        if self._freezes() and self._setting("freezing_discard_parameters"):
+            graph.refusal = "freezing_discard_parameters has the compile erase the model's weights"
         try:
             with private.DisableTorchFunction():
-                graph.uses = identify(module)
+                graph.uses = identify(module, self._freezes())
         except Exception as error:
             raise_if_fatal(error)
             log.debug("no graph key", exc_info=True)
@@ -111,28 +128,32 @@ class CachingBackend:
             return None
         return self.job.search.key.for_graph(graph.uses.digest)
 
-    def _refusal(self) -> str:
-        if self.options.backend not in STORED_BACKENDS:
-            return f"only graphs of the backends {', '.join(STORED_BACKENDS)} can be stored"
-        if self.__name__ == "inductor" and self.backend.config.get("freezing", inductor.config.freezing):
-            return "Inductor's freezing puts the weights into the code"
-        return ""
+    def _setting(self, name: str) -> Any:
+        return getattr(self.backend, "config", {}).get(name, getattr(inductor.config, name))
+
+    def _freezes(self) -> bool:
+        return self.options.backend == "inductor" and self._setting("freezing") and not torch.is_grad_enabled()
 
     def _starting(self, graph: Graph) -> None:
         if self.settings.on_miss == "error" and not self.job.search.audited:
             search = self.job.search
-            reason = Code.TEXT("bypass", why=graph.refusal) if graph.refusal else why_missed(search, self.store)
-            self.store.note(reason.event("miss", search.tag, search.key.digest if search.key else ""))
-            what = f"{search.tag}: {self.job.frame} would have to be compiled"
-            self.job.error = CacheMissError(f"{what}, and MAGICACHE_ON_MISS is error: {reason.text}")
-            raise self.job.error
+            reason = (
+                Code.TEXT("bypass", why=graph.refusal)
+                if graph.refusal
+                else why_missed(search, self.store, has_traced=True)
+            )
+            self.job.refuse(reason, "compiled", self.settings, self.store)
         graph.compiled = True
 
     def _load(self, graph: Graph, key: Key, guards: ShapeGuards, inputs: list[Any]) -> Callable[..., Any] | None:
         for variant in self.store.variants(key.digest):
             with faults_caught(self.store, variant, self.job.search.tag):
                 details = variant.details
-                if details["host"] not in ({}, machine.traits("cpu")):
+                labels, here = distributed.labels(), machine.host(details["host"])
+                has_groups = details["group names"].items() <= labels.items() and {*details["groups"]} <= {
+                    *labels.values()
+                }
+                if details["host"] != here or details["gpu"] not in (None, current_gpu()) or not has_groups:
                     continue
                 if guards.hold(details["guards"]) and shared_storage(inputs, details["mutated"]) == details["storage"]:
                     loaded = load_graph(self.store, self.settings, variant)
@@ -145,20 +166,26 @@ class CachingBackend:
         return None
 
     def _save(self, graph: Graph, key: Key, lowered: Lowered, guards: ShapeGuards, inputs: Any, seconds: float) -> None:
-        artifact = artifact_of(lowered, self.backend, len(inputs))
+        live = graph.uses.live_objects() if graph.uses else {}
+        artifact = artifact_of(lowered, self.backend, len(inputs), live)
         if Secrets(self.job.trace).are_in(artifact.contents.values()):
             raise Unportable("it holds a value of the environment or a long key, which may be a secret")
         if graph.uses and (changed := graph.uses.changed_code()):
             raise Unportable(f"{changed}, or something that it reads, changed while it was compiled")
-        is_on_host = artifact.computes_on_host or not (graph.uses and graph.uses.devices)
+        devices = graph.uses.devices if graph.uses else []
+        is_fixed = "cuda" in devices and not (artifact.is_movable and devices == ["cuda"])
         conditions = {
-            "host": machine.traits("cpu") if is_on_host else {},
+            "host": machine.host(artifact.host),
+            "gpu": current_gpu() if is_fixed else None,
+            "groups": artifact.groups,
+            "group names": {name: distributed.labels()[name] for name in artifact.fixed_names},
             "guards": guards.expression(),
             "mutated": artifact.mutated,
             "storage": shared_storage(inputs, artifact.mutated),
         }
         roles, graph.blobs = by_id(artifact.contents)
         details = {**conditions, "path": artifact.path, "indirect": artifact.indirect, "ops": dispatched_operators()}
+        details["live"] = bool(live)
         graph.variant = self.job.variant(key, digest(conditions), "graph", roles, seconds, details=details)
         if self.job.search.audited:
             return

@@ -2,19 +2,28 @@
 
 1. `run` makes the dispatcher torch's frame callback, and calls the user's function.
 2. A frame that has a bound variant whose premises still hold runs that, with no Python of ours but the check.
-3. For any other frame torch calls `__call__`, which makes its key.
-4. `_search` checks the premises of that key's stored variants, and `_load` loads and binds the first that holds.
-5. If none holds, we take the lock and search again, as another process may have stored one meanwhile.
+3. For any other frame torch calls `__call__`.
+4. `_search` makes its key, and checks the premises of that key's variants. `_load` binds the first that holds.
+5. If none holds, `_take_turns` lets one process compile while those that need the same wait, and search again.
 6. `_compile` lets torch compile the frame, and publishes the result. Its steps are in `miss.py`.
+
+Note [Taking turns]
+A process waits only for one that missed in the same way, so ranks that need different code do not queue up:
+
+    rank 0 compiles, and ranks 1 to 7 wait     # nothing is stored, so all have the same lock
+    they wake, and the rank is a premise       # now each has a lock of its own, and they compile side by side
+
+A wait that brings nothing leaves a rank behind the others. All such waits take at most half a collective's timeout.
 """
 
 import collections
+import functools
 import inspect
 import marshal
 import os
 import threading
+import time
 from collections.abc import Callable
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,16 +36,18 @@ from magicache.keys.names import is_stdlib_file
 from magicache.premises import binding
 from magicache.premises.check import check
 from magicache.replay.frame import load_frame
-from magicache.runtime.search import Search
-from magicache.store import Event, Variant, open_store
+from magicache.runtime.search import Found, Search
+from magicache.runtime.uncompiled import Uncompiled
+from magicache.store import Event, open_store
 from magicache.store.records import Table
-from magicache.torch_compat import frame_hook, private, trampoline
+from magicache.torch_compat import distributed, frame_hook, private, stand_ins, torch_compile, trampoline
 from magicache.torch_compat.patches import collector_paused
 
 if TYPE_CHECKING:
     from magicache.runtime.miss import FrameCompiler
 
-_MOST_BINDINGS = 256  # of one code object; past it, Dynamo's own recompile limit decides
+_MOST_LOADS = 1024  # of one variant, as for ever new objects; past it, Dynamo's own recompile limit decides
+_MOST_TURNS = 3
 _PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *frame_hook.PLUMBING)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _dispatchers: list["Dispatcher"] = []
@@ -59,7 +70,9 @@ class Dispatcher:
             self.aot = False
             warn_once(f"torch {torch.__version__} is not a tested release, so frames are traced at each start (JIT)")
         self._calls = threading.local()
-        self._bindings: collections.Counter[int] = collections.Counter()
+        self._loads: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._bound, self._uncompiled = frame_hook.Bound(), Uncompiled()
+        self._waited_in_vain = 0.0
         self._compiler: FrameCompiler | None = None
         self._making_compiler = threading.Lock()
 
@@ -77,45 +90,53 @@ class Dispatcher:
             self._calls.current = outer
 
     def __call__(self, frame: Any, *dynamos_state: Any) -> Any:
-        code, tag = frame.f_code, self._calls.current.tag
+        code, is_eager = frame.f_code, self.settings.on_miss == "eager"
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
+        if is_eager and self._uncompiled.has_just_missed(frame):
+            return frame_hook.skip_once(under_it_too=True)
+        search = self._search(frame)
+        while True:
+            if search.found:
+                if answer := self._load(search, search.found):
+                    return answer
+                search = self._search(frame, search)
+            elif is_eager:
+                return self._uncompiled.answer(search, self.store)
+            elif isinstance(outcome := self._take_turns(search, dynamos_state), Search):
+                search = outcome
+            else:
+                return outcome
+
+    @collector_paused()
+    def _search(self, frame: Any, earlier: Search | None = None) -> Search:
+        """Variants are tried oldest first, so that the same calls pick the same ones."""
+        search = Search(frame, self._calls.current.tag, earlier, self.aot)
         try:
             with private.DisableTorchFunction():
-                key = frame_key(frame, self.options)
+                stand_ins.prepare_libraries()
+                search.key = frame_key(frame, self.options, self.settings.cpu)
         except Exception as error:
             raise_if_fatal(error)
             log.debug("no key", exc_info=True)
-            refusal = str(error) if isinstance(error, Unportable) else f"its key could not be made ({error!r})"
-            return self._compile(Search(frame, tag, None, refusal=refusal), dynamos_state)
-        self._bindings[id(code)] += 1
-        refresh = self.settings.mode == "refresh"
-        may_load = self.aot and not refresh and self._bindings[id(code)] <= _MOST_BINDINGS
-        search = self._search(Search(frame, tag, key), key.digest, may_load)
-        if not search.has_found and not refresh and self.settings.on_miss == "compile":
-            self._get_compiler()  # seconds of imports, which need not wait for the lock
-            with self.store.lock(key.digest, tag):
-                search = self._search(Search(frame, tag, key, fault=search.fault), key.digest, may_load)
-                if not search.has_found:
-                    return self._compile(search, dynamos_state)
-        return search.answer or self._compile(search, dynamos_state)
-
-    @collector_paused()
-    def _search(self, search: Search, key: str, may_load: bool) -> Search:
-        """Variants are tried oldest first, so that the same calls pick the same ones."""
-        for variant in self.store.variants(key):
+            search.refusal = str(error) if isinstance(error, Unportable) else f"its key could not be made ({error!r})"
+            return search
+        may_load = self.aot and self.settings.mode != "refresh"
+        for variant in self.store.variants(search.key.digest, search.likely_first):
+            if (variant.id, variant.created) in search.failed:
+                continue
             with faults_caught(self.store, variant, search.tag) as faults:
                 table = Table.from_json(self.store.read(variant, "premises"))
                 accessors, recheck = marshal.loads(self.store.read(variant, "checks"))
-                result = check(table, accessors, search.frame)
+                result = check(table, accessors, frame)
                 if result.difference is not None:
                     result.values.clear()
                     search.others.append((variant, result))
                 elif may_load and variant.kind == "aot" and self.settings.mode == "audit":
                     search.audited = variant
                     break
-                elif may_load and variant.kind != "jit":
-                    search.answer = self._load(variant, search, table, recheck, result.values)
+                elif may_load and variant.kind != "jit" and self._loads[variant.id, variant.key] < _MOST_LOADS:
+                    search.found = Found(variant, table, recheck, result.values)
                     break
                 elif variant.kind != "skip":
                     search.holding.append(variant)
@@ -124,33 +145,58 @@ class Dispatcher:
             search.fault = faults[0] if faults else search.fault
         return search
 
-    def _load(self, variant: Variant, search: Search, table: Table, code: CodeType, values: list[Any]) -> Any:
-        frame, tag = search.frame, search.tag
+    @collector_paused()
+    def _load(self, search: Search, found: Found) -> Any:
+        """The answer for torch, or None if the variant failed."""
+        frame, tag, variant = search.frame, search.tag, found.variant
         if variant.kind == "skip":
             self.store.used(variant)
             return frame_hook.skip(*variant.details["skip"])
-        recheck = binding.bind(table, code, values, frame)
-        if not recheck(frame.f_locals):
-            raise RuntimeError("its premises held once and then did not")
-        answer = frame_hook.run_instead(frame, load_frame(self.store, self.settings, variant, frame, values), recheck)
-        tier = self.store.used(variant)
-        message = f"loaded {variant.frame} from the {tier} store"
-        log.info("%s: %s", tag, message)
-        self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
-        return answer
+        with faults_caught(self.store, variant, tag) as faults, self._bound.one_at_a_time(variant):
+            if answer := self._bound.again(frame):  # another thread was quicker
+                return answer
+            self._loads[variant.id, variant.key] += 1
+            code, graphs = load_frame(self.store, self.settings, variant, frame, found.values)
+            recheck = binding.bind(found.table, found.recheck, found.values, frame, graphs)
+            if not recheck(frame.f_locals):
+                raise RuntimeError("its premises held once and then did not")
+            tier = self.store.used(variant)
+            message = f"loaded {variant.frame} from the {tier} store"
+            log.info("%s: %s", tag, message)
+            self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
+            return self._bound.run_instead(frame, code, recheck)
+        search.fault = faults[0]
+        search.failed.add((variant.id, variant.created))
+        return None
 
-    def _compile(self, search: Search, dynamos_state: tuple[Any, ...]) -> Any:
-        return self._get_compiler().compile(search, dynamos_state, self._calls.current.dynamic_dims)
+    def _take_turns(self, search: Search, dynamos_state: tuple[Any, ...]) -> Any:
+        """The answer of a compile, or a new search if something was stored meanwhile. See Note [Taking turns]."""
+        had_dynamo = torch_compile.optimized_module_class() is not None
+        compiler = self._get_compiler()  # seconds of imports, which need not wait for the lock
+        if search.others and not had_dynamo and (again := self._search(search.frame, search)).found:
+            compiler.note_late_hit(search, again.found.variant)
+            return again
+        is_alone = self.settings.mode == "refresh" or self.settings.on_miss != "compile" or search.turn >= _MOST_TURNS
+        patience = distributed.timeout() / 2 - self._waited_in_vain
+        if search.key and not (is_alone or search.holding or search.audited) and patience > 0:
+            key, began = search.key.digest, time.monotonic()
+            has_news = functools.partial(self.store.has_other_than, key, search.listed)
+            with self.store.lock(search.lock_name(), search.tag, patience, has_news):
+                waited = time.monotonic() - began
+                if not has_news():
+                    self._waited_in_vain += waited
+                    return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
+            search = self._search(search.frame, search)
+            self._waited_in_vain += 0 if search.found or search.holding else waited
+            return search
+        return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
 
     def _get_compiler(self) -> "FrameCompiler":
         with self._making_compiler:
             if self._compiler is None:
-                is_first = private.optimized_module_class() is None
                 from magicache.runtime.miss import FrameCompiler
 
-                if is_first:
-                    frame_hook.announce_entries()
-                self._compiler = FrameCompiler(self.options, self.settings, self.store, self.aot)
+                self._compiler = FrameCompiler(self.options, self.settings, self.store, self._bound)
             return self._compiler
 
 

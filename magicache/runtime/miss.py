@@ -10,6 +10,7 @@ from magicache.capture.frame.code import fingerprint_before_call
 from magicache.capture.frame.record import Record, frame_record, skip_record
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, log, warn_once
+from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
 from magicache.keys import compiler_config, pass_state
 from magicache.keys.factors import Key
@@ -17,7 +18,7 @@ from magicache.keys.values import digest
 from magicache.runtime.audit import audit
 from magicache.runtime.backend import CachingBackend, Job
 from magicache.runtime.search import Search
-from magicache.runtime.why import why_missed
+from magicache.runtime.why import why_it_never_hits, why_missed
 from magicache.store import Store, Variant, by_id
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo, shapes
@@ -26,8 +27,8 @@ from magicache.torch_compat.patches import patched
 
 
 class FrameCompiler:
-    def __init__(self, options: Options, settings: Settings, store: Store, aot: bool) -> None:
-        self.options, self.settings, self.store, self.aot = options, settings, store, aot
+    def __init__(self, options: Options, settings: Settings, store: Store, bound: frame_hook.Bound) -> None:
+        self.options, self.settings, self.store, self.bound = options, settings, store, bound
         self.backend = CachingBackend(options, settings, store)
         self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic)
 
@@ -49,7 +50,7 @@ class FrameCompiler:
                 with faults_caught(self.store, None, search.tag):
                     if recheck := self._conclude(search.key, job, answer, seconds):
                         # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
-                        answer = frame_hook.run_instead(frame, answer.guarded_code.code, recheck, answer.guarded_code)
+                        answer = self.bound.run_instead(frame, answer.guarded_code.code, recheck, answer.guarded_code)
             elif answer.guarded_code is not None:
                 self._note_fallback(job, Code.COMPILED_EACH_START, search.refusal)
                 self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))
@@ -73,9 +74,11 @@ class FrameCompiler:
                 stack.callback(enter())
             stack.enter_context(patched("all guards", *["whole graph under DDP"] * bool(job.bucket_bytes)))
             if job.search.key is not None:
-                passes = pass_state.changes_discounted(lambda: compiler_config.overrides(self.options.options))
+                passes = pass_state.changes_discounted(self._passes)
                 stack.enter_context(passes)
-            job.trace = stack.enter_context(observing(frame.f_code, fingerprint_before_call))
+            job.trace = stack.enter_context(
+                observing(frame.f_code, fingerprint_before_call, lambda: self._starting(job))
+            )
             try:
                 answer = self.dynamo.callback(frame, *dynamos_state)
             except Exception:
@@ -86,11 +89,20 @@ class FrameCompiler:
             raise job.error
         return answer
 
+    def _passes(self) -> object:
+        backend = self.options.backend
+        return compiler_config.backend(backend), compiler_config.overrides(self.options.options, backend)
+
+    def _starting(self, job: Job) -> None:
+        """Dynamo has decided to trace the frame."""
+        if self.settings.on_miss == "strict" and not job.search.audited:
+            job.refuse(why_missed(job.search, self.store), "traced", self.settings, self.store)
+
     def _conclude(self, key: Key, job: Job, answer: Any, seconds: float) -> frame_hook.Recheck | None:
         """Store the frame, and give its bound premises if it was stored whole."""
         search = job.search
         if answer.guarded_code is None:
-            if self.aot and (skipped := skip_record(search.frame, job.trace, answer)):
+            if search.aot and (skipped := skip_record(search.frame, job.trace, answer)):
                 self._publish(key, job, skipped, "", seconds)
             return None
         compiled = any(graph.compiled for graph in job.graphs)
@@ -98,10 +110,10 @@ class FrameCompiler:
         if refusal:
             self._note_fallback(job, Code.COMPILED_EACH_START, refusal)
         known = search.holding[0] if search.holding and not compiled else None
-        if known and not self.aot:
+        if known and not search.aot:
             self.store.used(known)
             return None
-        record = frame_record(search.frame, job.trace, answer, job.graphs, self.aot)
+        record = frame_record(search.frame, job.trace, answer, job.graphs, search.aot)
         record.fallback = refusal or record.fallback
         if record.fallback and not refusal:
             self._note_fallback(job, Code.TRACED_EACH_START, record.fallback)
@@ -110,6 +122,8 @@ class FrameCompiler:
             return None
         reason = self._reason(search, refusal, compiled)
         variant = self._publish(key, job, record, reason.text, seconds)
+        if never := why_it_never_hits(search, variant):
+            self._note_fallback(job, Code.NEVER_HITS, never)
         verb = "compiled" if compiled else "traced"
         log.info("%s: %s %s in %.1f s: %s", search.tag, verb, job.frame, seconds, reason.text)
         self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
@@ -122,7 +136,7 @@ class FrameCompiler:
             return Code.TEXT("bypass", why=refusal)
         if search.holding and not compiled and not search.fault:
             return Code.ONLY_GRAPH("new")
-        return why_missed(search, self.store)
+        return why_missed(search, self.store, has_traced=True)
 
     def _publish(self, key: Key, job: Job, record: Record, reason: str, seconds: float) -> Variant:
         roles, blobs = by_id(record.contents)
@@ -132,12 +146,21 @@ class FrameCompiler:
                 blobs |= graph.blobs
                 seconds += 0 if graph.compiled else graph.variant.compile_seconds
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": record.details}
-        variant = job.variant(key, digest(record.kind, roles["premises"]), record.kind, roles, seconds, **fields)
+        hints = (bool(record.details.get("rank")), record.details.get("dynamic", True))
+        name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
+        variant = job.variant(key, name, record.kind, roles, seconds, **fields)
         if self.store.publish(variant, blobs):
             for old in job.search.holding:
                 if old.id != variant.id and (old.kind == "jit" or self.settings.mode == "refresh"):
                     self.store.discard(old)
         return variant
+
+    def note_late_hit(self, search: Search, variant: Variant) -> None:
+        """For a variant that holds now, and may not have held before the compiler was imported."""
+        for other, check in search.others:
+            if other.id == variant.id and check.difference:
+                why = changes.of_premise(*check.difference[:3], {}).text
+                self._note_fallback(Job(search), Code.HITS_LATE, why)
 
     def _note_fallback(self, job: Job, code: Code, why: str) -> None:
         reason, tag = code("unstorable", frame=job.frame, why=why), job.search.tag

@@ -2,14 +2,27 @@
 
 from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
+from magicache.explain.spelling import readable
 from magicache.keys.names import place_of
 from magicache.runtime.search import Search
-from magicache.store import Store
+from magicache.store import Store, Variant
+
+_STARTS_TO_TELL = 2
+_MEANT_TO_DIFFER = ("source", "tensor", "ranks", "host", "machine", "gpu index", "state", "weights", "holds")
 
 
-def why_missed(search: Search, store: Store) -> Reason:
+def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason:
     if search.key is None:
         return Code.TEXT("bypass", why=search.refusal)
+    if not (has_traced or search.fault) and (search.holding or not search.aot):
+        fallback = search.holding[0].fallback if search.holding else ""
+        return (
+            Code.TEXT("bypass", why=fallback)
+            if fallback
+            else Code.ONLY_GRAPH("new")
+            if search.aot
+            else Code.AOT_OFF("config")
+        )
     if search.fault or search.holding:
         return search.fault or Code.GRAPH_GONE("graph")
     near = [(c.only_shapes, c.difference, v) for v, c in search.others if c.difference and v.kind != "skip"]
@@ -24,3 +37,21 @@ def why_missed(search: Search, store: Store) -> Reason:
     reason = changes.of_factors(related[0].factors, now, place_of(search.frame.f_code))[0]
     is_same_world = related[0].factors.get("rank", "").partition(" of ")[2] == rank.partition(" of ")[2]
     return Code.NEW_RANK("new", rank=rank) if reason.fields.get("name") == "rank" and is_same_world else reason
+
+
+def why_it_never_hits(search: Search, stored: Variant) -> str:
+    """For a variant that was just stored: why the next process will miss too, if what is stored already shows that."""
+    missed = [
+        (variant, check.difference) for variant, check in search.others if check.difference and variant.kind == "aot"
+    ]
+    for variant, (table, premise, now, _) in missed:
+        if variant.blobs["premises"] == stored.blobs["premises"]:
+            return f"compiling it changes what it depends on ({changes.of_premise(table, premise, now, {}).text})"
+    # The same code came out each time, and the same value differed.
+    alike = [
+        difference for variant, difference in missed if variant.blobs.get("summary") == stored.blobs.get("summary")
+    ]
+    places = [table.expression(premise.source) for table, premise, *_ in alike if premise.kind not in _MEANT_TO_DIFFER]
+    if len(places) >= _STARTS_TO_TELL and len(set(places)) == 1:
+        return f"{readable(places[0])} has been different at each of {len(places) + 1} compiles, with the same graph"
+    return ""

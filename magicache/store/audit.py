@@ -59,7 +59,7 @@ def _check_blob(local: Local, sha256: str, result: Audit) -> tuple[str, bool] | 
         status = os.lstat(local.folder.path(name))
         result.blobs += 1
         result.size += status.st_size
-        local.decode_blob(sha256, local.stored(name) or b"")
+        local.check_blob(sha256, local.stored(name) or b"")
     except FileNotFoundError:
         return "blob is missing", True
     except (Damaged, OSError) as error:

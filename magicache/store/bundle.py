@@ -26,6 +26,7 @@ from magicache.store.records import Variant
 _MAGIC = b"magicache-bundle/1\n"
 _ENTRY = re.compile(rf"({format.OBJECT_NAME}) (\d{{1,12}})\n".encode())
 _READ_BYTES = 1 << 24
+_MOST_EXPANSION, _ALWAYS_EXPANDED = 1000, 256 << 20  # kernels expand about fivefold
 
 
 def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO, watch: Watch = unwatched) -> None:
@@ -51,7 +52,7 @@ def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO
     for name in sorted({format.record_name(variant.key, variant.id) for variant in variants}):
         blobs.update(format.decode_record(name, copy(name), settings.signing_keys).blobs.values())
     for sha256 in watch(sorted(blobs), "Exporting"):
-        format.decode_blob(sha256, copy(format.blob_name(sha256)), settings.signing_keys)
+        format.check_blob(sha256, copy(format.blob_name(sha256)), settings.signing_keys)
     file.write(b"end %s\n" % checksum.hexdigest().encode())
 
 
@@ -68,7 +69,7 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
     variants: dict[str, Variant] = {}
     needed: set[str] = set()
     staged: dict[str, str] = {}
-    size = 0
+    size = expanded = 0
     with ExitStack() as files:
         for name, stored in _objects(file):
             if name in staged:
@@ -77,20 +78,28 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
                 variants[name] = format.decode_record(name, stored, settings.signing_keys)
                 needed.update(map(format.blob_name, variants[name].blobs.values()))
             elif name in needed:
-                format.decode_blob(name.rpartition("/")[2], stored, settings.signing_keys)
+                expanded += format.content_size(name, stored, settings.signing_keys)
             else:
                 raise Damaged(f"the bundle holds {name}, which none of its variants needs")
             size += len(stored)
             if size > settings.max_size:
                 raise MagicacheError(f"the bundle is larger than MAGICACHE_MAX_SIZE ({settings.max_size} bytes)")
+            if expanded > min(settings.max_size, _ALWAYS_EXPANDED + _MOST_EXPANSION * size):
+                limit = (
+                    f"MAGICACHE_MAX_SIZE ({settings.max_size} bytes), or {_MOST_EXPANSION} times its size and 256 MiB"
+                )
+                raise MagicacheError(f"the bundle expands to more than {limit}")
             staged[name] = files.enter_context(local.folder.staged(stored))
         if missing := needed - staged.keys():
             raise Damaged(f"the bundle lacks {min(missing)}")
+        for name in needed:
+            with open(staged[name], "rb") as blob:
+                format.check_blob(name.rpartition("/")[2], blob.read(), settings.signing_keys)
         _commit(local.folder, staged)
     for variant in variants.values():
         local.register(variant)
     with suppress(OSError):
-        eviction.account(local.folder, size, settings.max_size)
+        eviction.account(local.folder, size, settings.max_size, list(variants))
     return list(variants.values())
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING
 
 from magicache.config import Settings
@@ -18,6 +19,9 @@ from magicache.store.records import Event, Variant
 
 if TYPE_CHECKING:
     from magicache.store.remote.tier import Remote
+
+Split = Callable[[list[str]], tuple[list[str], list[str]]]
+Ask = Callable[[], bool]
 
 
 class Store:
@@ -51,22 +55,44 @@ class Store:
                 self._remote_tier = self._remote_tier or Remote(self.settings, self._journal)
         return self._remote_tier
 
-    def variants(self, key: str) -> Iterator[Variant]:
-        """The local variants, oldest first; then, if the caller still wants more, the remote's."""
-        journal = self._enter()
-        local = []
-        with journal.tolerate("read the store", key=key):
-            for variant_id in self.local.ids(key):
-                with journal.tolerate("read a variant", key=key):
-                    if variant := self.local.record(key, variant_id, repair=self._writable):
-                        local.append(variant)
-        yield from _oldest_first(local)
+    def variants(self, key: str, split: Split = lambda ids: (ids, [])) -> Iterator[Variant]:
+        """The local variants, oldest first; then, if the caller still wants more, the remote's.
 
+        `split` picks from a tier's ids those to give so, and some to give after them all.
+        """
+        journal = self._enter()
+        later: list[str] = []
+        remote_later: list[str] = []
+        local: list[Variant] = []
+        with journal.tolerate("read the store", key=key):
+            first, later = split(self.local.ids(key))
+            local = self._records(key, first)
+        yield from local
         others: list[Variant] = []
         with journal.tolerate("read the remote", key=key, tier="remote"):
             if remote := self._remote():
-                others = remote.variants(key, known={variant.id for variant in local})
+                known = {*later, *(variant.id for variant in local)}
+                first, remote_later = ([name for name in ids if name not in known] for ids in split(remote.ids(key)))
+                others = remote.variants(key, first)
         yield from _oldest_first(others)
+        yield from self._records(key, later)
+        if remote_later and self._remote_tier:
+            yield from _oldest_first(self._remote_tier.variants(key, remote_later))
+
+    def _records(self, key: str, ids: list[str]) -> list[Variant]:
+        found = []
+        for variant_id in ids:
+            with self._journal.tolerate("read a variant", key=key):
+                if variant := self.local.record(key, variant_id, repair=self._writable):
+                    found.append(variant)
+        return _oldest_first(found)
+
+    def has_other_than(self, key: str, ids: set[str]) -> bool:
+        """Whether either tier has a variant under `key` that is not among these."""
+        with self._enter().tolerate("read the store", key=key):
+            remote = self._remote()
+            return not (ids.issuperset(self.local.ids(key)) and (not remote or ids.issuperset(remote.ids(key))))
+        return False
 
     def read(self, variant: Variant, role: str) -> bytes:
         """The verified content of one of the variant's blobs. Raises Damaged."""
@@ -87,7 +113,7 @@ class Store:
             return False
         contents = None
         published = False
-        with journal.tolerate(f"store it in {self.settings.dir}", tag=variant.tag, key=variant.key):
+        with journal.tolerate(f"store it in {_where(self.settings.dir)}", tag=variant.tag, key=variant.key):
             contents = self._contents(variant, blobs)
             self.local.write(variant, contents)
             published = True
@@ -134,10 +160,13 @@ class Store:
         return "remote"
 
     @contextmanager
-    def lock(self, key: str, tag: str) -> Iterator[None]:
-        """Wait until no other thread, process or machine compiles `key`, or until the lock timeout."""
-        journal = self._enter()
-        deadline = time.monotonic() + self.settings.lock_timeout
+    def lock(self, key: str, tag: str, patience: float = inf, is_needless: Ask = lambda: False) -> Iterator[None]:
+        """Wait until no other thread, process or machine holds `key`, or until the lock timeout or `patience` ends.
+
+        After a wait, `is_needless` may say that there is no use in waiting for the remote too.
+        """
+        journal, limit = self._enter(), min(self.settings.lock_timeout, patience)
+        deadline = time.monotonic() + limit
 
         def release(action: Callable[[], None]) -> None:
             with journal.tolerate("release the lock", tag=tag, key=key):
@@ -147,20 +176,19 @@ class Store:
             for tier in ("local", "remote") if self._writable else ():
                 with journal.tolerate("take the lock, so others may compile it too", tag=tag, key=key, tier=tier):
                     try:
-                        if unlock := self._acquire(tier, key, tag, max(0.0, deadline - time.monotonic())):
+                        if unlock := self._acquire(tier, key, tag, max(0.0, deadline - time.monotonic()), is_needless):
                             held.callback(release, unlock)
                     except TimeoutError:
-                        message = (
-                            f"another process has been compiling it for over {self.settings.lock_timeout:g} s "
-                            "(MAGICACHE_LOCK_TIMEOUT); compiling it here too"
-                        )
+                        bound = "half the timeout of a collective" if limit == patience else "MAGICACHE_LOCK_TIMEOUT"
+                        message = f"another process has been at it for over {limit:g} s ({bound}); compiling here too"
                         journal.trouble(Event("timeout", tag, message, cause="lock", key=key), topic="lock")
                         break
             yield
 
-    def _acquire(self, tier: str, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
+    def _acquire(self, tier: str, key: str, tag: str, timeout: float, is_needless: Ask) -> Callable[[], None] | None:
         if tier == "remote":
-            return remote.lease(key, tag, timeout) if (remote := self._remote()) else None
+            remote = self._remote()
+            return remote.lease(key, tag, timeout, is_needless) if remote and not is_needless() else None
         from magicache.store import locks
 
         self.local.check_trust()
@@ -190,6 +218,12 @@ class Store:
             self._remote_tier.close()
 
 
+def _where(folder: str) -> str:
+    """A shell makes `/cache` of `$SCRATCH/cache` if that is not set."""
+    is_missing = not os.path.exists(os.path.join("/", folder.split("/")[1]))
+    return f"{folder} (is a variable in MAGICACHE_DIR unset?)" if is_missing else folder
+
+
 def _oldest_first(variants: Iterable[Variant]) -> list[Variant]:
     return sorted(variants, key=lambda variant: (variant.created, variant.id))
 
@@ -199,5 +233,5 @@ _stores: dict[Settings, Store] = {}
 
 def open_store(settings: Settings) -> Store:
     """This process's store for `settings`. Touches no disk until it is used."""
-    settings = replace(settings, aot=False, on_miss="compile", direct_load=True)  # these make no difference to a store
+    settings = replace(settings, aot=False, on_miss="compile", direct_load=True, cpu="")  # no store cares for these
     return _stores.get(settings) or _stores.setdefault(settings, Store(settings))

@@ -7,11 +7,11 @@ file `usage`, and the one that takes the sum past the limit sweeps and starts th
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from magicache.errors import Damaged
-from magicache.store import format
+from magicache.store import arrivals, format
 from magicache.store.folder import Folder
 
 _FILL_AFTER_SWEEP = 0.9
@@ -22,8 +22,10 @@ GRACE = 3600.0
 _GRACE_WHEN_FULL = 10.0
 
 
-def account(folder: Folder, added: int, max_size: int) -> None:
-    """Note that `added` bytes were written, and sweep if it is time."""
+def account(folder: Folder, added: int, max_size: int, records: Iterable[str] = ()) -> None:
+    """Note that `added` bytes were written for these records, and sweep if it is time."""
+    with suppress(OSError):
+        arrivals.note(folder, records)
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     with open(os.open(folder.path("usage"), flags, folder.file_mode), "r+b", buffering=0) as file:
         with suppress(OSError):  # a full disk is no reason not to sweep
@@ -45,16 +47,20 @@ def _is_due(usage: bytes, max_size: int) -> bool:
 
 def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
     """Remove what killed writers left behind, and evict down to below `max_size`. Returns the bytes kept."""
-    now = time.time() if now is None else now
+    now = _time_of(folder) if now is None else now
+    late = arrivals.since_a_step_back(folder)
+    order = {name: position for position, name in enumerate(late) if position}
     blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
-    records = sorted(_records(folder), key=lambda record: record[1].st_mtime_ns)
+    records = sorted(_records(folder), key=lambda record: (order.get(record[0], 0), record[1].st_mtime_ns))
     users = Counter(blob for _, _, needed in records for blob in needed)
     loose = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not users[name]}
     live = sum(status.st_size for _, status, _ in records) + sum(blobs[name].st_size for name in blobs.keys() & users)
 
     full = live + sum(status.st_size for status in loose.values()) > max_size
     for name, status in list(loose.items()):
-        if now - status.st_mtime > (_GRACE_WHEN_FULL if full else GRACE) and remove_unchanged(folder, name, status):
+        if abs(now - status.st_mtime) > (_GRACE_WHEN_FULL if full else GRACE) and remove_unchanged(
+            folder, name, status
+        ):
             del loose[name]
 
     for record, status, needed in records[:-1] if full else ():  # the newest was just written, and fits
@@ -69,14 +75,22 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
                 continue
             live -= blobs[name].st_size
             touched = blobs[name].st_mtime
-            claimed = touched > status.st_mtime and now - touched <= _GRACE_WHEN_FULL
+            claimed = touched > status.st_mtime and abs(now - touched) <= _GRACE_WHEN_FULL
             if claimed or not remove_unchanged(folder, name, blobs[name]):
                 loose[name] = blobs[name]
 
     tidy(folder)
+    arrivals.keep(folder, {name: stamp for name, stamp in late.items() if os.path.exists(folder.path(name))})
     kept = live + sum(status.st_size for status in loose.values())
-    folder.put("usage", b"swept %d\n%d\n" % (now, kept), sync=False)
+    folder.put("usage", b"swept %d\n%d\n" % (time.time(), kept), sync=False)
     return kept
+
+
+def _time_of(folder: Folder) -> float:
+    """By the clock that stamps the folder's files, which on NFS is the server's."""
+    with suppress(OSError), folder.staged(b"", sync=False) as path:
+        return os.stat(path).st_mtime
+    return time.time()
 
 
 def _records(folder: Folder) -> Iterator[tuple[str, os.stat_result, set[str]]]:

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 
 from magicache.errors import Damaged
 from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
@@ -32,11 +33,13 @@ class Folder:
                 raise
         return self._read(name, check)  # another NFS client replaced it; opening it again finds the new one
 
-    def _read(self, name: str, check: Callable[[str, os.stat_result], None] | None) -> bytes | None:
+    def _read(
+        self, name: str, check: Callable[[str, os.stat_result], None] | None, looked: bool = False
+    ) -> bytes | None:
         try:
             descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
         except _ABSENT:
-            return None
+            return self._read(name, check, looked=True) if not looked and self._look_again(name) else None
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -101,10 +104,26 @@ class Folder:
 
     def list(self, folder: str, digits: int) -> list[str]:
         """The entries of `folder` that are named by so many hex digits. Others are not ours."""
+        for is_first in (True, False):
+            try:
+                return [entry for entry in os.listdir(self.path(folder)) if is_hex(entry, digits)]
+            except _ABSENT:
+                if not (is_first and self._look_again(folder)):
+                    break
+        return []
+
+    def _look_again(self, name: str) -> bool:
+        """NFS remembers that a name was missing until its folder is opened again. False if a folder is missing too."""
         try:
-            return [entry for entry in os.listdir(self.path(folder)) if is_hex(entry, digits)]
+            for folder in [
+                os.path.dirname(self.root),
+                *accumulate([self.root, VERSION_FOLDER, *name.split("/")[:-1]], os.path.join),
+            ]:
+                with suppress(PermissionError):
+                    os.scandir(folder).close()
         except _ABSENT:
-            return []
+            return False
+        return True
 
     def statuses(self, folder: str, digits: int) -> Iterator[tuple[str, os.stat_result]]:
         for entry in self.list(folder, digits):
@@ -125,6 +144,8 @@ class Folder:
             yield from self.statuses(f"blobs/{prefix}", 64)
 
     def keep_newest(self, folder: str, digits: int, count: int) -> None:
+        if len(self.list(folder, digits)) <= count:
+            return
         entries = sorted(self.statuses(folder, digits), key=lambda entry: entry[1].st_mtime_ns)
         for name, _ in entries[:-count]:
             self.delete(name)

@@ -13,7 +13,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import xxhash
@@ -26,10 +26,11 @@ MAGIC = b"magicache/1 "
 MAX_RECORD_BYTES = 64 << 20
 MAX_BLOB_BYTES = 2 << 30
 MAX_HEADER_BYTES = 128
-MAX_VARIANTS_PER_KEY = 64
+MAX_VARIANTS_PER_KEY = 65_536  # each rank of a large job may have several
 
 Keys = Sequence[bytes]  # the first signs, any verifies; with none, signatures are ignored
 
+_PART_BYTES = 16 << 20
 _RAW = b"magicache/1 raw\n"
 OBJECT_NAME = r"variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-9a-f]{64}"
 _HEX = frozenset("0123456789abcdef")
@@ -136,21 +137,51 @@ def encode_blob(sha256: str, data: bytes, keys: Keys, *, compress_from: int) -> 
 
 
 def decode_blob(sha256: str, stored: bytes, keys: Keys) -> bytes:
-    name = blob_name(sha256)
-    data = stored[len(_RAW) :] if stored.startswith(_RAW) else _decompress(name, _unseal("zstd", name, stored, keys))
-    if blob_id(data) != sha256:
+    return b"".join(_verified(sha256, stored, keys))
+
+
+def check_blob(sha256: str, stored: bytes, keys: Keys) -> None:
+    """As `decode_blob`, but with only a part of the content in memory at a time."""
+    for _ in _verified(sha256, stored, keys):
+        pass
+
+
+def content_size(name: str, stored: bytes, keys: Keys) -> int:
+    """What a blob says that it expands to. It is never expanded further."""
+    return (
+        len(stored) - len(_RAW)
+        if stored.startswith(_RAW)
+        else _declared_size(name, _unseal("zstd", name, stored, keys))
+    )
+
+
+def _verified(sha256: str, stored: bytes, keys: Keys) -> Iterator[bytes]:
+    name, hasher = blob_name(sha256), hashlib.sha256()
+    for part in (
+        [stored[len(_RAW) :]] if stored.startswith(_RAW) else _expanded(name, _unseal("zstd", name, stored, keys))
+    ):
+        hasher.update(part)
+        yield part
+    if hasher.hexdigest() != sha256:
         raise Damaged(f"{name} fails its checksum")
-    return data
 
 
-def _decompress(name: str, packed: bytes) -> bytes:
-    zstd = _zstd()
+def _declared_size(name: str, packed: bytes) -> int:
     try:
-        size = zstd.get_frame_info(packed).decompressed_size
-        if size is None or size > MAX_BLOB_BYTES:
-            raise Damaged(f"{name} does not declare a size within the limit of {MAX_BLOB_BYTES} bytes")
-        return zstd.ZstdDecompressor().decompress(packed, max_length=size)
-    except zstd.ZstdError:
+        size = _zstd().get_frame_info(packed).decompressed_size
+    except _zstd().ZstdError:
+        raise Damaged(f"{name} cannot be decompressed") from None
+    if size is None or size > MAX_BLOB_BYTES:
+        raise Damaged(f"{name} does not declare a size within the limit of {MAX_BLOB_BYTES} bytes")
+    return size
+
+
+def _expanded(name: str, packed: bytes) -> Iterator[bytes]:
+    size, stream = _declared_size(name, packed), _zstd().ZstdDecompressor()
+    try:
+        for start in range(0, size, _PART_BYTES):
+            yield stream.decompress(b"" if start else packed, max_length=min(size - start, _PART_BYTES))
+    except (_zstd().ZstdError, EOFError):
         raise Damaged(f"{name} cannot be decompressed") from None
 
 

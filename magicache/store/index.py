@@ -3,18 +3,18 @@
 import json
 import os
 import sqlite3
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import diskcache
 
 from magicache.errors import Damaged, log
-from magicache.store import format, mounts
+from magicache.store import mounts, spool
 from magicache.store.counters import increments
 from magicache.store.folder import Folder
 from magicache.store.records import Event
@@ -50,82 +50,106 @@ class _TextDisk(diskcache.Disk):  # type: ignore[misc]
 
 
 class Index:
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        if mounts.is_network(folder.root):  # SQLite's write-ahead log needs memory shared by all its users
-            name = f"magicache-{os.geteuid()}-{format.blob_id(os.fsencode(folder.root))[:16]}"
-            self._folder = Folder(os.path.join(tempfile.gettempdir(), name), shared=False)
-        self._on_node = self._folder is not folder
-        self.path = self._folder.path("index")
+    """A store's own database, and one on this machine for what cannot go there. Reading adds both, and their spools."""
 
-    def add(self, events: Sequence[tuple[float, Event]]) -> None:
-        """Record `events`, each with its time. A corrupt index is started anew."""
+    def __init__(self, folder: Folder) -> None:
+        self._folders = [folder]
+        with suppress(OSError):
+            nearby = spool.on_this_machine(folder)
+            if not os.path.lexists(nearby.root) or os.lstat(nearby.root).st_uid == os.geteuid():
+                self._folders.append(nearby)
+        self._is_network = mounts.is_network(folder.root)  # SQLite's log needs memory that all its users share
+
+    def take_from(self, folder: Folder) -> None:
+        """Move the events of that folder's spool into a database. A corrupt one is started anew."""
+        home = self._folders[1] if self._is_network else folder
+        if home is not self._folders[0]:
+            spool.require_own(home)
         try:
-            self._add(events)
+            _add(home, folder)
         except (OSError, diskcache.Timeout):
             raise
         except _CORRUPT as error:
             if getattr(error, "sqlite_errorname", "").startswith(_NOT_CORRUPT):
                 raise
-            log.info("the index in %s is corrupt (%s); starting it anew", self.path, error)
-            self.clear()
-            self._add(events)
-
-    def _add(self, events: Sequence[tuple[float, Event]]) -> None:
-        with self._open() as cache, cache.transact():
-            counters = Counter(cache.get("counters", {}))
-            positions = Counter(cache.get("positions", {}))
-            for when, event in events:
-                counters.update(increments(event))
-                if event.kind in ("miss", "fallback") and event.cause:
-                    counters[f"{event.kind}:{event.cause}"] += 1
-                ring = "hit" if event.kind in ("hit", "graph_hit") else "other"
-                fields = asdict(event) | {"message": event.message[:_MESSAGE_CHARACTERS]}
-                cache.set(f"event/{ring}/{positions[ring] % _EVENTS_KEPT}", [when, positions[ring], fields])
-                positions[ring] += 1
-            cache.set("counters", counters)
-            cache.set("positions", positions)
+            log.info("the index in %s is corrupt (%s); starting it anew", home.root, error)
+            _remove(home)
+            _add(home, folder)
 
     def counters(self) -> dict[str, int | float]:
-        """The sums of `increments`, and misses and fallbacks by cause, as in `miss:shape`."""
-        with self._reading() as cache:
-            return dict(cache.get("counters", {}))
+        """The sums of `increments`."""
+        total: Counter[str] = Counter()
+        for counters in self._read(lambda cache: dict(cache.get("counters", {}))):
+            total.update(counters)
+        for _, event in self._spooled():
+            total.update(increments(event))
+        return dict(total)
 
     def events(self) -> list[tuple[float, Event]]:
         """Recent events with their times, oldest first."""
-        with self._reading() as cache:
-            rows = [cache[name] for name in cache if name.startswith("event/")]
-            return [(when, Event(**fields)) for when, _, fields in sorted(rows, key=lambda row: row[:2])]
+        return sorted([*chain(*self._read(_events)), *self._spooled()], key=lambda row: row[0])
 
     def zero(self) -> None:
         """Start the counters anew, and keep the events."""
-        with self._reading() as cache:
-            cache["counters"] = {}
-
-    @contextmanager
-    def _reading(self) -> Iterator[Any]:
-        try:
-            exists = os.path.exists(os.path.join(self.path, diskcache.core.DBNAME))  # reading must not make one
-            with self._open() if exists else nullcontext({}) as cache:
-                yield cache
-        except (OSError, diskcache.Timeout, *_CORRUPT) as error:
-            raise Damaged(f"the index in {self.path} cannot be read: {error}") from None
+        for folder in self._folders:
+            if not spool.is_empty(folder):
+                self.take_from(folder)
+        self._read(lambda cache: cache.set("counters", {}))
 
     def clear(self) -> None:
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self.path, diskcache.core.DBNAME + suffix))
+        for folder in self._folders:
+            _remove(folder)
+            list(spool.read(folder, take=True))
 
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        if self._on_node:
-            os.makedirs(self._folder.root, 0o700, exist_ok=True)
-            if os.lstat(self._folder.root).st_uid != os.geteuid():
-                raise PermissionError(f"{self._folder.root} belongs to another user")
-        with _Cache(
-            self._folder.make("index"), timeout=_BUSY_SECONDS, disk=_TextDisk, eviction_policy="none", cull_limit=0
-        ) as cache:
-            yield cache
+    def _spooled(self) -> list[tuple[float, Event]]:
+        return [row for folder in self._folders for row in spool.read(folder, take=False)]
+
+    def _read(self, action: Callable[[Any], Any]) -> list[Any]:
+        results = []
+        for folder in self._folders[self._is_network :]:
+            try:
+                if os.path.exists(_database(folder)):  # reading must not make one
+                    with _open(folder) as cache:
+                        results.append(action(cache))
+            except (OSError, diskcache.Timeout, *_CORRUPT) as error:
+                if os.access(_database(folder), os.W_OK):  # else it is of a read-only image, and cannot be opened
+                    raise Damaged(f"the index in {folder.path('index')} cannot be read: {error}") from None
+        return results
+
+
+def _database(folder: Folder) -> str:
+    return folder.path(f"index/{diskcache.core.DBNAME}")
+
+
+def _open(folder: Folder) -> Any:
+    path = folder.make("index")
+    with suppress(FileExistsError):  # SQLite would ignore the umask, but gives its other files the mode of this one
+        os.close(os.open(_database(folder), os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder.file_mode))
+    return _Cache(path, timeout=_BUSY_SECONDS, disk=_TextDisk, eviction_policy="none", cull_limit=0)
+
+
+def _remove(folder: Folder) -> None:
+    for suffix in ("", "-wal", "-shm"):
+        with suppress(FileNotFoundError):
+            os.unlink(_database(folder) + suffix)
+
+
+def _add(home: Folder, spooling: Folder) -> None:
+    with _open(home) as cache, cache.transact():
+        counters, positions = Counter(cache.get("counters", {})), Counter(cache.get("positions", {}))
+        for when, event in spool.read(spooling, take=True):
+            counters.update(increments(event))
+            ring = "hit" if event.kind in ("hit", "graph_hit") else "other"
+            fields = asdict(event) | {"message": event.message[:_MESSAGE_CHARACTERS]}
+            cache.set(f"event/{ring}/{positions[ring] % _EVENTS_KEPT}", [when, positions[ring], fields])
+            positions[ring] += 1
+        cache.set("counters", counters)
+        cache.set("positions", positions)
+
+
+def _events(cache: Any) -> list[tuple[float, Event]]:
+    rows = [cache[name] for name in cache if name.startswith("event/")]
+    return [(float(when), Event(**fields)) for when, _, fields in sorted(rows, key=lambda row: row[:2])]
 
 
 _NOT_CORRUPT = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN")

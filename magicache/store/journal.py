@@ -1,58 +1,61 @@
-"""Counts events, holds them until the index is worth opening, and turns faults into events."""
+"""Counts events, spools them for the index, and turns faults into events."""
 
 import os
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from magicache.errors import log, raise_if_fatal, warn_once
+from magicache.store import spool
 from magicache.store.counters import count
-from magicache.store.local import Local
+from magicache.store.folder import Folder
+from magicache.store.local import Local, Refused
 from magicache.store.records import Event
-
-_MOST_BUFFERED = 1000
 
 
 class Journal:
     def __init__(self, local: Local, *, writable: bool) -> None:
         self._local = local
         self._writable = writable
-        self._buffer: list[tuple[float, Event]] = []
-        self._lock = threading.Lock()
+        self._folder: Folder | None = None  # that has our events
         self._process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
         count(event)
-        if not self._writable:
-            return
-        with self._lock:
-            self._buffer.append((time.time(), replace(event, process=self._process)))
-            due = event.kind in ("miss", "fallback") or len(self._buffer) >= _MOST_BUFFERED
-        if due:
+        event = replace(event, process=self._process)
+        for folder in self._folders():
+            with suppress(OSError, Refused):
+                self._local.check_trust() if folder is self._local.folder else spool.require_own(folder)
+                spool.write(folder, event)
+                self._folder = folder
+                break
+        if os.urandom(1) == b"\0":  # now and then, as processes that are killed never empty the spool
             self.flush()
 
+    def _folders(self) -> Iterator[Folder]:
+        if self._writable:
+            yield self._local.folder
+        with suppress(OSError):  # there may be no folder for temporary files either
+            yield spool.on_this_machine(self._local.folder)
+
     def flush(self) -> None:
-        with self._lock:
-            events, self._buffer = self._buffer, []
-        if not events:
+        folder, self._folder = self._folder, None
+        if folder is None:
             return
         try:
             from magicache.store.index import Index
 
-            self._local.check_trust()
-            Index(self._local.folder).add(events)
+            Index(self._local.folder).take_from(folder)
         except Exception as error:
             raise_if_fatal(error)
-            # No warning: a read-only store works as it should, and other faults show where they cost a hit.
+            # No warning: the events stay in the spool, and other faults show where they cost a hit.
             log.debug("could not record events in the index: %r", error)
 
     def trouble(self, event: Event, *, topic: str) -> None:
         """Count an error or a timeout, and warn if it is this store's first on `topic`."""
         message = f"{event.tag}: {event.message}" if event.tag else event.message
         log.debug("%s", message)
-        warn_once(message, topic=f"{self._local.folder.root}: {topic}")
+        warn_once(message, is_counted=True, topic=f"{self._local.folder.root}: {topic}")
         self.note(event)
 
     @contextmanager

@@ -12,10 +12,11 @@ from magicache.errors import Damaged, MagicacheError
 from magicache.store import format
 from magicache.store.folder import Folder
 from magicache.store.records import Variant
-from magicache.store.trust import other_writers
+from magicache.store.trust import other_writers, own_part
 
 _CATALOG_LENGTH = 16
 _COMPRESS_FROM = 1 << 20  # below this, a hit is better off without the decompressor
+_HOW_TO_CLOSE = "use an empty folder, or `chmod -R go-w` it (in a pod, also set fsGroupChangePolicy: OnRootMismatch)"
 _HOW_TO_TRUST = "set MAGICACHE_SIGNING_KEY, or MAGICACHE_TRUST=1 if you trust everyone who can write there"
 
 
@@ -28,18 +29,19 @@ class Local:
         self._keys = settings.signing_keys
         self._max_size = settings.max_size
         self._shared = settings.trust or bool(settings.signing_keys)
-        self.folder = Folder(settings.dir, shared=self._shared)
+        self.folder = Folder(settings.dir if self._shared else own_part(settings.dir), shared=self._shared)
+        self._is_own_part = self.folder.root != settings.dir
 
     def check_trust(self) -> None:
         if self._shared:
             return
         for path in (self.folder.root, self.folder.top, self.folder.path("variants")):
             try:
-                who = other_writers(os.stat(path))
+                who = other_writers(os.stat(path, follow_symlinks=not self._is_own_part))  # a link is open to all
             except (FileNotFoundError, NotADirectoryError):
                 return
             if who:
-                raise Refused(f"{path} {who}, and a store holds code; use a folder of your own, or {_HOW_TO_TRUST}")
+                raise Refused(f"{path} {who}, and a store holds code; {_HOW_TO_CLOSE}; or {_HOW_TO_TRUST}")
 
     def _check_record(self, name: str, status: os.stat_result) -> None:
         # The folders could change hands after check_trust; the open file cannot.
@@ -73,10 +75,10 @@ class Local:
             raise Damaged(f"{name} cannot be read: {error.strerror}") from None
         if stored is None:
             raise Damaged(f"{name} is missing")
-        return self.decode_blob(sha256, stored)
-
-    def decode_blob(self, sha256: str, stored: bytes) -> bytes:
         return format.decode_blob(sha256, stored, self._keys)
+
+    def check_blob(self, sha256: str, stored: bytes) -> None:
+        format.check_blob(sha256, stored, self._keys)
 
     def has_blob(self, sha256: str) -> bool:
         return os.path.exists(self.folder.path(format.blob_name(sha256)))
@@ -114,7 +116,7 @@ class Local:
             self.register(variant)
         finally:
             with suppress(OSError):
-                eviction.account(self.folder, added, self._max_size)
+                eviction.account(self.folder, added, self._max_size, [name])
 
     def _holds(self, name: str, stored: bytes) -> bool:
         try:

@@ -1,11 +1,14 @@
 """The lock that lets one of the processes that share a folder compile a key."""
 
+import logging
 import os
+import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import filelock
 
-from magicache.errors import log
+from magicache.errors import Damaged, log
 from magicache.store import format, mounts
 from magicache.store.folder import Folder
 
@@ -13,20 +16,34 @@ from magicache.store.folder import Folder
 _DIGITS = 3
 # Peers must agree on this, so it is no setting.
 _LEASE_SECONDS = 30.0
+WARN_AFTER = 5.0  # seconds of waiting
 
 
 def acquire(folder: Folder, key: str, tag: str, timeout: float) -> Callable[[], None]:
     """Take the lock, and return what releases it. Raises TimeoutError, or OSError where locking fails."""
     format.key_folder(key)
-    path = os.path.join(folder.make("locks"), key[:_DIGITS])
+    folder.make("locks")
+    path = folder.path(name := f"locks/{key[:_DIGITS]}")
     lock: filelock.BaseFileLock
     if mounts.is_network(path):  # where flock may exclude only this machine's processes
         lock = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS)
     else:
         lock = filelock.FileLock(f"{path}.lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        log.info("%s: waiting for another process or thread that is compiling it into %s", tag, folder.root)
-        lock.acquire(timeout=timeout)
+    for level, seconds in ((logging.INFO, 0.0), (logging.WARNING, WARN_AFTER), (None, timeout - WARN_AFTER)):
+        try:
+            lock.acquire(timeout=max(0.0, min(seconds, timeout)))
+            break
+        except filelock.Timeout:
+            if level is None or timeout < seconds:
+                raise
+            log.log(level, "%s: waiting for %s, which is compiling it into %s", tag, _holder(folder, name), folder.root)
+    with suppress(OSError):
+        folder.put(f"{name}.holder", f"pid {os.getpid()} on {socket.gethostname()}".encode(), sync=False)
     return lock.release
+
+
+def _holder(folder: Folder, name: str) -> str:
+    with suppress(OSError, Damaged):
+        if text := folder.get(f"{name}.holder"):
+            return text[:100].decode(errors="replace")
+    return "another process"

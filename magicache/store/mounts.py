@@ -5,7 +5,11 @@ from pathlib import PurePath
 
 import psutil
 
-_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "afs", "9p", "fuse.")
+# Any other kind may be shared with other machines, as FUSE and virtiofs mounts often are.
+_LOCAL = frozenset(
+    """ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs jfs reiserfs overlay aufs fuse.fuse-overlayfs tmpfs ramfs rootfs
+    squashfs erofs ecryptfs apfs hfs""".split()  # noqa: SIM905
+)
 
 
 def file_system(path: str) -> str:
@@ -16,4 +20,4 @@ def file_system(path: str) -> str:
 
 
 def is_network(path: str) -> bool:
-    return file_system(path).startswith(_NETWORK)
+    return file_system(path) not in (*_LOCAL, "")

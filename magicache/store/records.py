@@ -32,6 +32,11 @@ class Variant:
     details: dict[str, Any] = field(default_factory=dict)  # JSON that the store does not interpret
 
     @property
+    def rank(self) -> str:
+        """As in `0 of 8`, if it serves only that one."""
+        return self.factors.get("rank") or str(self.details.get("rank") or "")
+
+    @property
     def public_id(self) -> str:
         """What people call it, by any unique prefix. `id` is unique only under its key."""
         return xxhash.xxh3_128_hexdigest(f"{self.key}{self.id}".encode())
@@ -52,6 +57,7 @@ class Event:
     process: str = field(default="", compare=False)  # set by the journal: the same for all events of one process
     code: str = ""  # with `cause` and `fields`, the reason that `message` puts into words
     fields: dict[str, Any] = field(default_factory=dict)
+    outcome: str = ""  # of a miss that compiled nothing: `refused` or `uncompiled`
 
 
 ROOT = -1  # the parent of a source that has none

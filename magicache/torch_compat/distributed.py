@@ -1,7 +1,18 @@
-"""Ranks, process groups, meshes and placements. Nothing here communicates or imports DTensor."""
+"""Ranks, process groups, meshes and placements. Nothing here communicates or imports DTensor.
 
+Note [Group labels]
+torch names a process group by a counter, and a graph holds that name. What is stored holds a label in its place:
+
+    all_reduce(x, "sum", "3")                        # as it was compiled
+    all_reduce(x, "sum", name_of("nccl [0, 2]"))     # as it is stored; in the next process that may be "4"
+
+Groups with the same backend and ranks are numbered in the order in which they were made.
+"""
+
+import math
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +21,8 @@ import torch.distributed as dist
 _DEEPEST_ARGUMENT = 4
 _SPMD = ("_local_type", "_partition_spec")
 SAME_SPEC = "{v}._check_equals({c}, skip_shapes=True)"  # compares two DTensorSpecs
+_labelled: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_labels: list[dict[str, str]] = [{}]
 
 
 def has_ranks() -> bool:
@@ -20,20 +33,77 @@ def rank() -> str:
     return f"{dist.get_rank()} of {dist.get_world_size()}" if has_ranks() else ""
 
 
-def groups() -> str:
-    """Which ranks each group name stands for: graphs hold the names, which are only creation counters."""
-    if not has_ranks():
-        return ""
-    return "; ".join(sorted(map(_describe_group, dist.distributed_c10d._world.pg_names)))
+def labels() -> dict[str, str]:
+    """The label of each group that this rank is in, by its name. See Note [Group labels]."""
+    groups = dist.distributed_c10d._world.pg_names if has_ranks() else {}
+    if _labelled and list(_labelled.items()) == list(groups.items()):  # each DTensor asks, and a job has thousands
+        return _labels[0]
+    found: dict[str, str] = {}
+    for group, name in groups.items():
+        ranks = dist.get_process_group_ranks(group)
+        is_run = len(ranks) > 8 and ranks == list(range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0]))
+        label = f"{dist.get_backend(group)} {f'[{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]' if is_run else ranks}"
+        alike = sum(other.startswith(label) for other in found.values())
+        found[name] = f"{label} no. {alike + 1}" if alike else label
+    _labels[0] = found
+    _labelled.clear()
+    _labelled.update(groups)
+    return found
+
+
+def name_of(label: str) -> str:
+    """What this process calls the group. Stored graphs call this."""
+    return {label: name for name, label in labels().items()}[label]
+
+
+def group_of(label: str) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name_of(label))
+
+
+def place(needed: dict[str, list[str]]) -> dict[str, str]:
+    """This rank's place in the job, which of the needed `groups` it has, and what the needed `names` stand for."""
+    known = labels()
+    found = {"rank": rank() or "none", "default group": next(iter(known.values()), "none")}
+    found |= {f"group {label}": "there" if label in known.values() else "missing" for label in needed["groups"]}
+    return found | {f"group {name!r}": known.get(name, "missing") for name in needed["names"]}
+
+
+def timeout() -> float:
+    """The seconds after which the first of this rank's groups gives up on a collective."""
+    groups = dist.distributed_c10d._world.pg_names if has_ranks() else ()
+    backends = (group._get_backend(device) for group in groups for device in group._device_types)
+    limits = (getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends)
+    return min((limit.total_seconds() for limit in limits if limit), default=math.inf)
+
+
+def is_group(value: object) -> bool:
+    return dist.is_available() and isinstance(value, dist.ProcessGroup)
+
+
+def is_mesh(value: object) -> bool:
+    return dist.is_available() and isinstance(value, dist.device_mesh.DeviceMesh)
+
+
+def group_names_of(value: Any) -> list[str]:
+    """Of a group, a mesh or a DTensor."""
+    mesh = value._spec.mesh if isinstance(value, torch.Tensor) and hasattr(value, "_spec") else value
+    return [value.group_name] if is_group(value) else [*getattr(mesh, "_dim_group_names", ())] if is_mesh(mesh) else []
+
+
+def with_group_names(mesh_state: dict[str, Any], convert: Callable[[str], object]) -> dict[str, Any]:
+    names = mesh_state.get("_dim_group_names")
+    return mesh_state if names is None else mesh_state | {"_dim_group_names": [*map(convert, names)]}
+
+
+def knows_ranks(module: str) -> bool:
+    """Whether code of this module may ask for the rank or for a group."""
+    is_distributed = module.startswith(("torch.distributed", "torch._C._distributed", "torch._dynamo.variables.distr"))
+    return is_distributed and not module.endswith(".checkpoint_wrapper")
 
 
 def ranks_of(group_name: object) -> list[int] | None:
     named = (group for group, name in dist.distributed_c10d._world.pg_names.items() if name == group_name)
     return next(map(dist.get_process_group_ranks, named), None)
-
-
-def group_named(name: str) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def ddp_bucket_bytes() -> int | None:
@@ -46,7 +116,7 @@ def describe(value: Any) -> str | None:
     if not dist.is_available():
         return None
     if isinstance(value, dist.ProcessGroup):
-        return f"group {_describe_group(value)}"
+        return f"group {labels().get(value.group_name)}"
     if isinstance(value, dist.device_mesh.DeviceMesh):
         return _describe_mesh(value)
     if isinstance(value, dist.ReduceOp):
@@ -97,17 +167,13 @@ def tensors_in(value: object, name: str, depth: int = _DEEPEST_ARGUMENT) -> Iter
             yield from tensors_in(item, f"{name}[{key if isinstance(key, str) else index!r}]", depth - 1)
 
 
-def _describe_group(group: Any) -> str:
-    return f"{group.group_name}: {dist.get_backend(group)} {dist.get_process_group_ranks(group)}"
-
-
 def _describe_mesh(mesh: Any) -> str:
     with torch.utils._python_dispatch._disable_current_modes():
         ranks = mesh.mesh.tolist() if mesh.get_coordinate() is not None else mesh._rank_map.tolist()
     names = f" {mesh.mesh_dim_names}" if mesh.mesh_dim_names else ""
-    group_names = list(getattr(mesh, "_dim_group_names", ()))
+    groups = [*map(labels().get, group_names_of(mesh))]
     coordinate = None if mesh.get_coordinate() is None else list(mesh.get_coordinate())
-    return f"{mesh.device_type} mesh {ranks}{names} at {coordinate}, groups {group_names}"
+    return f"{mesh.device_type} mesh {ranks}{names} at {coordinate}, groups {groups}"
 
 
 def _describe_spec(spec: Any) -> str:

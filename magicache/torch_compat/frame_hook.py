@@ -4,7 +4,11 @@ A callback is given each frame that has no compiled code whose guards hold. What
 Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt out here.
 """
 
+import contextlib
+import importlib.machinery
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
@@ -24,8 +28,8 @@ PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/e
 
 # The code of the functions that users asked to compile, by id: code objects compare by content.
 entry_codes: "weakref.WeakValueDictionary[int, CodeType]" = weakref.WeakValueDictionary()
-# Entries bound before Dynamo was imported, which torch.compiler.reset() therefore cannot know.
-_unannounced: list["weakref.ref[_GuardManager]"] = []
+_unannounced: list["weakref.ref[CodeType]"] = []  # that got entries before Dynamo was imported
+_CONVERTER = "torch._dynamo.convert_frame"
 
 
 class Call(NamedTuple):
@@ -48,10 +52,10 @@ def begin_call(callback: Any) -> Any:
     """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
     if not (dynamo := sys.modules.get("torch._dynamo.eval_frame")):
         return callback
-    if _unannounced:
-        _drop_unannounced()
     if "torch._inductor.cudagraph_trees" in sys.modules:  # it tells one iteration from the next by this count
         torch._dynamo.mutation_guard.GenerationTracker.generation += 1
+    if _unannounced and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
+        _announce_all()
     return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
 
 
@@ -86,36 +90,77 @@ def skip_of(answer: Any) -> list[int] | None:
     return [_SKIP, int(chosen.recursive_action)] if is_final else None
 
 
-def run_instead(frame: Any, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
-    """Run `code` in place of this frame, and of later ones for which `recheck` holds.
-
-    `dynamos` is Dynamo's own guarded code, if this takes its place.
-    """
-    manager = _GuardManager(recheck, frame, code)
-    if dynamos is not None:
-        manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
-    if dynamo := sys.modules.get("torch._dynamo.convert_frame"):
-        dynamo.input_codes.add(frame.f_code)
-    else:
-        _unannounced.append(weakref.ref(manager))
-    guarded = SimpleNamespace(
-        code=code, guard_manager=manager, compile_id=getattr(dynamos, "compile_id", None), trace_annotation="magicache"
-    )
-    return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
+def skip_once(under_it_too: bool) -> Answer:
+    return Answer(strategy(_DEFAULT, _SKIP if under_it_too else _DEFAULT), apply_to_code=False)
 
 
-def _drop_unannounced() -> None:
-    """Have early entries checked anew: whoever imported Dynamo may have done so to reset it."""
-    while _unannounced:
-        if manager := _unannounced.pop()():
-            manager.root.add_lambda_guard(lambda _: False, ["Dynamo was imported"], None)
+class Bound:
+    """The variants that one callback has bound, for as long as torch keeps them."""
+
+    def __init__(self) -> None:
+        self._managers: dict[int, list[weakref.ref[_GuardManager]]] = {}  # by id of the code
+        self._loading: dict[tuple[int, str], Any] = {}
+
+    def one_at_a_time(self, variant: Any) -> Any:
+        return self._loading.setdefault((os.getpid(), variant.key + variant.id), threading.RLock())
+
+    def run_instead(self, frame: Any, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
+        """Run `code` in place of this frame, and of later ones for which `recheck` holds.
+
+        `dynamos` is Dynamo's own guarded code, if this takes its place.
+        """
+        manager = _GuardManager(recheck, frame, code)
+        if dynamos is not None:
+            manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
+        known = [ref for ref in self._managers.get(id(frame.f_code), ()) if ref()]
+        self._managers[id(frame.f_code)] = [*known, weakref.ref(manager)]
+        _announce(frame.f_code)
+        return manager.answer(getattr(dynamos, "compile_id", None))
+
+    def again(self, frame: Any) -> Answer | None:
+        """For a variant that another thread has bound since torch last looked, if that fits this frame.
+
+        torch makes an entry of every answer. This one is for an object that no frame has, so no limit counts it.
+        """
+        for first in filter(None, (ref() for ref in self._managers.get(id(frame.f_code), ()))):
+            if not first.is_dropped and first.original() is frame.f_code and first.check(frame.f_locals):
+                manager = _GuardManager(first.check, frame, first.code)
+                manager.id_matched_objs = {"magicache's copy": weakref.ref(Bound)}
+                return manager.answer(None)
+        return None
 
 
-def announce_entries() -> None:
-    """Let torch.compiler.reset() know our entries. For whoever has just imported Dynamo, and so has not reset it."""
-    while _unannounced:
-        if (manager := _unannounced.pop()()) and (original := manager.original()):
-            sys.modules["torch._dynamo.convert_frame"].input_codes.add(original)
+def _announce(code: CodeType) -> None:
+    """Let torch.compiler.reset() know that this code has entries: now, or as soon as Dynamo is imported."""
+    _unannounced.append(weakref.ref(code))
+    if hasattr(sys.modules.get(_CONVERTER), "input_codes"):
+        _announce_all()
+    elif _WhenDynamoIsImported not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.insert(0, _WhenDynamoIsImported)  # type: ignore[arg-type]
+
+
+def _announce_all() -> None:
+    with contextlib.suppress(IndexError):  # another thread took the last
+        while True:
+            if code := _unannounced.pop()():
+                sys.modules[_CONVERTER].input_codes.add(code)
+
+
+class _WhenDynamoIsImported:
+    """An import hook. It stays in place, as another thread may be going through the list of hooks."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: object = None) -> Any:
+        if name != _CONVERTER or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+
+        def exec_module(module: Any) -> None:
+            type(loader).exec_module(loader, module)
+            _announce_all()
+
+        loader.exec_module = exec_module
+        return spec
 
 
 class _GuardManager:
@@ -125,10 +170,25 @@ class _GuardManager:
         self.root = self.diff_guard_root = torch._C._dynamo.guards.RootGuardManager()
         self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
         self.global_scope = {"G": frame.f_globals}
-        self.cache_entry = self.extra_state = self.guard_fail_fn = None
+        self.extra_state = self.guard_fail_fn = self._entry = None
+        self.is_dropped = False
         self.closure_vars: dict[str, Any] = {}
         self.id_matched_objs: dict[str, Any] = {}
         self.diff_guard_sources: set[str] = set()
+
+    @property
+    def cache_entry(self) -> Any:
+        return self._entry
+
+    @cache_entry.setter
+    def cache_entry(self, entry: Any) -> None:
+        self._entry, self.is_dropped = entry, entry is None
+
+    def answer(self, compile_id: Any) -> Answer:
+        guarded = SimpleNamespace(
+            code=self.code, guard_manager=self, compile_id=compile_id, trace_annotation="magicache"
+        )
+        return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
 
     def check_verbose(self, local_values: dict[str, Any]) -> Any:
         # Dynamo asks this when it recompiles the code, for any backend, and then looks the entry up here.

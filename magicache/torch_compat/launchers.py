@@ -13,15 +13,15 @@ def prepare_cpp_kernels() -> None:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(pointer)
 
 
-def load_cubin(cubin: bytes, launch: Any) -> Callable[..., Any]:
+def load_cubin(cubin: bytes, launch: Any, device: int) -> Callable[..., Any]:
     """`launch` is its stored record. The result takes the grid, the stream and the kernel's arguments."""
     static = torch._C._StaticCudaLauncher
-    with open(os.memfd_create("cubin"), "wb") as file, torch.cuda.device(launch.device):
+    with open(os.memfd_create("cubin"), "wb") as file, torch.cuda.device(device):
         file.write(cubin)
         file.flush()
-        torch.cuda.set_device(launch.device)  # gives this thread a CUDA context, if it has none
+        torch.cuda.set_device(device)  # gives this thread a CUDA context, if it has none
         path = f"/proc/self/fd/{file.fileno()}"
-        function = static._load_kernel(path, launch.function, launch.shared_bytes, launch.device)[-3]
+        function = static._load_kernel(path, launch.function, launch.shared_bytes, device)[-3]
     warps, shared, flags = launch.warps, launch.shared_bytes, launch.flags
     try:
         return torch._C._FastCudaLauncher(function, warps, shared, launch.types, launch.null_pointers, *flags)

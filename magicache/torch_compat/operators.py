@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from operator import attrgetter
@@ -11,6 +12,7 @@ import torch
 from torch._library import custom_ops, simple_registry
 
 from magicache.errors import Unportable
+from magicache.torch_compat import settings
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef)
 _TORCH_NAMESPACES = frozenset(
@@ -68,6 +70,12 @@ def is_collective(op: Any) -> bool:
     return ("c10d" in namespace or namespace == "_dtensor") and "group_name" in argument_names(op)
 
 
+def group_position(op: Any) -> int | None:
+    """Of the argument that names a process group, if the op has one."""
+    names = argument_names(op) if isinstance(op, torch._ops.OpOverload) else []
+    return names.index("group_name") if "group_name" in names else None
+
+
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -112,6 +120,8 @@ def _overload_definition(op: Any) -> list[object]:
     parts: list[object] = [str(op._schema), sorted(map(str, op.tags))]
     parts.append(str(getattr(getattr(entry, "effect", None), "effect", None)))
     parts.append([torch._decomp.decomposition_table.get(op), {str(k): v for k, v in op.py_kernels.items()}])
+    added = (table.get(op) for _, table in settings.inductor_tables())
+    parts.append([code for code in added if not getattr(code, "__module__", "torch.").startswith("torch.")])
     if opdef := custom_ops.OPDEFS.get(name):
         autocast = {name: value for name, value in vars(opdef).items() if name.startswith("_autocast")}
         rules = {mode.__qualname__: rule for mode, rule in opdef._torch_dispatch_fns.items()}
@@ -120,7 +130,7 @@ def _overload_definition(op: Any) -> list[object]:
     backward = _registered_backward(op)
     understood = {"Autograd"} if backward else set()
     understood |= {"Meta"} if fake else set()
-    for key in _python_kernel_keys(name):
+    for key in () if _is_of_a_release(name) else _python_kernel_keys(name):
         if (not key or key.startswith(_KEYS_THAT_TRACING_RUNS)) and key not in understood:
             raise Unportable(
                 f"{name} has a Python kernel for {key or 'every dispatch key'} that cannot be read back; "
@@ -129,6 +139,13 @@ def _overload_definition(op: Any) -> list[object]:
     if getattr(fake, "__globals__", None) is vars(torch.library):  # a wrapper, which remembers whether it was called
         fake = [value for value in _closure(fake) if not isinstance(value, bool)]
     return [*parts, fake, backward, list(entry.torch_dispatch_rules._data.values())]
+
+
+def _is_of_a_release(name: str) -> bool:
+    """Whether an op has the name of an installed package, whose version then stands for its kernels."""
+    package = vars(sys.modules.get(name.partition("::")[0], sys))
+    folder = os.path.basename(os.path.dirname(os.path.dirname(package.get("__file__") or "")))
+    return "__version__" in package and folder in ("site-packages", "dist-packages")
 
 
 def _python_kernel_keys(name: str) -> list[str]:

@@ -52,11 +52,20 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     ],
     # With our key in their tag, whatever made us miss makes torch's caches miss too.
     "tag": [("torch.compiler.config", "cache_key_tag", GIVEN)],
-    # A backward that is compiled before its first call cannot know whether the graph will be retained,
-    # so it must not overwrite the tensors that were saved for it.
     "backward at once": [
         ("torch._functorch.config", "force_non_lazy_backward_lowering", True),
-        (f"{_AOT}.graph_compile", "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: []),
+        (f"{_AOT}.graph_compile", "collect_bw_donated_buffer_idxs", GIVEN),
+    ],
+    "donation": [("torch._inductor.graph", "get_donated_idxs", GIVEN)],  # see Note [Donated buffers]
+    "compilers": [("torch._dynamo.backends.common", "AotAutograd.__call__", GIVEN)],
+    "constant folding": [("torch._inductor.constant_folding", "ConstantFolder.call_function", GIVEN)],
+    "no AOTAutograd cache": [
+        ("torch._functorch.config", "enable_autograd_cache", False),
+        ("torch._functorch.config", "enable_remote_autograd_cache", False),
+    ],
+    "as the user set it": [
+        ("torch._functorch.config", "bundled_autograd_cache", GIVEN),
+        ("torch._functorch.config", "force_autograd_cache", GIVEN),
     ],
     # Have AOTAutograd make a self-contained cache entry, but neither look for one nor write one.
     "bundled entry": [
@@ -71,6 +80,10 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     ],
     "inductor's graphs": [("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN)],
     "C++ builds": [("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", GIVEN)],
+    "a level of CPU": [
+        ("torch._inductor.config", "cpp.simdlen", GIVEN),
+        ("torch._inductor.cpp_builder", "_get_optimization_cflags", GIVEN),
+    ],
     "no compile workers": [("torch._inductor.config", "compile_threads", 1)],
     "load": [
         ("torch._inductor.config", "triton.cudagraphs", GIVEN),

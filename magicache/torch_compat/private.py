@@ -56,15 +56,6 @@ def name_of_code(code: CodeType) -> str:
     return re.sub(r"torch_dynamo_resume_in_(.+?)_at_\d+", r"\1 after a graph break", code.co_qualname)
 
 
-def compiles_for_itself(caller: FrameType) -> bool:
-    """Whether torch calls torch.compile for its own ends, as in torch.cond. It expects its own compile there."""
-    return caller.f_globals.get("__name__", "").startswith(("torch._", "torch.nn.attention", "torch.export"))
-
-
-def optimized_module_class() -> type | None:
-    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
-
-
 def leave_gradients_undefined(ctx: Any) -> None:
     """Have autograd pass None, not zeros, for the outputs of a custom function that have no gradient."""
     ctx._materialize_non_diff_grads = False

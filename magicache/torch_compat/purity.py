@@ -40,7 +40,7 @@ ABOUT_THE_GPU = frozenset(
     """get_device_properties get_device_capability can_use_flash_attention can_use_cudnn_attention
     can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()  # noqa: SIM905
 )
-# Where torch's operators live, and what builds, traces or checks a graph. Ranks and groups are in the key.
+# Where torch's operators live, and what builds, traces or checks a graph. A fingerprint adds the rank.
 _PURE_PACKAGES = (
     *("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch.functional", "torch.nn"),
     *("torch.autograd", "torch.amp", "torch.library", "torch._library", "torch._ops", "torch.fx", "torch.func"),

@@ -147,6 +147,15 @@ def registered_backends() -> list[str]:
     return importlib.import_module("torch._dynamo").list_backends(exclude_tags=())
 
 
+def backend_named(name: object) -> Any:
+    return importlib.import_module("torch._dynamo").lookup_backend(name)
+
+
+def is_of_inductor(setting: str) -> bool:
+    """Dynamo reads Inductor's `freezing` too."""
+    return setting.startswith("torch._inductor.") and "freezing" not in setting
+
+
 def inductor_options() -> list[str]:
     return importlib.import_module("torch._inductor").list_options()
 
@@ -158,6 +167,10 @@ def is_inductor_option(name: str) -> bool:
     return (
         bool(re.search(rf"^\s*{re.escape(name.rpartition('.')[2])}\s*[:=]", text, re.M)) or name in inductor_options()
     )
+
+
+def has_dynamic_threads() -> bool:
+    return importlib.import_module("torch._inductor.config").cpp.dynamic_threads
 
 
 def attention_order() -> list[int]:

@@ -125,3 +125,10 @@ def draw_seeds(count: int, device: torch.device) -> torch.Tensor:
     """What `torch.ops.prims.inductor_seeds` does. Its check of the arguments draws too, which moves the generator."""
     torch.randint(2**63 - 1, [count], device=device)
     return torch.randint(2**63 - 1, [count], device=device)
+
+
+def prepare_libraries() -> None:
+    """Do what Dynamo does to a library before it traces, so that a hit finds the library as the trace did."""
+    backends = getattr(sys.modules.get("einops._backends"), "_type2backend", None)
+    if backends is not None and torch.Tensor not in backends:
+        sys.modules["einops"].rearrange(torch.empty(1, device="cpu"), "i -> i")

@@ -41,6 +41,7 @@ def no_subject_left():
         "import torch\nK = VALUE\n@torch.no_grad()\ndef f(): return K",
         "import enum\nclass E(enum.Enum):\n A = VALUE\ndef f(): return E.A.value",
         "import dataclasses\n@dataclasses.dataclass\nclass D:\n k: int\nf = D(VALUE)",
+        "import torch\nT = torch.full([1], VALUE)\ndef f(): return T",
         "def f(): return f.k\nf.k = VALUE",
         "def f(n): return g(n) + VALUE\ndef g(n): return n and f(n - 1)",
     ],
@@ -71,7 +72,6 @@ def test_a_named_environment_variable_counts_and_no_other(read, monkeypatch):
         "def f(): return open('x').read()",
         "import time\ndef f(): return time.time()",
         "from random import random\ndef f(): return random()",
-        "import torch\nT = torch.ones(1)\ndef f(): return T",
         "import itertools\nC = itertools.count()\ndef f(): return next(C)",
     ],
 )

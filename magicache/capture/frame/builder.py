@@ -15,13 +15,14 @@ import torch
 from magicache.capture.frame.secrets import Secrets
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
-from magicache.keys.names import reference
+from magicache.keys.names import cell_values, reference
 from magicache.keys.values import describe, digest
 from magicache.premises import binding
 from magicache.premises.check import accessors_of, first_occurrences
 from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.store.records import ROOT, Premise, Source, Table
+from magicache.torch_compat import distributed
 
 _OF_CODE = ("is", "function", "equals", "value")
 _OF_CONTAINERS = ("length", "keys", "all keys", "contains")
@@ -105,6 +106,11 @@ class TableBuilder:
             sources.append(self.source(f"module({value.__name__!r})"))
         elif named := reference(value):
             sources.append(self.source(f"resolve{named!r}"))
+        for source, wrapper in self.instances(types.FunctionType) if not sources else ():  # as `nonstrict_trace` makes
+            cells = (i for i, held in enumerate(cell_values(wrapper.__closure__)) if held is value)
+            sources += [self.source(f"{{0}}.__closure__[{index}].cell_contents", source) for index in cells]
+            names = (name for name, held in vars(wrapper).items() if held is value and name.isidentifier())
+            sources += [self.source(f"{{0}}.{name}", source) for name in names]
         if not sources:
             raise Unportable("the compiler uses it, and no name leads to it")
         return sources
@@ -127,6 +133,9 @@ class TableBuilder:
         values = (self.values[source] for source, kind, _ in self._premises if kind in _OF_CODE)
         return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
 
+    def spells(self, text: str) -> bool:
+        return any(text in template for template in self._accessors)
+
     def parent_of(self, source: int) -> Source:
         return self._table.sources[source]
 
@@ -135,6 +144,9 @@ class TableBuilder:
 
     def require(self, source: int, kind: str, argument: Any = None, observed: Any = None) -> Any:
         """Add a premise and give its observation, which is made now unless one is given."""
+        template, parent = self.parent_of(source)
+        if template == "{0}.group_name" and distributed.is_group(self.values[parent]) and kind in ("equals", "value"):
+            source, kind = parent, "instance"  # see Note [Group labels]
         slot = (source, kind, repr(argument))
         if slot not in self._premises:
             value = self.values[source]

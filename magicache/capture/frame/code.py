@@ -29,6 +29,7 @@ from magicache.keys.names import (
     is_immutable,
     is_library,
     is_stdlib_file,
+    module_name,
     place_of,
     resolve,
 )
@@ -75,7 +76,7 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registri
 def require_source_files(table: TableBuilder, frame: Any) -> None:
     """See Note [Source files]. These come last, so that a miss names the edit itself if another premise sees it."""
     classes = [base for cls in _classes(table) for base in cls.__mro__]
-    modules = {frame.f_globals.get("__name__") or "", *map(home, [*table.values, *classes])}
+    modules = {module_name(frame.f_globals), *map(home, [*table.values, *classes])}
     last = table.source("'source files'")
     for name in sorted(name for name in modules if not is_library(name) and not name.startswith("magicache.")):
         if fingerprints := sources.module_fingerprints(name):
@@ -100,13 +101,19 @@ def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: 
                 raise Unportable("its result depends on arguments that are no constants")
             if isinstance(fingerprint, Unportable):
                 raise fingerprint
-            if isinstance(result, torch.Tensor):
-                raise Unportable("it gives a tensor, which is baked into its graph")
             sources = table.locate(function)
             for source in sources if fingerprint else ():
                 table.require(source, "behaviour", None, f"code #{fingerprint}")
             call = table.source(f"call_again({', '.join(['{0}', *map(guards.literal, arguments)])})", sources[-1])
             table.require(call, "value", None, objects.fingerprint(result))
+            guards.results[id(result)] = call
+
+
+def source_of_constant(guards: GuardTranslator, tensor: torch.Tensor) -> int:
+    """Of a tensor that a graph holds and Dynamo has no source for. A hit takes it from the call that it repeats."""
+    if id(tensor) not in guards.results:
+        raise Unportable("it was made while tracing")
+    return guards.results[id(tensor)]
 
 
 def require_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:

@@ -45,6 +45,7 @@ class GuardTranslator:
         self.registries: set[str] = set()  # those that the trace looked into
         self._typed = {guard.name for guard in trace.guards if guard.create_fn_name() == "TYPE_MATCH"}
         self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
+        self.results: dict[int, int] = {}  # id of what an `assume_constant_result` function gave -> that call
         self._sources: dict[Any, int] = {}
         self._tensors: dict[int, int] = {}  # id -> source
 

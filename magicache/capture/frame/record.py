@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from magicache.capture.frame import code
+from magicache.capture.frame import code, placement
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.bytecode import frame_blob, uses_streams
 from magicache.capture.frame.guards import GuardTranslator
@@ -72,6 +72,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
     with DisableTorchFunction():
         host = _require_machine(builder, answer.guarded_code.code, graphs)
+        rank = placement.require_ranks(builder, trace, answer.guarded_code.code, graphs)
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
         require_reads(builder, guards, trace)
@@ -80,6 +81,7 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         code.require_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _require_graph_inputs(builder, guards, graph)]
         require_resolution(builder, trace)
+        placement.require_gpu_index(builder, trace, graphs)
         if aot:
             code.require_source_files(builder, frame)
         table, checks = builder.finish(state)
@@ -93,14 +95,19 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         with builder.covering("its bytecode"):
             blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0] if graphs else None, held)
         with builder.covering("its premises"):
-            recheck = _verified(contents["premises"], checks, frame)
+            recheck = _verified(contents["premises"], checks, frame, trace)
         if not builder.problems:
             contents["frame"] = blob
     stored = [graph.variant.details for graph in graphs if graph.variant]
-    details = {"places": places, "inputs": _signature(table), "host": host}
+    details: dict[str, Any] = {"places": places, "inputs": _signature(table), "host": host, "rank": rank}
+    details["refusal"] = next((graph.refusal for graph in graphs if graph.refusal), "")
     details["graphs"] = [graph.variant.key for graph in graphs if graph.variant]
     details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
+    details["live"] = any(of["live"] for of in stored)
     fallback = builder.problems[0] if aot and builder.problems else ""
+    details["dynamic"] = any(None in sizes for sizes, _ in trace.static_sizes.values()) or any(
+        kind == "holds" and table.sources[source][0] != "True" for source, kind, _, _ in table.premises
+    )
     return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
 
 
@@ -114,8 +121,8 @@ def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Gra
         devices.append(str(torch.accelerator.current_accelerator()))
     for device in devices:
         builder.require(builder.nowhere(), "machine", device)
-    needs_host = any(graph.variant and graph.variant.details["host"] for graph in graphs)
-    return builder.require(builder.nowhere(), "machine", "cpu") if needs_host else {}
+    host = {name: text for graph in graphs if graph.variant for name, text in graph.variant.details["host"].items()}
+    return builder.require(builder.nowhere(), "host", sorted(host)) if host else {}
 
 
 def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
@@ -127,23 +134,28 @@ def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph:
             builder.require(builder.nowhere(), "python kernels", ops)
     if graph.uses:
         code.require_graph(builder, guards, graph.uses, graph.variant.details["mutated"] if graph.variant else [])
-        for source in graph.uses.sources[: graph.held]:
+        for index, source in enumerate(graph.uses.sources[: len(graph.held)]):
             with builder.covering("a tensor that is baked into its graph"):
-                if source is None or type(source).__name__ == "ConstantSource":
-                    raise Unportable("it was made while tracing")
-                held.append(guards.source(source))
-                builder.require(held[-1], "instance")
+                if source is not None and guards.is_outside(source):
+                    held.append(guards.source(source))
+                    builder.require(held[-1], "instance")
+                else:
+                    held.append(code.source_of_constant(guards, graph.held[index]))
+                if graph.uses.weights:
+                    builder.require(held[-1], "weights", None, f"#{graph.uses.weights[index]}")
     return held
 
 
-def _verified(premises: bytes, checks: bytes, frame: Any) -> frame_hook.Recheck:
+def _verified(premises: bytes, checks: bytes, frame: Any, trace: Trace) -> frame_hook.Recheck:
     """Check the premises as a later process will. One that fails here would never hit."""
     table = Table.from_json(premises)
     accessors, of_later_calls = marshal.loads(checks)
     result = check(table, accessors, frame)
     if result.difference is not None:
         raise Unportable(f"they change while it compiles: {changes.of_premise(*result.difference[:3], {}).text}")
-    recheck = binding.bind(table, of_later_calls, result.values, frame)
+    recheck = binding.bind(
+        table, of_later_calls, result.values, frame, [n for n in trace.installed if n.startswith(dynamo.GRAPH)]
+    )
     if not recheck(frame.f_locals):
         raise Unportable("they cannot be checked on later calls")
     return recheck

@@ -13,7 +13,7 @@ class Graph:
 
     run: Any = None
     uses: Dependencies | None = None
-    held: int = 0
+    held: list[Any] = field(default_factory=list)  # tensors that it has as attributes
     variant: Variant | None = None
     blobs: dict[str, bytes] = field(default_factory=dict)  # by id; empty if they came from the store
     compiled: bool = False

@@ -1,8 +1,9 @@
 """Write a lowered graph as the blobs that `replay/graph/` loads."""
 
 import copy
-import re
+import functools
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,13 +19,20 @@ from magicache.capture.graph.summary import summary_blob
 from magicache.capture.graph.triton_kernels import Collected
 from magicache.capture.graph.wrapper import ParsedWrapper
 from magicache.errors import Unportable
+from magicache.keys import machine
 from magicache.keys.values import digest
+from magicache.torch_compat import distributed, operators
 from magicache.torch_compat.compiler import inductor
-from magicache.torch_compat.compiler.aot_autograd import FxOutput, outputs_of, rewrites_inputs
+from magicache.torch_compat.compiler.aot_autograd import (
+    FrozenOutput,
+    FxOutput,
+    entry_of_region,
+    outputs_of,
+    rewrites_inputs,
+)
 from magicache.torch_compat.compiler.inductor import Output
 
 _PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets"}
-_CPU_LIBRARIES = re.compile(r"\b(mkl|mkldnn|onednn)[._]")  # their ops are chosen for the CPU at hand
 # Text that torch keeps only for its debug logs.
 _LOGS = ("runnable_graph_str", "inductor_post_grad_graph_str")
 _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
@@ -36,21 +44,34 @@ class Artifact:
     path: str  # how it loads
     indirect: str  # why it loads through torch
     mutated: list[int]  # inputs that it writes to
-    computes_on_host: bool  # with code that is specific to this CPU
+    host: list[str]  # the traits of this machine that its code relies on
+    groups: list[str]  # the labels of those that its collectives run on
+    fixed_names: list[str]  # of groups, where it cannot be told that they stand for a group
+    is_movable: bool  # to another GPU of the machine
     untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
-def artifact_of(lowered: Lowered, backend: Any, inputs: int) -> Artifact:
+def artifact_of(lowered: Lowered, backend: Any, inputs: int, live: dict[str, Any]) -> Artifact:
     writer = _Writer(backend)
     best, for_torch = writer.forms(lowered)
     cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
     contents = {kernel_role(source): binary for source, (_, binary) in lowered.cpp_kernels.items()}
     contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward)}
-    contents["graph"] = pickling.dumps(StoredGraph(best, cpp, writer.triton.kernels))
+    dumps = functools.partial(pickling.dumps, live=live, packed=lowered.packed)
+    contents["graph"] = dumps(StoredGraph(best, cpp, writer.triton.kernels))
     if for_torch is not best:
-        contents["torch graph"] = pickling.dumps(StoredGraph(for_torch, cpp, writer.triton.kernels))
-    on_host = bool(cpp) or writer.computes_on_host
-    return Artifact(contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), on_host, writer.untuned)
+        contents["torch graph"] = dumps(StoredGraph(for_torch, cpp, writer.triton.kernels))
+    labels, rows = distributed.labels(), lowered.forward + lowered.backward
+    names = {row["collective"]["group"] for row in rows if "collective" in row} & labels.keys()
+    groups = sorted({*map(labels.__getitem__, names), *writer.groups})
+    host, is_movable = (
+        machine.needs(writer.sources, bool(cpp), bool(backend.level)),
+        writer.is_movable and not writer.indirect,
+    )
+    placement = (host, groups, sorted(writer.fixed_names), is_movable)
+    return Artifact(
+        contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), *placement, writer.untuned
+    )
 
 
 class _Writer:
@@ -59,31 +80,38 @@ class _Writer:
         self.triton = Collected()
         self.untuned: list[tuple[Output, Tuners]] = []
         self.indirect = ""
-        self.computes_on_host = False
+        self.sources: list[str] = []
+        self.groups: set[str] = set()
+        self.fixed_names: set[str] = set()
+        self.is_movable = True
 
     def forms(self, lowered: Lowered) -> tuple[Form, Form]:
         """The form that loads quickest, and the one that loads through torch. They may be one."""
         entry = lowered.entry
-        if (lowered.pieces or self.backend.compiler_name == "eager") and held_tensors(lowered.module):
+        if (lowered.pieces or lowered.is_plain) and held_tensors(lowered.module):
             raise Unportable("it keeps live tensors as attributes")
         if lowered.pieces:
             return self._bucketed(lowered)
-        if self.backend.compiler_name == "eager":
-            plain = FxGraph(_without_kernels(lowered.module))
+        if lowered.is_plain:
+            plain = FxGraph(self._checked(lowered.module))
             return plain, plain
         if entry is None:
-            raise Unportable("AOTAutograd made no cache entry for it")
-        if entry.runtime_metadata.tokens:
-            raise Unportable("it has operators with ordered side effects")
+            raise Unportable("its backend does not return what AOTAutograd or Inductor made")
         entry.pre_save()  # from here on it holds copies of the graphs that this process runs
         for name in _ENTRY_LOGS:
             setattr(entry, name, None)
         # Only tracing needs the inputs' sources, which spell out the keys of the dicts that they came from.
         entry.sanitized_aot_config = replace(entry.sanitized_aot_config, aot_autograd_arg_pos_to_source=None)
-        parts = [self._parse(lowered, output) for output in outputs_of(entry)]
+        outputs = outputs_of(entry)
+        parts = [self._parse(lowered, output) for output in outputs]
+        self.is_movable &= not entry.runtime_metadata.num_graphsafe_rng_states
         settings = getattr(self.backend, "config", {})
         cudagraphs = settings.get("triton.cudagraphs", inductor.config.triton.cudagraphs)
-        for_torch = TorchGraph(entry, cudagraphs, lowered.tag)
+        if isinstance(outputs[0], FrozenOutput):  # which torch's loader cannot load
+            frozen = self._direct(entry, parts, cudagraphs)
+            return frozen, frozen
+        overwritten = parts[-1].overwritten if isinstance(parts[-1], ParsedWrapper) else []
+        for_torch = TorchGraph(entry, cudagraphs, lowered.tag, overwritten)
         try:
             return self._direct(entry, parts, cudagraphs), for_torch
         except Unportable as error:
@@ -97,23 +125,62 @@ class _Writer:
         best, for_torch = ({name: (both[name][i], one) for name, (_, one) in lowered.pieces.items()} for i in (0, 1))
         return BucketedGraph(module, best), BucketedGraph(module, for_torch)
 
-    def _parse(self, lowered: Lowered, graph: Any) -> fx.GraphModule | ParsedWrapper | Unportable:
+    def _parse(self, lowered: Lowered, graph: Any) -> fx.GraphModule | BucketedGraph | ParsedWrapper | Unportable:
         """Collect the kernels of a forward or a backward, and take them out of the copy that torch would load."""
-        is_fx = isinstance(graph, FxOutput)
-        self.computes_on_host |= bool(_CPU_LIBRARIES.search(graph.module.code if is_fx else graph.source_code))
-        if is_fx:
-            return _without_kernels(graph.module)
+        if isinstance(graph, FxOutput):
+            best, graph.module = self._with_regions(lowered, graph.module)
+            graph.run = None
+            return best
+        kept, graph = (graph.kept, graph.graph) if isinstance(graph, FrozenOutput) else (None, graph)
+        if not hasattr(graph, "source_code"):
+            raise Unportable("its compiler returns neither an FX graph nor one of Inductor's")
+        self.sources.append(graph.source_code)
         vars(graph).update(dict.fromkeys(_LOGS, ""))
+        output = lowered.outputs.get(graph.cache_key)
         try:
-            wrapper = ParsedWrapper(graph)
+            wrapper = ParsedWrapper(graph, output, kept)
         except Unportable as error:  # torch will run the whole wrapper, and build whatever that builds
-            self.computes_on_host = True
+            if output and output.overwritten:
+                raise
+            self.sources.append(machine.UNKNOWN_CODE)
+            self.fixed_names.update(distributed.labels())
             return error
+        self.groups |= wrapper.relocation.groups
+        self.fixed_names |= wrapper.relocation.fixed_names
+        self.is_movable &= not any(tensor.is_cuda for tensor in wrapper.constants.values())
         if not set(wrapper.cpp.values()) <= lowered.cpp_kernels.keys():
             raise Unportable("a kernel binary could not be read from torch's cache folder")
-        if wrapper.triton:
-            self._take_triton_kernels(wrapper, lowered.outputs[graph.cache_key])
+        if output and (wrapper.triton or wrapper.relocation.groups):
+            self._take_triton_kernels(wrapper, output)
         return wrapper
+
+    def _with_regions(self, lowered: Lowered, module: fx.GraphModule) -> tuple[Any, Any]:
+        """Both forms of an FX graph, in which regional Inductor may have compiled some parts."""
+        entries = {node.name: entry for node in module.graph.nodes if (entry := entry_of_region(node.target))}
+        if not entries:
+            return self._checked(module), module
+        graph = copy.deepcopy(module.graph)
+        for node in (node for node in graph.nodes if node.name in entries):
+            node.op, node.target = "call_module", f"region_{node.name}"
+        both = {f"region_{name}": self.forms(replace(lowered, entry=entry)) for name, entry in entries.items()}
+        held = {node.target: attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+        outer = self._checked(fx.GraphModule(held | dict.fromkeys(both, torch.nn.Identity()), graph))
+        best, for_torch = ({name: (forms[i], False) for name, forms in both.items()} for i in (0, 1))
+        return BucketedGraph(outer, best), BucketedGraph(outer, for_torch)
+
+    def _checked(self, module: fx.GraphModule) -> fx.GraphModule:
+        self.sources.append(module.code)
+        self.is_movable &= not any(tensor.is_cuda for tensor in module.buffers())
+        labels = distributed.labels()
+        for node in (
+            node for child in module.modules() if isinstance(child, fx.GraphModule) for node in child.graph.nodes
+        ):
+            if "kernel_idx" in node.kwargs:
+                raise Unportable("only the inductor backend can store a Triton kernel")
+            if labels and operators.group_position(node.target) is None:
+                texts = (value for value in (*node.args, *node.kwargs.values()) if type(value) is str)
+                self.fixed_names |= labels.keys() & set(texts)
+        return module
 
     def _take_triton_kernels(self, wrapper: ParsedWrapper, output: Output) -> None:
         tuners = {}
@@ -147,10 +214,3 @@ def _mutated(lowered: Lowered, inputs: int) -> list[int]:
     if rewrites_inputs(lowered.entry):
         return list(range(inputs))
     return [index for index, info in enumerate(lowered.entry.runtime_metadata.input_info) if info.mutates_data]
-
-
-def _without_kernels(module: fx.GraphModule) -> fx.GraphModule:
-    graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
-    if any("kernel_idx" in node.kwargs for graph in graphs for node in graph.nodes):
-        raise Unportable("only the inductor backend can store a Triton kernel")
-    return module

@@ -38,6 +38,7 @@ def lower_in_buckets(
             piece = pieces[id(child.submod)]
             whole.pieces[name] = (piece, child.unwrap_singleton_tuple)
             whole.cpp_kernels |= piece.cpp_kernels
+            whole.packed |= piece.packed
             whole.forward += piece.forward
             whole.backward = piece.backward + whole.backward
     return whole

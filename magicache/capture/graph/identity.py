@@ -15,10 +15,11 @@ from torch import fx
 
 from magicache.errors import Unportable
 from magicache.keys import machine
-from magicache.keys.behaviour import behaviour, operator_behaviour, user_parts
+from magicache.keys.behaviour import behaviour, operator_behaviour, tensors_in, user_parts
+from magicache.keys.devices import spelt
 from magicache.keys.names import codes_in, functions_in, home, is_library
 from magicache.keys.patches import NAMESPACES, patches, python_kernels
-from magicache.keys.values import describe, digest, outline
+from magicache.keys.values import describe, digest, outline, tensor_digest
 from magicache.torch_compat import distributed, operators, private, purity
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.thread_state import portable_state
@@ -39,7 +40,18 @@ class Dependencies:
     devices: list[str] = field(default_factory=list)
     uses_offsets: bool = False  # of its inputs in their storage, which Dynamo does not guard
     uses_streams: bool = False  # or other objects that the bytecode leaves in a table of Dynamo's
+    knows_ranks: bool = False  # it has a collective, a group or a DTensor
+    knows_gpu: bool = False  # it spells out the index of a device
+    weights: list[str] = field(default_factory=list)  # with freezing, fingerprints of the held tensors' values
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
+
+    def live_objects(self) -> dict[str, Any]:
+        """What the graph may keep of the program's, by the names under which a load finds it again."""
+        found: dict[str, Any] = {name: value for value, name in self.code if isinstance(value, types.FunctionType)}
+        for name, tensor in (item for value, _ in self.code for item in tensors_in(value).items()):
+            if found.setdefault(name, tensor) is not tensor:
+                raise Unportable("two functions that the compiler runs hold tensors that cannot be told apart")
+        return found
 
     def changed_code(self) -> str:
         """The name of something in `code` that no longer has its fingerprint."""
@@ -55,7 +67,7 @@ def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def identify(module: fx.GraphModule) -> Dependencies:
+def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     reader = _Reader()
     held = held_tensors(module)
     parts = [reader.graph(module), [reader.example(tensor) for tensor in held.values()]]
@@ -72,7 +84,13 @@ def identify(module: fx.GraphModule) -> Dependencies:
     context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
     code = list(reader.code.values())
     streams = reader.uses_streams or len(dynamo.graph_bytecode_inputs.index_to_external_object_weakref) > 1
-    return Dependencies(digest(parts, context), code, names, devices, reader.uses_offsets, streams, sources)
+    weights = [tensor_digest(tensor) for tensor in held.values()] if freezes else []
+    named = {name: label for name, label in distributed.labels().items() if name in reader.texts}
+    context += [weights, [distributed.rank(), named] if reader.knows_ranks or named else None]
+    knows = (reader.knows_ranks or bool(named), reader.knows_gpu or any(t.startswith("cuda:") for t in reader.texts))
+    return Dependencies(
+        digest(parts, context), code, names, devices, reader.uses_offsets, streams, *knows, weights, sources
+    )
 
 
 class _Reader:
@@ -81,7 +99,8 @@ class _Reader:
         self.names: set[str] = set()
         self.devices: set[str] = set()
         self.offsets: list[object] = []
-        self.uses_offsets = self.uses_streams = False
+        self.texts: set[str] = set()
+        self.uses_offsets = self.uses_streams = self.knows_ranks = self.knows_gpu = False
         self._objects: dict[int, tuple[object, str]] = {}
 
     def graph(self, module: fx.GraphModule) -> list[object]:
@@ -92,7 +111,8 @@ class _Reader:
             keywords = {name: value for name, value in node.kwargs.items() if name not in _SIDE_TABLE_INDICES}
             parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
-                self.devices.add(str(example.device))
+                self.devices.add(spelt(example.device))
+                self.knows_ranks |= bool(distributed.layout(example))
         hooks = [getattr(module, f"saved_tensors_hooks_{way}_0", None) for way in ("pack", "unpack")]
         return parts + [self.graph(hook) for hook in hooks if hook]
 
@@ -108,6 +128,7 @@ class _Reader:
             return list(held_tensors(module)).index(node.target) if is_held else self.object(value)
         self.uses_offsets |= "as_strided" in str(node.target)
         self.uses_streams |= _is_about_streams(node)
+        self.knows_gpu |= _spells_a_gpu(node)
         if node.op == "call_method":
             self.names |= {node.target, *_names_reached(vars(torch.Tensor).get(node.target))}
         elif node.op == "call_function":
@@ -136,6 +157,8 @@ class _Reader:
             env, symbols = value.node.shape_env, sorted(value.node.expr.free_symbols, key=str)
             known = [(str(env.var_to_range.get(symbol)), env.var_to_hint_override.get(symbol)) for symbol in symbols]
             return f"{value.node.expr} {known}"
+        if type(value) is str:
+            self.texts.add(value)
         return value if value is None or type(value) in (bool, int, float, str) else self.object(value)
 
     def example(self, value: Any) -> object:
@@ -145,11 +168,16 @@ class _Reader:
             return self.value(value, {})
         if value.layout != torch.strided or value.is_nested:
             raise Unportable("it takes a sparse or nested tensor")
-        self.devices.add(str(value.device))
+        self.devices.add(spelt(value.device))
         geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride())]
         self.offsets.append(self.value(value.storage_offset(), {}))
         flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
-        traits = [str(value.dtype), str(value.device), isinstance(value, torch.nn.Parameter), distributed.layout(value)]
+        traits = [
+            str(value.dtype),
+            spelt(value.device),
+            isinstance(value, torch.nn.Parameter),
+            distributed.layout(value),
+        ]
         if private.is_traceable_wrapper_subclass(value):
             inner, context = value.__tensor_flatten__()
             traits += [self.object(type(value)), [self.example(getattr(value, name)) for name in inner]]
@@ -159,6 +187,8 @@ class _Reader:
     def object(self, value: Any) -> str:
         value = getattr(value, "real_obj", value)  # behind a fake process group or mesh
         if id(value) not in self._objects:
+            is_collective = isinstance(value, operators.OPERATORS) and "c10d" in operators.name_of(value)
+            self.knows_ranks |= is_collective or distributed.knows_ranks(home(value))
             self._objects[id(value)] = (value, self._fingerprint(value))
         return self._objects[id(value)][1]
 
@@ -181,6 +211,13 @@ def _is_about_streams(node: fx.Node) -> bool:
     is_operator = isinstance(node.target, operators.OPERATORS) and str(node.target).startswith("streams.")
     is_lookup = home(node.target) in dynamo.STREAM_MODULES
     return is_stream or is_operator or is_lookup or "stream" in (node.meta.get("custom") or ())
+
+
+def _spells_a_gpu(node: fx.Node) -> bool:
+    """As `x.to(0)` and `torch.ones(1, device=0)` do, and whatever switches the device."""
+    devices = [node.kwargs.get("device"), *(node.args[1:2] if node.target in ("to", "cuda") else ())]
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return any(type(device) is int for device in devices) or "device" in name
 
 
 def _names_reached(target: Any) -> set[str]:

@@ -1,6 +1,7 @@
 """Run a backend on one graph so that its result can be taken whole, with torch's own graph caches out of the way."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import fx
 
 from magicache.capture.graph.cpp_kernels import Built, keeping
 from magicache.capture.graph.summary import summarize
+from magicache.keys import cpu
 from magicache.torch_compat.compiler import aot_autograd, dynamo, inductor
 from magicache.torch_compat.patches import patched
 
@@ -18,6 +20,8 @@ class Lowered:
     module: fx.GraphModule
     tag: str = ""  # torch's cache_key_tag
     run: Any = None
+    is_plain: bool = False  # `module` itself runs, as with the backend `eager`
+    packed: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # how freezing made each of its opaque tensors
     entry: Any = None  # AOTAutograd's bundled cache entry
     outputs: dict[str, inductor.Output] = field(default_factory=dict)  # Inductor's, by their cache key
     cpp_kernels: Built = field(default_factory=dict)
@@ -27,29 +31,68 @@ class Lowered:
 
 
 def lower(
-    backend: Any, name: str, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
+    backend: Any, freezes: bool, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
 ) -> Lowered:
-    """`name` is one of the stored backends, or empty to take nothing from the result.
-
-    `starting` is called before any code is generated; until then the backend may ask Dynamo to start over.
-    """
-    lowered = Lowered(module, f"{torch.compiler.config.cache_key_tag}magicache-{tag}")
-    is_bundled = name in ("inductor", "aot_eager")
+    """`starting` is called before any code is generated; until then the backend may ask Dynamo to start over."""
+    lowered, name = Lowered(module, _tagged(tag)), backend.builtin
+    donated: list[int] = []
+    is_inside = False
 
     def on_graph(graph: fx.GraphModule) -> None:
-        starting()
-        (lowered.backward if lowered.forward else lowered.forward).extend(summarize(graph))
+        if not is_inside:  # a compiler may hand its graph, or regions of it, on to Inductor
+            starting()
+            (lowered.backward if lowered.forward else lowered.forward).extend(summarize(graph))
 
-    with patched("tag", "backward at once", *["bundled entry"] * is_bundled, cache_key_tag=lowered.tag):
-        if name == "inductor":
-            with inductor.watching(on_graph, lowered.outputs), keeping(lowered.cpp_kernels):
-                lowered.run = backend(module, inputs)
-        elif name == "aot_eager":
-            lowered.run = aot_autograd.aot_eager(module, inputs, on_graph)
-        else:
-            on_graph(module)
-            dynamo.recompile(module)  # else Dynamo swaps the callable
-            lowered.run = backend(module, inputs)
-    serialize = getattr(lowered.run, "serialize", None) if is_bundled else None
-    lowered.entry = serialize() if serialize else None
+    @contextlib.contextmanager
+    def in_compiler(graph: fx.GraphModule) -> Iterator[None]:
+        nonlocal is_inside
+        on_graph(graph)
+        is_inside = True
+        yield
+        is_inside = False
+
+    def keep_donated(collect: Any, *args: Any) -> list[int]:
+        """Only Inductor is told, so that torch's runtime does not refuse to retain the graph."""
+        if not lowered.forward:
+            donated[:] = collect(*args)
+        return []
+
+    if name == "eager":
+        on_graph(module)
+        dynamo.recompile(module)  # else Dynamo swaps the callable
+        lowered.run, lowered.is_plain = backend(module, inputs), True
+        return lowered
+    hooks = {
+        "collect_bw_donated_buffer_idxs": keep_donated,
+        "__call__": aot_autograd.taking_results(in_compiler, freezes),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            patched("tag", "backward at once", "bundled entry", "compilers", cache_key_tag=lowered.tag, **hooks)
+        )
+        if name != "aot_eager":
+            stack.enter_context(inductor.watching(on_graph, lowered.outputs, donated))
+            stack.enter_context(keeping(lowered.cpp_kernels))
+            stack.enter_context(inductor.noting_packed_weights(lowered.packed))
+            if backend.level:
+                stack.enter_context(inductor.building_for(backend.level, cpu.LEVELS[backend.level][1]))
+        lowered.run = backend(module, inputs)
+    starting()
+    lowered.entry = aot_autograd.entry_of(lowered.run)
     return lowered
+
+
+def lower_plainly(
+    backend: Any, is_known: bool, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
+) -> Lowered:
+    """For a graph that will not be stored: as torch.compile does, with torch's caches.
+
+    AOTAutograd's cache is right only if the graph `is_known`, so that `tag` covers what torch's own key lacks.
+    """
+    starting()
+    with patched("tag", *["no AOTAutograd cache"] * (not is_known), cache_key_tag=_tagged(tag)):
+        return Lowered(module, run=backend(module, inputs))
+
+
+def _tagged(tag: str) -> str:
+    return f"{torch.compiler.config.cache_key_tag}magicache-{tag}"

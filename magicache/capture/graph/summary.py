@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magicache.keys.values import digest
+from magicache.keys.values import tensor_digest
 from magicache.torch_compat import distributed, operators, private
 
 
@@ -48,10 +48,9 @@ def _line(node: fx.Node) -> str:
 def _contents(module: fx.GraphModule, node: fx.Node) -> str:
     """A hash of a constant tensor, so that an audit sees when its values change."""
     constant: Any = getattr(module, node.target, None) if node.op == "get_attr" else None
-    if type(constant) is not torch.Tensor or constant.is_meta:
+    if type(constant) is not torch.Tensor or constant.layout != torch.strided:
         return ""
-    with private.no_dispatch_modes():
-        return f"  # values {digest(constant.flatten().tolist())[:8]}"
+    return f"  # values {tensor_digest(constant)[:8]}"
 
 
 def _group(module: fx.GraphModule, node: fx.Node) -> dict[str, Any]:

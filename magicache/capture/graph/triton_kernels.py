@@ -7,6 +7,7 @@ from typing import Any
 from magicache.artifacts.records import TritonKernel
 from magicache.artifacts.tuning import Tuners, first_choice, save_choices
 from magicache.errors import Unportable
+from magicache.keys.devices import current_gpu
 from magicache.keys.values import digest
 from magicache.store import Store, Variant
 from magicache.torch_compat.compiler.inductor import Output
@@ -29,7 +30,7 @@ class Collected:
         first, refusal = first_choice(tuner, self.cubins, cache)
         if refusal:
             self.refusals[digest(source)] = f"kernel {name} {refusal}"
-        self.kernels[digest(source)] = TritonKernel(name, source, first, needs_tuning(tuner))
+        self.kernels[digest(source)] = TritonKernel(name, source, current_gpu(), first, needs_tuning(tuner))
 
 
 def defined_by(builder: str, call: ast.Call) -> tuple[str, str] | None:

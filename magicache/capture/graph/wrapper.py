@@ -11,6 +11,7 @@ import torch
 from magicache.artifacts.pickling import FunctionByValue
 from magicache.artifacts.records import Wrapper
 from magicache.capture.graph import cpp_kernels, triton_kernels
+from magicache.capture.graph.relocation import Relocation
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, home, load_module
 from magicache.keys.values import digest
@@ -25,8 +26,12 @@ _SCAFFOLDING = ("async_compile.wait(", "del async_compile", "if __name__ ==", "t
 class ParsedWrapper:
     """A wrapper's kernels, and its other statements. Raises Unportable for one that does more than define those."""
 
-    def __init__(self, graph: Any) -> None:
-        self.graph = graph
+    def __init__(self, graph: Any, output: inductor.Output | None, kept: list[int] | None) -> None:
+        """A frozen graph takes only the `kept` inputs."""
+        self.graph, self.kept, self.relocation = graph, kept, Relocation()
+        self.overwritten = output.overwritten if output else []
+        frozen = getattr(graph, "frozen_param_names", None) or ()
+        self.constants = dict(graph.constants or {}) | {name: output.scope[name] for name in frozen if output}
         self.cpp: dict[str, str] = {}  # variable -> digest of the source
         self.triton = inductor.separate_kernels(graph)  # variable -> name and source
         self._statements: list[ast.stmt] = []
@@ -36,6 +41,7 @@ class ParsedWrapper:
                 self._statements.append(statement)
             elif not _is_scaffolding(statement):
                 raise Unportable(f"its wrapper runs {ast.unparse(statement)[:60]}")
+        self._statements = self.relocation.applied_to(self._statements)
         for path in _paths(self._needed({"call"}, {*self.cpp, *self.triton})):
             if path[0] in ("async_compile", "CppWrapperCodeCache"):
                 raise Unportable(f"its wrapper builds code with {'.'.join(path)}")
@@ -68,8 +74,8 @@ class ParsedWrapper:
         graph = self.graph
         if others := sorted(set(graph.device_types) - {"cpu", "cuda"}):
             raise Unportable(f"it runs on {others[0]}")
-        if graph.torchbind_constants or getattr(graph, "frozen_param_names", None):
-            raise Unportable("it holds script objects or frozen weights")
+        if graph.torchbind_constants:
+            raise Unportable("it holds script objects")
         if inductor.is_region(graph):
             raise Unportable("it is wrapped as a region")
         statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
@@ -92,9 +98,11 @@ class ParsedWrapper:
             helpers=helpers,
             extern_kernels={name: _by_value(inductor.extern_kernel(name), f"Inductor's {name}") for name in externs},
             operators=used,
-            constants=dict(graph.constants or {}),
+            constants=self.constants,
             aligned=inductor.inputs_to_align(graph),
             mutated=list(graph.mutated_input_idxs),
+            overwritten=self.overwritten,
+            kept=self.kept,
         )
 
 

@@ -63,10 +63,13 @@ def _permissions(settings: Settings) -> Result:
         return "fail", f"you may not read {existing}"
     trust = "entries are signed" if settings.signing_keys else "nobody else can write there"
     trust = "all who can write there are trusted" if settings.trust and not settings.signing_keys else trust
+    if local.folder.root != settings.dir:
+        trust = f"others can write {settings.dir}, so the store is in {local.folder.root}"
     if settings.mode == "readonly":
         return "ok", f"readable; {trust}"
     if not os.access(existing, os.W_OK):
-        return "warn", f"you may not write {existing}, so nothing new is stored; MAGICACHE_MODE=readonly does not try"
+        fix = "is a variable in MAGICACHE_DIR unset?" if existing == "/" else "MAGICACHE_MODE=readonly does not try"
+        return "warn", f"you may not write {existing}, so nothing new is stored; {fix}"
     return "ok", f"writable; {trust}" if os.path.isdir(settings.dir) else "the folder will be made by the first compile"
 
 

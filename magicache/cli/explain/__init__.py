@@ -12,7 +12,8 @@ from magicache.explain.reasons import Reason
 from magicache.explain.spelling import short_name
 
 _MOST_LINES = 5
-_OUTCOMES = {"compiled": "compiled {age}", "traced": "fell back to JIT {age}", "refused": "raised CacheMissError {age}"}
+_OUTCOMES = {"compiled": "compiled", "traced": "fell back to JIT", "refused": "raised CacheMissError"}
+_OUTCOMES["uncompiled"] = "ran uncompiled"
 _AOT_OFF = "AOT was off, so it is traced at each start. Set MAGI_COMPILE_AOT=1 to store it whole."
 
 
@@ -22,7 +23,8 @@ _AOT_OFF = "AOT was off, so it is traced at each start. Set MAGI_COMPILE_AOT=1 t
 def explain(name: str | None, as_json: bool) -> None:
     """Say why something compiled or fell back, and what to do.
 
-    Explains the latest miss of all, the latest of a TAG, or the one that stored the variant ID.
+    Explains the first miss of the latest process that missed, on anything or on this TAG.
+    With an ID, it explains the miss that stored that variant.
     """
     view = selection.open_view()
     events = misses.recent_events(view)
@@ -30,7 +32,7 @@ def explain(name: str | None, as_json: bool) -> None:
     variant, reason = miss.variant, miss.reason
     nearest, also_changed = misses.nearest(view, miss)
     advised = reason._replace(cause="") if reason.cause == "new" and nearest else reason  # not the first after all
-    steps = [advice(advised, miss.fallback, miss.outcome == "refused")]
+    steps = [advice(advised, miss.fallback, miss.outcome in ("refused", "uncompiled"))]
     if variant and variant.kind == "jit" and not (variant.fallback or miss.fallback):
         steps.append(_AOT_OFF)
     data = {
@@ -80,7 +82,7 @@ def _same_process(events: misses.Events, miss: misses.Miss) -> list[dict[str, st
 
 def _print(data: dict[str, Any], nearest: str) -> None:
     took = f", in {display.duration(data['seconds'])}" if data["seconds"] else ""
-    display.line(f"{data['tag']} {_OUTCOMES[data['outcome']].format(age=display.age(data['time']))}{took}:")
+    display.line(f"{data['tag']} {_OUTCOMES[data['outcome']]} {display.age(data['time'])}{took}:")
     display.line()
     is_repeated = data["fallback"].endswith(data["reason"])
     for text in filter(None, ("" if is_repeated else data["reason"], short_name(data["fallback"]))):

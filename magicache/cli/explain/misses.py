@@ -7,20 +7,21 @@ from fnmatch import fnmatchcase
 from magicache.cli import failures
 from magicache.cli.selection import View
 from magicache.errors import Damaged
-from magicache.explain import changes, differences
+from magicache.explain import changes, contents, differences
 from magicache.explain.reasons import Code, Reason
 from magicache.store.index import Index
 from magicache.store.records import Event, Variant
 
 Events = list[tuple[float, Event]]
 _CANDIDATES = 16
+_PAUSE = 300.0  # seconds without a miss, after which the next is taken to have a cause of its own
 
 
 @dataclass(frozen=True)
 class Miss:
     when: float
     event: Event
-    outcome: str  # `compiled`, `traced` (a fallback whose graph was loaded) or `refused` (a CacheMissError)
+    outcome: str  # `compiled`, `traced` (a fallback whose graph was loaded) `refused` or `uncompiled`
     reason: Reason
     fallback: Reason | None
     variant: Variant | None  # what it stored, if that is still there
@@ -49,13 +50,24 @@ def find(view: View, events: Events, name: str | None) -> Miss:
         troubles = of_tag or [(when, event) for when, event in troubles if (event.key, event.variant) in stored]
     latest = max(entries, key=lambda entry: (entry.is_frame, entry.variant.created), default=None)
     if troubles and not (latest and latest.is_frame and latest.variant.created > troubles[-1][0]):
-        return _of_event(view, events, *troubles[-1])
+        return _of_event(view, events, *_first_of_run(troubles))
     if latest is None:
         raise failures.Failure(view.empty_line(), failures.NOT_FOUND)
     variant = latest.variant
     reason = variant.reason or f"this is a {variant.kind} record, which keeps no reason"
     event = Event("miss", variant.tag, reason, seconds=variant.compile_seconds)
     return Miss(variant.created, event, "compiled", Reason.of(event), _fallback_of(variant, []), variant)
+
+
+def _first_of_run(troubles: Events) -> tuple[float, Event]:
+    """The miss with which the latest process began to compile. Those that came soon after it often follow from it."""
+    first = troubles[-1]
+    for when, event in reversed(troubles):
+        if event.process and event.process == first[1].process:
+            if first[1].outcome or first[0] - first[1].seconds - when > _PAUSE:
+                break
+            first = (when, event) if event.kind == "miss" or first[1].kind == "fallback" else first
+    return first
 
 
 def _of_event(view: View, events: Events, when: float, event: Event) -> Miss:
@@ -67,7 +79,7 @@ def _of_event(view: View, events: Events, when: float, event: Event) -> Miss:
         return Miss(when, event, outcome, Code.TEXT(event.cause, why=""), reason, variant)
     variant = next((v for v in variants if (v.key, v.id) == (event.key, event.variant)), None)
     told = [Reason.of(other) for _, other in events if (other.kind, other.process) == ("fallback", event.process)]
-    outcome = "compiled" if event.variant or event.seconds else "refused"
+    outcome = event.outcome or ("compiled" if event.variant or event.seconds else "refused")
     return Miss(when, event, outcome, reason, _fallback_of(variant, told), variant)
 
 
@@ -97,7 +109,7 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
     related.sort(key=lambda v: (_other_rank(v, now), len(changes.changed_names(v.factors, now.factors)), -v.created))
     best: tuple[Variant | None, list[Reason]] = (None, [])
     for candidate in related[:_CANDIDATES]:
-        with suppress(Damaged):
+        with suppress(Damaged), contents.understood(candidate, now):
             found = differences.between(view.local, candidate, now)
             changed = [change for change in found.factors + found.premises if change.code is not Code.SOURCE]
             changed = changed or found.premises  # an edit changes its file too, which is no news
@@ -109,7 +121,7 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
 
 
 def _other_rank(variant: Variant, now: Variant) -> bool:
-    return variant.factors.get("rank") != now.factors.get("rank")
+    return variant.rank != now.rank
 
 
 def _is_same(reason: Reason, change: Reason) -> bool:

@@ -14,6 +14,7 @@ from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
 from magicache.replay.graph.triton_kernels import TritonKernels
 from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
+from magicache.torch_compat.donation import copied, sparing
 
 _ALIGNMENT = 16
 
@@ -35,7 +36,7 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels) -> Call
         case TorchGraph():
             from magicache.replay.graph import through_torch
 
-            return through_torch.load(form, cpp, triton)
+            return through_torch.load(form, cpp, triton, lambda stored: _program(stored, cpp, triton))
         case BucketedGraph(module, pieces):
             for name, (piece, has_one_output) in pieces.items():
                 run = _callable(piece, cpp, triton)
@@ -53,10 +54,10 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
     return first
 
 
-def _program(stored: Wrapper | torch.fx.GraphModule, cpp: dict[str, Kernel], triton: TritonKernels) -> direct.Program:
+def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels) -> direct.Program:
     """One lowered graph, forward or backward."""
     if not isinstance(stored, Wrapper):
-        return stored.forward
+        return _callable(stored, cpp, triton) if isinstance(stored, BucketedGraph) else stored.forward
     for name in stored.operators:
         operators.load(name)
     scope: dict[str, Any] = {name: cpp.get(source) or triton.find(source) for name, source in stored.kernels.items()}
@@ -65,7 +66,16 @@ def _program(stored: Wrapper | torch.fx.GraphModule, cpp: dict[str, Kernel], tri
     exec(stored.code, scope)
     scope.update(stored.constants)
     call = triton.saving(scope["call"])
-    return _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
+    call = _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
+    return sparing(call, stored.overwritten) if stored.kept is None else _keeping(call, stored.kept)
+
+
+def _keeping(call: direct.Program, kept: list[int]) -> direct.Program:
+    def run(inputs: list[Any]) -> Any:
+        inputs[:] = [inputs[index] for index in kept]
+        return call(inputs)
+
+    return run
 
 
 def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> direct.Program:
@@ -76,9 +86,7 @@ def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> d
         for index in aligned:
             given = inputs[index]
             if given.data_ptr() % _ALIGNMENT:
-                span = 1 + sum((size - 1) * stride for size, stride in zip(given.shape, given.stride(), strict=True))
-                flat = given.as_strided((span if given.numel() else 0,), (1,)).clone()
-                inputs[index] = flat.as_strided(given.shape, given.stride())
+                inputs[index] = copied(given)
                 if index in mutated:
                     copies.append((given, inputs[index]))
         outputs = call(inputs)

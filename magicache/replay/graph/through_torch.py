@@ -10,6 +10,7 @@ from magicache.replay.graph.cpp_kernels import Kernel
 from magicache.replay.graph.triton_kernels import TritonKernels
 from magicache.torch_compat.compiler.aot_autograd import FxOutput, deserialize_bundled_cache_entry, outputs_of
 from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
+from magicache.torch_compat.donation import sparing
 from magicache.torch_compat.patches import patched
 
 _kernels_of_load: contextvars.ContextVar[TritonKernels] = contextvars.ContextVar("kernels")
@@ -20,7 +21,9 @@ def triton_kernel(source: str) -> Any:
     return _kernels_of_load.get().find(source)
 
 
-def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
+def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels, program: Callable[[Any], Any]) -> Any:
+    """`program` makes a callable of an FX graph."""
+
     def stored(source: object, build: Build) -> Callable[[], Kernel]:
         return (lambda: cpp[digest(source)]) if digest(source) in cpp else build()
 
@@ -31,6 +34,9 @@ def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels) -> Ca
     finally:
         _kernels_of_load.reset(token)
     for output in outputs_of(graph.entry):
-        if not isinstance(output, FxOutput):
-            output.current_callable = triton.saving(output.current_callable)
+        if isinstance(output, FxOutput):
+            output.run = program(output.module)
+        else:
+            overwritten = graph.overwritten if output is outputs_of(graph.entry)[-1] else []
+            output.current_callable = sparing(triton.saving(output.current_callable), overwritten)
     return run

@@ -101,13 +101,15 @@ class TritonKernels:
 def _new_tuner(kernel: TritonKernel, chosen: bytes = b"") -> Any:
     from magicache.torch_compat.compiler.triton import new_tuner
 
-    return new_tuner(kernel.name, kernel.source, chosen)
+    now = torch.cuda.current_device() if kernel.gpu is not None else None
+    source = kernel.source.replace(f"type='cuda', index={kernel.gpu},", f"type='cuda', index={now},")
+    return new_tuner(kernel.name, source, chosen)
 
 
 def _launcher(launch: Launch, store: Store, record: Variant) -> Run:
-    place = (launch.cubin, launch.device)
+    place = (launch.cubin, torch.cuda.current_device() if launch.device is None else launch.device)
     if place not in _started:
-        _started[place] = launchers.load_cubin(store.read(record, kernel_role(launch.cubin)), launch)
+        _started[place] = launchers.load_cubin(store.read(record, kernel_role(launch.cubin)), launch, place[1])
     scope = {"runner": _started[place], "math": math, "torch": torch}
     exec(launch.code, scope)
     return scope["run"]

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from magicache.config import Settings
@@ -18,6 +18,7 @@ from magicache.store.remote.connect import connect
 from magicache.store.remote.tier import COMPRESS_FROM, bound_key
 
 _SIDE_BY_SIDE = 8
+_LARGE = (2 << 20) + 1  # so that Redis takes it in parts
 
 
 class DirectRemote:
@@ -76,10 +77,17 @@ class DirectRemote:
             bound_key(variant.key, self._backend, ignore_progress)
 
     def probe(self, *, writing: bool) -> None:
-        """Ask for a key, and with `writing` take and release a lease that nobody else wants."""
-        key = os.urandom(16).hex()
-        with self._errors_told():
+        """Do what the store does, under names that nobody else wants: list and read, or write, lease and delete too."""
+        key, sha256 = os.urandom(16).hex(), os.urandom(32).hex()
+        objects = {format.blob_name(sha256): bytes(_LARGE), format.record_name(key, key): b"probe"}
+        with self._errors_told(), ExitStack() as written:
             self._backend.ids(key)
+            for name, content in objects.items():
+                if writing:
+                    self._backend.put(name, content)
+                    written.callback(self._backend.delete, name)
+                if self._backend.get(name, ignore_progress) != (content if writing else None):
+                    raise OSError("it does not give back what was written")
             for old, new in ((None, b"probe"), (b"probe", None)) if writing else ():
                 if not self._backend.swap(f"leases/{key}", old, new, 60):
                     raise OSError("it refused a conditional write, which leases need")

@@ -8,17 +8,18 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
 from magicache.errors import Damaged, log
+from magicache.store.locks import WARN_AFTER
 from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.link import Link
 from magicache.store.remote.threads import in_thread
 
 _STILL_SHARE = 0.8  # leaves time for a poll on either side, so that a takeover falls within the lease time
 _LONGEST_POLL = 0.25
-_WARN_AFTER = 60.0
 
 
 class Lease:
@@ -38,8 +39,8 @@ class Lease:
     def _line(self, beat: int) -> bytes:
         return f"{self._token} {beat} {self._seconds:g} pid {os.getpid()} on {socket.gethostname()}".encode()
 
-    def acquire(self, tag: str, timeout: float) -> None:
-        """Raises TimeoutError, or Unavailable."""
+    def acquire(self, tag: str, timeout: float, is_needless: Callable[[], bool]) -> bool:
+        """False if it `is_needless` when the holder has changed. Raises TimeoutError or Unavailable."""
         began = seen_at = time.monotonic()
         seen: bytes | None = None
         said: tuple[str, bool] | None = None
@@ -52,11 +53,13 @@ class Lease:
                 if expired:
                     log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
                 in_thread(self._renew)
-                return
+                return True
             now = time.monotonic()
+            if seen and (current or b"")[:32] != seen[:32] and not self._claim and is_needless():
+                return False
             if current != seen:
                 seen, seen_at = current, now
-            news = (_parse(current, self._seconds)[1], now - began > _WARN_AFTER)
+            news = (_parse(current, self._seconds)[1], now - began > WARN_AFTER)
             if current is not None and news != said:
                 said = news
                 (log.warning if news[1] else log.info)("%s: waiting for %s, which is compiling it", tag, news[0])

@@ -5,12 +5,12 @@ that callers spend on slow or failing calls comes out of one budget, MAGICACHE_R
 is spent, or a read fails, the remote is left alone until a probe in the background finds it well.
 """
 
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from math import inf
 from typing import Any, NamedTuple
 
 from magicache.config import Settings
@@ -54,6 +54,8 @@ class Link:
         self._spent = 0.0
         self._queue: deque[_Write] = deque()
         self._lock = threading.Lock()
+        self._questions: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
+        self._asker: Future[None] | None = None
         self._fatal: BaseException | None = None
         self._closed = threading.Event()
         self.up = False
@@ -90,6 +92,7 @@ class Link:
             self._queue.append(_Write([request], size, otherwise, Future()))
             if len(self._queue) == 1:
                 try:
+                    self._asker = self._asker or in_thread(self._answer)
                     in_thread(self._work)
                 except RuntimeError:
                     self._queue.clear()
@@ -109,13 +112,32 @@ class Link:
         with self._lock:
             pending = list(self._queue)
         for write in pending:
-            if not (self.up and self._wait([write.done], [write.size], deadline=deadline)):
-                break
+            # A write may be backing off, as the remote asked. It is waited for while reads still get answers.
+            while self.up and not wait([write.done], self._healthy + write.size / _BYTES_PER_SECOND).done:
+                if time.monotonic() > deadline:
+                    self._give_up("timeout", f"has not taken all uploads in {_FLUSH_SECONDS:g} s")
+                elif self._wait([self._ask()], []):
+                    wait([write.done], 0.5)
         self._raise_fatal()
+
+    def _ask(self) -> Future[Any]:
+        """Have the thread that waits for this ask the remote for nothing."""
+        self._questions.put(answer := Future[Any]())
+        return answer
+
+    def _answer(self) -> None:
+        while answer := self._questions.get():
+            try:
+                answer.set_result(self._backend.ids("0" * 32))
+            except Exception as error:
+                answer.set_exception(error)
+                self._failed(error, writes=False)
 
     def close(self) -> None:
         """Never probe again."""
         self._closed.set()
+        self._questions.put(None)
+        self._asker = None
 
     def _work(self) -> None:
         while True:
@@ -130,14 +152,14 @@ class Link:
                 if not self._queue:
                     return
 
-    def _wait(self, calls: list[Future[Any]], sizes: list[int], charged: bool = True, deadline: float = inf) -> bool:
+    def _wait(self, calls: list[Future[Any]], sizes: list[int], charged: bool = True) -> bool:
         began = time.monotonic()
 
         def overdue() -> float:
             return time.monotonic() - began - sum(sizes) / _BYTES_PER_SECOND
 
         while not all(call.done() for call in calls):
-            left = min(self._budget - self._spent - overdue(), deadline - time.monotonic())
+            left = self._budget - self._spent - overdue()
             if left <= 0:
                 self._give_up("timeout", "is too slow to answer (see MAGICACHE_REMOTE_TIMEOUT)")
                 return False

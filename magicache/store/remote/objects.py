@@ -9,26 +9,13 @@ from urllib.parse import parse_qsl
 from obstore import exceptions, store
 
 from magicache.config import Settings
-from magicache.errors import ConfigError, Damaged, MagicacheError
+from magicache.errors import Damaged, MagicacheError
 from magicache.store import format
+from magicache.store.remote import credentials
 from magicache.store.remote.backend import CLIENT_TIMEOUT, Progress
 
 _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
 _LOST_RACE = (*_ABSENT, exceptions.AlreadyExistsError, exceptions.PreconditionError)
-
-# scheme -> sets of obstore's options, each of which keeps it from asking the machine for credentials
-_CREDENTIALS = {
-    "s3": "skip_signature access_key_id+secret_access_key web_identity_token_file+role_arn",
-    "gs": "skip_signature application_credentials service_account service_account_path service_account_key",
-    "az": "skip_signature account_key access_key sas_key sas_token token use_azure_cli"
-    " client_id+client_secret+tenant_id client_id+federated_token_file+tenant_id",
-}
-_VARIABLE_PREFIX = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
-_USUAL = {
-    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
-    "az": "AZURE_STORAGE_ACCOUNT_KEY",
-}
 
 
 class ObjectBackend:
@@ -39,25 +26,17 @@ class ObjectBackend:
             raise MagicacheError("its client would hang in a forked child; start workers with `spawn` to use it")
         ObjectBackend._user = os.getpid()
         url, _, query = settings.remote.partition("?")
-        scheme = url.partition(":")[0]
-        options: dict[str, Any] = {
-            "config": dict(parse_qsl(query)),
-            "client_options": {
-                "allow_http": True,  # only an endpoint that the user spelt with http:// is affected
-                "timeout": timedelta(seconds=10 * CLIENT_TIMEOUT),
-                "read_timeout": timedelta(seconds=CLIENT_TIMEOUT),
-            },
-            "retry_config": {
-                "max_retries": 2,
-                "backoff": {"init_backoff": timedelta(seconds=0.02), "max_backoff": timedelta(seconds=0.1), "base": 2},
-                "retry_timeout": timedelta(seconds=CLIENT_TIMEOUT),
-            },
+        config = dict(parse_qsl(query))
+        options = credentials.options_for(url.partition(":")[0], config, settings.instance_credentials)
+        options["config"] = config
+        options["client_options"] = {
+            "allow_http": True,  # only an endpoint that the user spelt with http:// is affected
+            "timeout": timedelta(seconds=10 * CLIENT_TIMEOUT),
+            "read_timeout": timedelta(seconds=CLIENT_TIMEOUT),
         }
-        if not (settings.instance_credentials or _has_credentials(scheme, options["config"])):
-            raise ConfigError(
-                f"no credentials: set {_USUAL[scheme]}, or MAGICACHE_INSTANCE_CREDENTIALS=1 to use the machine's own"
-            )
-        self._store: Any = store.from_url(url, **options)
+        # A call waits for a read. Writes back off as the providers ask: GCS takes one a second for each name.
+        self._store: Any = store.from_url(url, **options, retry_config=_retries(2, first=0.02, longest=0.1))
+        self._writer: Any = store.from_url(url, **options, retry_config=_retries(6, first=1, longest=8))
 
     def get(self, name: str, progress: Progress) -> bytes | None:
         try:
@@ -73,11 +52,11 @@ class ObjectBackend:
         return b"".join(chunks)
 
     def put(self, name: str, data: bytes) -> None:
-        self._store.put(_path(name), data, use_multipart=False)  # a killed multipart upload is billed for ever
+        self._writer.put(_path(name), data, use_multipart=False)  # a killed multipart upload is billed for ever
 
     def delete(self, name: str) -> None:
         with suppress(*_ABSENT):
-            self._store.delete(_path(name))
+            self._writer.delete(_path(name))
 
     def ids(self, key: str) -> list[str]:
         return [item["path"].rpartition("/")[2] for item in self._store.list(_path(format.key_folder(key))).collect()]
@@ -96,7 +75,7 @@ class ObjectBackend:
                     return False
             if new is None:
                 # There is no conditional delete. At worst this ends a lease taken over a moment ago.
-                self._store.delete(_path(name))
+                self._writer.delete(_path(name))
             else:
                 self._store.put(_path(name), new, mode=mode)
         except _LOST_RACE:
@@ -104,16 +83,10 @@ class ObjectBackend:
         return True
 
 
+def _retries(count: int, first: float, longest: float) -> Any:
+    backoff = {"init_backoff": timedelta(seconds=first), "max_backoff": timedelta(seconds=longest), "base": 2}
+    return {"max_retries": count, "backoff": backoff, "retry_timeout": timedelta(seconds=CLIENT_TIMEOUT)}
+
+
 def _path(name: str) -> str:
     return f"{format.VERSION_FOLDER}/{name}"
-
-
-def _has_credentials(scheme: str, config: dict[str, str]) -> bool:
-    prefix = _VARIABLE_PREFIX[scheme]
-    options = {name: value for name, value in os.environ.items() if name.startswith(prefix)} | config
-    given = {
-        name.lower().removeprefix(prefix.lower()).removeprefix("storage_")
-        for name, value in options.items()
-        if value.lower() not in ("", "0", "false", "no", "n", "off")
-    }
-    return any(given.issuperset(enough.split("+")) for enough in _CREDENTIALS[scheme].split())

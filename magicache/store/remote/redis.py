@@ -5,6 +5,7 @@ limit on a single value and is still evicted whole.
 """
 
 import codecs
+import functools
 import os
 from typing import Any
 
@@ -35,23 +36,29 @@ return last and (redis.call('LLEN', KEYS[1]) - 1) * ARGV[1] + #last or 0
 
 class RedisBackend:
     def __init__(self, settings: Settings) -> None:
-        self._client: Any = redis.Redis.from_url(
-            settings.remote,
-            protocol=2,
-            socket_timeout=CLIENT_TIMEOUT,
-            socket_connect_timeout=CLIENT_TIMEOUT,
-            retry=Retry(NoBackoff(), 1),  # for a connection that went stale during a long compile
-        )
+        self._url = settings.remote
+        self._node: Any = redis.Redis.from_url(self._url, **_options())
         # Connecting imports modules. A child forked while a background thread did so would wait for them for ever.
-        self._client.connection_pool.make_connection()
+        self._node.connection_pool.make_connection()
         codecs.lookup("idna")
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        try:
+            self._node.execute_command("CLUSTER", "SLOTS")
+        except redis.ResponseError:  # cluster support is off, or this user may not ask
+            return self._node
+        return redis.RedisCluster.from_url(self._url, **_options())
+
+    def _transaction(self) -> Any:
+        return self._client.pipeline(transaction=True)
 
     def get(self, name: str, progress: Progress) -> bytes | None:
         if name.startswith("variants/"):
             return self._client.hget(*_hash_and_field(name))
         if not name.startswith("blobs/"):
             return self._client.get(_PREFIX + name)
-        count, first = self._client.pipeline().llen(_PREFIX + name).lindex(_PREFIX + name, 0).execute()
+        count, first = self._transaction().llen(_PREFIX + name).lindex(_PREFIX + name, 0).execute()
         if (count - 1) * _PART_BYTES > format.size_limit(name):
             raise Damaged(f"{name} is over the size limit")
         parts = [first]
@@ -66,18 +73,16 @@ class RedisBackend:
         if name.startswith("variants/"):
             self._client.hset(*_hash_and_field(name), data)
         elif len(data) <= _PART_BYTES:
-            self._client.pipeline().delete(_PREFIX + name).rpush(_PREFIX + name, data).execute()
+            self._transaction().delete(_PREFIX + name).rpush(_PREFIX + name, data).execute()
         else:
-            temporary = f"{_PREFIX}tmp/{os.urandom(16).hex()}"
+            temporary = f"{_PREFIX}tmp/{os.urandom(16).hex()}{{{_PREFIX}{name}}}"  # in a cluster, in the blob's slot
             for position, start in enumerate(range(0, len(data), _PART_BYTES), 1):
                 part = memoryview(data)[start : start + _PART_BYTES]
-                count, _ = (
-                    self._client.pipeline().rpush(temporary, part).expire(temporary, _ABANDONED_SECONDS).execute()
-                )
+                count, _ = self._transaction().rpush(temporary, part).expire(temporary, _ABANDONED_SECONDS).execute()
                 if count != position:
                     self._client.delete(temporary)
                     raise OSError("the server evicted a blob while it was being uploaded")
-            self._client.pipeline().rename(temporary, _PREFIX + name).persist(_PREFIX + name).execute()
+            self._transaction().rename(temporary, _PREFIX + name).persist(_PREFIX + name).execute()
 
     def delete(self, name: str) -> None:
         if name.startswith("variants/"):
@@ -95,7 +100,7 @@ class RedisBackend:
             sizes |= {f"{folder}/{field.decode('latin-1')}": len(stored) for field, stored in records.items()}
         blobs, pipeline = self._scan("blobs/"), self._client.pipeline(transaction=False)
         for name in blobs:
-            pipeline.eval(_SIZE, 1, _PREFIX + name, _PART_BYTES)
+            pipeline.execute_command("EVAL", _SIZE, 1, _PREFIX + name, _PART_BYTES)
         return sizes | {name: size for name, size in zip(blobs, pipeline.execute(), strict=True) if size}
 
     def _scan(self, folder: str) -> list[str]:
@@ -104,6 +109,11 @@ class RedisBackend:
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         return bool(self._client.eval(_SWAP, 1, _PREFIX + name, old or b"", new or b"", max(1, int(seconds * 1000))))
+
+
+def _options() -> dict[str, Any]:
+    retry = Retry(NoBackoff(), 1)  # for a connection that went stale during a long compile
+    return {"protocol": 2, "socket_timeout": CLIENT_TIMEOUT, "socket_connect_timeout": CLIENT_TIMEOUT, "retry": retry}
 
 
 def _hash_and_field(name: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from math import inf
 from urllib.parse import unquote
 
 from magicache.config import Settings
@@ -17,6 +18,7 @@ class FolderBackend:
         self._max_size = settings.max_size
         self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
         self._added = 0
+        self._turns: dict[tuple[str, int], float] = {}  # when we first saw each, as no clock of another machine counts
 
     def get(self, name: str, progress: Progress) -> bytes | None:
         stored = self._folder.get(name, lambda _, status: progress(status.st_size))
@@ -30,7 +32,7 @@ class FolderBackend:
         if name.startswith("variants/"):  # not between blobs, which a sweep would take for orphans
             added, self._added = self._added, 0
             with suppress(OSError):
-                eviction.account(self._folder, added, self._max_size)
+                eviction.account(self._folder, added, self._max_size, [name])
 
     def delete(self, name: str) -> None:
         self._folder.delete(name)
@@ -51,7 +53,8 @@ class FolderBackend:
                 os.link(staged, turn)
         except FileExistsError:
             with suppress(FileNotFoundError):
-                if old is not None and time.time() - os.stat(turn).st_mtime > seconds:  # killed in its turn
+                first_seen = self._turns.setdefault((turn, os.stat(turn).st_ctime_ns), time.monotonic()) if old else inf
+                if time.monotonic() - first_seen > seconds:  # killed in its turn
                     os.unlink(turn)
             return False
         if old is None:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -18,6 +18,7 @@ from magicache.store.remote.link import Link, Unavailable
 COMPRESS_FROM = 1 << 10
 _SIDE_BY_SIDE = 8
 _LOADS_AT_ONCE = 8
+_MOST_RECORDS = 256  # that one lookup reads
 _BLOBS_TO_JUDGE = 2  # so many are read of every candidate, to see whether its premises hold
 
 _Identity = tuple[str, str, float]  # a variant that replaces another has a later `created`
@@ -33,17 +34,22 @@ class Remote:
         self._link = Link(settings, journal)
         self._offered: set[_Identity] = set()
         self._rejected: set[_Identity] = set()
+        self._uploaded: set[str] = set()
         # Blobs of the variants being loaded, until the local store takes them.
         self._fetched: dict[_Identity, dict[str, bytes | Damaged]] = {}
         self._lock = threading.Lock()
         self._leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
 
-    def variants(self, key: str, known: Collection[str]) -> list[Variant]:
-        found = []
+    def ids(self, key: str) -> list[str]:
         with suppress(Unavailable):
             [listed] = self._link.call(lambda backend, _: backend.ids(key))
-            ids = sorted(entry for entry in listed if format.is_hex(entry, 32) and entry not in known)
-            names = [format.record_name(key, entry) for entry in ids[: 2 * format.MAX_VARIANTS_PER_KEY]]
+            return sorted(entry for entry in listed if format.is_hex(entry, 32))
+        return []
+
+    def variants(self, key: str, ids: list[str]) -> list[Variant]:
+        found = []
+        with suppress(Unavailable):
+            names = [format.record_name(key, entry) for entry in ids[:_MOST_RECORDS]]
             for name, stored in self._get(names).items():
                 with self._journal.tolerate(f"use a variant in {self._link.name}", key=key, tier="remote"):
                     if isinstance(stored, Damaged):
@@ -76,6 +82,7 @@ class Remote:
         content = fetched[sha256]
         if isinstance(content, Damaged):
             del fetched[sha256]
+            self._uploaded.discard(format.blob_name(sha256))
             if not isinstance(content, format.Untrusted):
                 self._delete_record(format.record_name(variant.key, variant.id), still=partial(_is_record_of, variant))
             raise content
@@ -120,7 +127,7 @@ class Remote:
         self._rejected.add(_identity(variant))
 
     def upload(self, variant: Variant, contents: Mapping[str, bytes]) -> bool:
-        """Start to upload the blobs, and then the record. Blobs go even if present: they may be damaged."""
+        """Start to upload the blobs, and then the record. Each process sends a blob once, in case it is damaged."""
         self.forget(variant)
         self._rejected.discard(_identity(variant))
         if not (self._writable and self._link.up):
@@ -134,10 +141,11 @@ class Remote:
 
         def put(name: str, encode: Callable[[], bytes], backend: Backend, progress: Progress) -> None:
             nonlocal failed
-            if not failed:
+            if not (failed or name in self._uploaded):
                 failed = True
                 backend.put(name, encode())
                 failed = False
+                self._uploaded.update([name] if name.startswith("blobs/") else [])
 
         for sha256, data in contents.items():
             encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=COMPRESS_FROM)
@@ -146,7 +154,7 @@ class Remote:
         self._link.later(lambda backend, progress: None if failed else bound_key(variant.key, backend, progress))
         return True
 
-    def lease(self, key: str, tag: str, timeout: float) -> Callable[[], None] | None:
+    def lease(self, key: str, tag: str, timeout: float, is_needless: Callable[[], bool]) -> Callable[[], None] | None:
         """Take the key's lease, and return what releases it; None if there is none to be had."""
         if not self._writable:
             return None
@@ -154,7 +162,8 @@ class Remote:
         if not (lease and lease.hold_again()):
             lease = Lease(self._link, key, self._settings.lease_time)
             try:
-                lease.acquire(tag, timeout)
+                if not lease.acquire(tag, timeout, is_needless):
+                    return None
             except Unavailable:
                 return None
             self._leases[key] = lease

@@ -1,22 +1,32 @@
 """AOTAutograd's bundled cache entry, which holds a compiled forward and backward and all that runs around them."""
 
-import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch._functorch import config
+from torch._dynamo import eval_frame
+from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, make_boxed_func
 from torch._inductor.output_code import OutputCode
+
+from magicache.torch_compat.patches import patched
 
 # The attribute by which an output tells the frame after a graph break which of its dims are dynamic.
 _PROPAGATES = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
 DYNAMIC_MARK = "_dynamo_propagated_dynamic_indices" if _PROPAGATES else "_dynamo_weak_dynamic_indices"
+_COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler")
+_BOXES = ("boxed_nop.", "make_boxed_func.")
 # Metadata that asks for something that only torch's runtime does.
 _NEEDS_TORCH = (
     "is_rng_op_functionalized",
     "num_opaque_objects_saved_for_bw",
+    "tokens",
     "num_backward_tokens",
     "act_input_indices",
     "act_input_paths",
@@ -52,36 +62,94 @@ def outputs_of(entry: Any) -> list[Any]:
     return [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part]
 
 
-@dataclasses.dataclass
-class FxOutput(OutputCode):  # type: ignore[misc]
-    """An aot_eager graph, in the shape that a bundled entry wants. Our pickler stores the module as it is."""
+def entry_of(result: Any) -> Any:
+    """The bundled entry of what a backend returned, if that is AOTAutograd's own result with nothing around it."""
+    while isinstance(result, FunctionType) and result.__globals__ is vars(eval_frame):  # Dynamo's `disable`
+        result = result.__wrapped__  # type: ignore[attr-defined]
+    is_its_own = getattr(result, "__globals__", None) is vars(aot_autograd)
+    return result.serialize() if is_its_own and result.serialize else None
 
-    module: torch.fx.GraphModule
 
-    def __post_init__(self) -> None:
-        self._boxed_call = True
+def entry_of_region(target: Any) -> Any:
+    """Of a node that regional Inductor has put in place of the nodes that it compiled."""
+    artifact = getattr(target, "__wrapped__", None)
+    return entry_of(artifact.inner_fn.compiled_fn) if type(artifact).__name__ == "AOTCompiledArtifact" else None  # type: ignore[union-attr]
+
+
+class _Output(OutputCode):  # type: ignore[misc]
+    """What a compiler returned, in the shape that a bundled entry wants."""
+
+    def __init__(self, run: Any) -> None:
+        super().__init__()
+        self.run, self._boxed_call = run, True
 
     def __call__(self, inputs: list[Any]) -> Any:
-        return self.module.forward(inputs)
+        return self.run(inputs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FxOutput":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self
 
     def prepare_for_serialization(self) -> None:
-        """The module holds nothing of this process."""
+        """`capture/graph/artifact.py` does that."""
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
-        """The module is ready to run."""
+        """It is ready to run."""
 
 
-def aot_eager(module: torch.fx.GraphModule, inputs: list[Any], on_graph: Callable[[Any], None]) -> Any:
-    """The backend of that name, but with graphs that an entry can hold. `on_graph` sees forward and backward."""
-    from torch._dynamo.backends import debugging
+class FxOutput(_Output):
+    """A graph that runs as it is, as aot_eager's does."""
 
-    def compiler(graph: torch.fx.GraphModule, inputs: list[Any]) -> FxOutput:
-        on_graph(graph)
-        graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-        graph.recompile()
-        return FxOutput(graph)
+    def __init__(self, module: Any) -> None:
+        module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+        module.recompile()
+        super().__init__(module.forward)
+        self.module = module
 
-    return debugging.aot_eager(module, inputs, fw_compiler=compiler, bw_compiler=compiler)
+
+class FrozenOutput(_Output):
+    """Inductor's graph with the weights as constants, which takes only the `kept` inputs."""
+
+    def __init__(self, run: Any) -> None:
+        super().__init__(run)
+        held = inspect.getclosurevars(run).nonlocals
+        offsets, last = held["unwrapped_args_offsets"], held["max_offset_idx"]
+        self.graph = held["optimized_function"]
+        self.kept = [index - offsets[min(index, last)] for index in held["preserved_arg_indices"]]
+
+
+def _graph_behind(result: Any) -> Any:
+    """The FX graph that a compiler returned: itself, its `forward`, or either in one of torch's boxes."""
+    if isinstance(result, FunctionType) and result.__qualname__.startswith(_BOXES) and result.__closure__:
+        is_torchs = result.__globals__["__name__"].startswith("torch.")
+        return next(filter(None, (_graph_behind(cell.cell_contents) for cell in result.__closure__ if is_torchs)), None)
+    if isinstance(result, MethodType) and result.__name__ in ("forward", "_lazy_forward"):
+        result = result.__self__
+    return result if isinstance(result, torch.fx.GraphModule) else None
+
+
+def taking_results(around: Callable[[Any], AbstractContextManager[None]], freezes: bool) -> Any:
+    """A hook for the patch `compilers`, so that an entry can hold their results. Each runs in `around(graph)`."""
+    users = {name: getattr(config, name) for name in ("bundled_autograd_cache", "force_autograd_cache")}
+
+    def taking(compiler: Any) -> Any:
+        def compile_graph(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            with around(graph), patched("as the user set it", **users):
+                result = compiler(graph, *args, **kwargs)
+            if (module := _graph_behind(result)) is not None:
+                return FxOutput(module)
+            is_boxed = getattr(result, "_boxed_call", False)
+            return (
+                result if isinstance(result, OutputCode) else _Output(result if is_boxed else make_boxed_func(result))
+            )
+
+        return compile_graph
+
+    def hook(call: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        given = backend.kwargs
+        if not isinstance(given["fw_compiler"], SerializableAOTDispatchCompiler):  # which Inductor's is
+            given = given | {name: taking(given.get(name) or given["fw_compiler"]) for name in _COMPILERS}
+        elif freezes and isinstance(freezing := given.get("inference_compiler"), functools.partial):
+            given = given | {"inference_compiler": lambda *a, **k: FrozenOutput(freezing(*a, **k))}
+        return call(type(backend)(**given), *args, **kwargs)
+
+    return hook

@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch._inductor import config
 from torch._inductor.runtime.runtime_utils import triton_cache_dir
 
 from magicache.errors import ConfigError
+from magicache.torch_compat.donation import sparing
 from magicache.torch_compat.patches import patched
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
+TAKE_A_DEVICE_INDEX = ("cuda._DeviceGuard", "cuda.set_device", "get_raw_stream", "cuda.current_stream")
 NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}  # in a wrapper
 
 
@@ -23,6 +26,7 @@ class Output:
 
     graph: Any  # its CompiledFxGraph
     scope: dict[str, Any]  # the globals of its wrapper
+    overwritten: list[int]  # inputs of a backward whose memory it reuses. See Note [Donated buffers]
     triton_cache: str  # the folder at that time: `force_disable_caches` makes a new one for each graph
 
 
@@ -36,17 +40,57 @@ def torch_backend(options: Any) -> Any:
     return torch._TorchCompileWrapper(options.backend, options.mode, options.options, options.dynamic)
 
 
-def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output]) -> contextlib.AbstractContextManager[None]:
-    """Show `on_graph` each graph before code is generated for it, and add the result to `outputs` by its cache key."""
+@contextlib.contextmanager
+def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donated: list[int]) -> Iterator[None]:
+    """Show `on_graph` each graph before code is generated for it, and add the result to `outputs` by its cache key.
+
+    `donated` is filled before the backward is compiled.
+    """
 
     def hook(generate: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         on_graph(graph)
         compiled = generate(graph, *args, **kwargs)
         if scope := getattr(getattr(compiled, "current_callable", None), "__globals__", None):
-            outputs[compiled.cache_key] = Output(compiled, scope, triton_cache_dir(0))
+            overwritten = _reused(compiled.source_code, donated) if kwargs.get("is_backward") else []
+            outputs[compiled.cache_key] = Output(compiled, scope, overwritten, triton_cache_dir(0))
+            compiled.current_callable = sparing(compiled.current_callable, overwritten)
         return compiled
 
-    return patched("inductor's graphs", fx_codegen_and_compile=hook)
+    with patched("inductor's graphs", "donation", fx_codegen_and_compile=hook, get_donated_idxs=lambda _: [*donated]):
+        yield
+
+
+def _reused(wrapper: str, donated: list[int]) -> list[int]:
+    """The donated inputs that a wrapper makes another buffer of. All of them, if it is not written as expected."""
+    unpacked = re.findall(r"^ +(\w+(?:, \w+)*),? *= args$", wrapper, re.MULTILINE)
+    if len(unpacked) != 1 or max(donated, default=0) >= len(names := unpacked[0].split(", ")):
+        return [*donated]
+    aliased = set(re.findall(r"^ +\w+ = (?:reinterpret_tensor\()?(\w+)[,;\n ]", wrapper, re.MULTILINE))
+    return [index for index in donated if names[index] in aliased]
+
+
+@contextlib.contextmanager
+def noting_packed_weights(recipes: dict[int, tuple[Any, ...]]) -> Iterator[None]:
+    """Freezing packs weights for MKL, into tensors that cannot be pickled. This notes how, by their address."""
+
+    def hook(call: Any, folder: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        result = call(folder, op, args, kwargs)
+        if type(result) is torch.Tensor and result.is_mkldnn:
+            recipes[torch.ops.mkldnn.data_ptr(result)] = (result, op, args, kwargs)
+        return result
+
+    with patched("constant folding", call_function=hook):
+        yield
+
+
+def building_for(level: str, vector_bits: int) -> contextlib.AbstractContextManager[None]:
+    """Build C++ kernels for a level of x86-64, in place of the CPU at hand."""
+
+    def flags(original: Any, *args: Any, **kwargs: Any) -> Any:
+        compiling, linking = original(*args, **kwargs)
+        return [flag for flag in compiling if not flag.startswith("march=")] + [f"march={level}"], linking
+
+    return patched("a level of CPU", _get_optimization_cflags=flags, simdlen=vector_bits)
 
 
 def intercepting_builds(handle: Callable[[Any, Build], Any]) -> contextlib.AbstractContextManager[None]:

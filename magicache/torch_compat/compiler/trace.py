@@ -54,7 +54,9 @@ class Trace:
 
 
 @contextlib.contextmanager
-def observing(code: CodeType, fingerprint: Callable[[Any], str | Unportable]) -> Iterator[Trace]:
+def observing(
+    code: CodeType, fingerprint: Callable[[Any], str | Unportable], starting: Callable[[], None]
+) -> Iterator[Trace]:
     """`fingerprint` is asked about each `assume_constant_result` function just before that runs."""
     trace = Trace()
 
@@ -66,6 +68,7 @@ def observing(code: CodeType, fingerprint: Callable[[Any], str | Unportable]) ->
     def on_translate(translate: Any, self: Any) -> Any:
         if self.f_code is not code:
             return translate(self)
+        starting()
         trace.started = True
         trace.constant_calls.clear()
         trace.reads = Reads()

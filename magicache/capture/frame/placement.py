@@ -1,0 +1,101 @@
+"""Premises on a frame's rank, its groups and the index of its GPU. Only a frame that may care gets them."""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from magicache.capture.frame.builder import TableBuilder
+from magicache.capture.graph import Graph
+from magicache.keys.devices import is_current_gpu
+from magicache.keys.names import codes_in, home, is_library_file
+from magicache.torch_compat import distributed
+from magicache.torch_compat.compiler.reads import native_method, real_object, realized
+from magicache.torch_compat.compiler.trace import Trace
+
+_NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
+
+
+def require_ranks(table: TableBuilder, trace: Trace, bytecode: types.CodeType, graphs: list[Graph]) -> str:
+    """Gives the rank, if it became a premise. See Note [Group labels]."""
+    stored = [graph.variant.details for graph in graphs if graph.variant]
+    used = {label for details in stored for label in details["groups"]}
+    if not (used or any(graph.uses and graph.uses.knows_ranks for graph in graphs) or _asks_for_ranks(trace)):
+        return ""
+    # A name may differ only where the group came from an object, whose premise has its label.
+    labels, values = distributed.labels(), [value for value, _ in trace.reads.values.values()]
+    of_objects = {*list(labels)[:1], *(name for value in values for name in distributed.group_names_of(value))}
+    fixed = {name for details in stored for name in details["group names"]}
+    fixed |= {name for name, label in labels.items() if label in used and name not in of_objects}
+    fixed |= labels.keys() & set(_texts(trace, bytecode))
+    if any("group_name" in code.co_names and not is_library_file(code.co_filename) for code in trace.code):
+        fixed |= of_objects
+    table.require(table.nowhere(), "ranks", {"groups": sorted(used), "names": sorted(fixed)})
+    return distributed.rank()
+
+
+def _asks_for_ranks(trace: Trace) -> bool:
+    reads = trace.reads
+    files = {
+        getattr(module, "__file__", "") for name, module in [*sys.modules.items()] if distributed.knows_ranks(name)
+    }
+    if any(code.co_filename in files and code.co_name not in _NEED_NO_RANK for code in trace.code):
+        return True
+    if any(distributed.group_names_of(value) for value, _ in reads.values.values()):
+        return True
+    asked = [*(call.callee for call in reads.calls), *(attribute.owner for attribute in reads.attributes)]
+    return any(map(_is_of_distributed, asked))
+
+
+def _is_of_distributed(variable: Any) -> bool:
+    value = real_object(variable)
+    if isinstance(value, torch.nn.Module | types.ModuleType) or getattr(value, "__name__", "") in _NEED_NO_RANK:
+        return False
+    is_model_class = isinstance(value, type) and issubclass(value, torch.nn.Module)  # as FSDP2 makes one
+    modules = (home(realized(variable)), "" if is_model_class else home(value))
+    return any(map(distributed.knows_ranks, modules))
+
+
+def _texts(trace: Trace, bytecode: types.CodeType) -> Iterator[str]:
+    """The strings of the program's that the trace saw, but for the names that it read from a group."""
+    for source, (value, _) in trace.reads.values.items():
+        if type(value) is str and getattr(source, "member", "") != "group_name" and not source.is_dict_key():
+            yield value
+    users = (code for traced in trace.code if not is_library_file(traced.co_filename) for code in codes_in(traced))
+    for constant in (constant for code in (bytecode, *users) for constant in code.co_consts):
+        yield from (text for text in (constant if type(constant) is tuple else [constant]) if type(text) is str)
+
+
+def require_gpu_index(table: TableBuilder, trace: Trace, graphs: list[Graph]) -> None:
+    """See Note [The current GPU]. This comes last, when all sources are known."""
+    values = [
+        *(tensor.device for _, tensor in table.instances(torch.Tensor)),
+        *dict(table.instances(torch.device)).values(),
+    ]
+    if any(g.uses and "cuda" in g.uses.devices for g in graphs) or any(map(is_current_gpu, values)):
+        in_graph = any(g.variant and g.variant.details["gpu"] is not None for g in graphs)
+        in_graph |= any(g.uses and (g.uses.knows_gpu or g.uses.uses_streams) for g in graphs)
+        if in_graph or table.spells("index=") or _reads_an_index(trace):
+            table.require(table.nowhere(), "gpu index")
+
+
+def _reads_an_index(trace: Trace) -> bool:
+    for owner, name, *_ in trace.reads.attributes:
+        if name == "get_device" or (_is_gpu(owner) and name != "type"):
+            return True
+    for call in trace.reads.calls:
+        function, result = real_object(call.callee), real_object(call.result) if call.result is not None else None
+        owner, method = native_method(call) or (call.callee, getattr(function, "__name__", ""))
+        if method == "get_device" or (function is torch.device and result is not None and _is_gpu(call.result)):
+            return True
+        may_hold_index = not call.is_traced and type(result) in (int, str) and result != "cuda"
+        if may_hold_index and any(map(_is_gpu, (owner, *call.args, *call.kwargs.values()))):
+            return True
+    return False
+
+
+def _is_gpu(variable: Any) -> bool:
+    value = real_object(variable)
+    return isinstance(value, torch.device) and value.type == "cuda" and value.index is not None

@@ -1,0 +1,42 @@
+"""MAGICACHE_ON_MISS=eager: run a call that has no stored variant as it is, and record what is to be built."""
+
+import time
+from typing import Any
+
+from magicache.errors import log
+from magicache.premises.kinds import has_tensors
+from magicache.runtime.search import Search, shapes_hint
+from magicache.store import Store
+from magicache.torch_compat import frame_hook, torch_compile
+
+_SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
+_LONGEST_PAUSE = 1.0
+_MOST_REMEMBERED = 10_000
+
+
+class Uncompiled:
+    def __init__(self) -> None:
+        self._next_search: dict[tuple[int, str], float] = {}
+        self._recorded: set[tuple[str, str, str]] = set()
+
+    def has_just_missed(self, frame: Any) -> bool:
+        return time.monotonic() < self._next_search.get((id(frame.f_code), shapes_hint(frame)), 0.0)
+
+    def answer(self, search: Search, store: Store) -> Any:
+        from magicache.runtime.why import why_missed
+
+        frame, code = search.frame, search.frame.f_code
+        is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
+        if torch_compile.is_skipped(code.co_filename) or not is_wanted:  # Dynamo would start further in
+            return frame_hook.skip_once(under_it_too=False)
+        if len(self._next_search) > _MOST_REMEMBERED:
+            self._next_search.clear()
+            self._recorded.clear()
+        now, shapes = time.monotonic(), shapes_hint(frame)
+        self._next_search[id(code), shapes] = now + min(_SEARCHES_APART * (now - search.began), _LONGEST_PAUSE)
+        reason, key = why_missed(search, store), search.key.digest if search.key else ""
+        if (key, shapes, reason.text) not in self._recorded:
+            self._recorded.add((key, shapes, reason.text))
+            log.info("%s: running uncompiled: %s", search.tag, reason.text)
+            store.note(reason.event("miss", search.tag, key, outcome="uncompiled"))
+        return frame_hook.skip_once(under_it_too=True)

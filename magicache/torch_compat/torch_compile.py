@@ -1,0 +1,94 @@
+"""`torch.compile` itself: where it starts to trace, what it returns, and how to take its place.
+
+Note [Taking the place of torch.compile]
+A library may hold `torch.compile` already, to call it or to wrap it. So the function is not replaced; its code is:
+
+    from torch import compile    # or Lightning puts a wrapper round it
+    magicache.install()
+    compile(model)               # the wrapper runs as before, and then magicache does
+"""
+
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from magicache.torch_compat.private import MODULE_CALL, TORCH_FOLDER, WRAPPED_MODULE_CALL
+
+CALLS_OF_A_MODULE = (MODULE_CALL, WRAPPED_MODULE_CALL, "_lazy_forward")  # torch starts at the frames under these
+# Dynamo starts at no frame of torch's own files, but for these.
+_TRACED = (
+    *("optim/", "nn/attention/flex_attention", "ao/quantization/stubs", "export/unflatten", "_export/db/examples"),
+    *("_export/wrappers", "distributed/algorithms/_checkpoint/checkpoint_wrapper", "distributed/tensor/_api"),
+    *("distributed/tensor/parallel/_data_parallel_utils", "_functorch/apis", "_functorch/deprecated"),
+)
+_ONLY_OF_TORCHS_WRAPPER = (
+    "get_compiler_config",
+    "_aot_compile",
+    "_save_aot_compiled_module",
+    "_torchdynamo_wrapper_id",
+)
+
+
+def is_skipped(path: str) -> bool:
+    return path.startswith(TORCH_FOLDER) and not path.removeprefix(TORCH_FOLDER).startswith(_TRACED)
+
+
+def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:
+    """`function`, and those that it wraps."""
+    if isinstance(function, types.FunctionType):
+        yield function
+    cells = getattr(function, "__closure__", None) or ()
+    for inner in (getattr(function, "__wrapped__", None), *(cell.cell_contents for cell in cells)) if depth else ():
+        if callable(inner) and not _is_torchs(function):
+            yield from _wrappers(inner, depth - 1)
+
+
+def _is_torchs(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is vars(torch) and value.__name__ == "compile"
+
+
+_FUNCTION: Any = next(filter(_is_torchs, _wrappers(torch.compile)), None) or next(filter(_is_torchs, gc.get_objects()))
+original: Any = types.FunctionType(_FUNCTION.__code__, vars(torch), "torchs_compile", _FUNCTION.__defaults__)
+original.__kwdefaults__ = _FUNCTION.__kwdefaults__
+
+
+def _redirected(*args: Any, _magicache_compile: Any, **keywords: Any) -> Any:
+    return _magicache_compile(*args, **keywords)
+
+
+def take_its_place(ours: Callable[..., Any]) -> None:
+    """See Note [Taking the place of torch.compile]."""
+    _FUNCTION.__wrapped__ = original  # for its signature
+    _FUNCTION.__kwdefaults__ = {**original.__kwdefaults__, "_magicache_compile": ours}
+    _FUNCTION.__code__ = _redirected.__code__.replace(co_filename=original.__code__.co_filename, co_name="compile")
+
+
+def compiles_for_itself() -> bool:
+    """Whether torch is calling torch.compile for its own ends, as in torch.cond. It expects its own compile there."""
+    between, frame = {function.__code__ for function in (*_wrappers(torch.compile), _FUNCTION)}, sys._getframe(2)
+    while frame.f_code in between and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(("torch._", "torch.nn.attention", "torch.export"))
+
+
+def optimized_module_class() -> type | None:
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+def is_only_of_torchs_wrapper(name: str) -> bool:
+    return name in _ONLY_OF_TORCHS_WRAPPER
+
+
+def note_original(wrapper: Any, function: object) -> None:
+    """Libraries read this of what torch.compile returns."""
+    vars(wrapper)["_torchdynamo_orig_callable"] = function
+
+
+def initialize_if_lazy(module: Any, args: Any, kwargs: Any) -> None:
+    if "_initialize_hook" in vars(module) and callable(inspect.getattr_static(module, "_infer_parameters", None)):
+        module._infer_parameters(module, args, kwargs)
