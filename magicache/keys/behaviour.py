@@ -98,6 +98,8 @@ class _Walk:
         self.knows_ranks = self.knows_gpu = False
 
     def run(self, value: object) -> list[object]:
+        if isinstance(value, type) and issubclass(value, torch.Tensor) and operators.is_released(home(value)):
+            self.pure = False  # it reaches most of its package, which logs and reads files, though not for an op
         try:
             self.visit(value)
             self.visit_mentioned()
@@ -299,8 +301,8 @@ class _Walk:
         if self.pure or type(tensor) in (torch.Tensor, torch.nn.Parameter):
             self.parts.append(tensor_digest(tensor))  # the compiler may have put its values into the code
         if self.pure:
-            self.tensors[digest(self.parts)] = tensor
-            hidden.remember_object(digest(self.parts), tensor)
+            self.tensors[name := digest("tensor", self.parts)] = tensor
+            hidden.remember_object(name, tensor)
 
     def visit_triton_kernel(self, kernel: Any) -> None:
         # The rest of its state is what it has compiled and tuned so far.

@@ -12,6 +12,9 @@ from magicache.torch_compat.private import TORCH_FOLDER, is_dynamo
 
 # The key holds torch's build, and the others do not take part in what a graph computes.
 _LIBRARIES = frozenset({"torch", "functorch", "torchgen", "numpy", "sympy", "triton", "optree", "typing_extensions"})
+_NAMED_BY_TYPES = {
+    cls: name for name, cls in vars(types).items() if type(cls) is type and name[0] != "_"
+}  # as NoneType
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 
@@ -75,6 +78,8 @@ def resolve(module: str, path: str) -> Any:
 
 def reference(value: object) -> tuple[str, str] | None:
     """Arguments for which `resolve` gives this very object, if it has a name."""
+    if type(value) is type and value in _NAMED_BY_TYPES:
+        return "types", _NAMED_BY_TYPES[value]
     module, path = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(path, str) or module not in sys.modules:
         return None

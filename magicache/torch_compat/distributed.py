@@ -120,7 +120,8 @@ def describe(value: Any) -> str | None:
     if isinstance(value, dist.device_mesh.DeviceMesh):
         return _describe_mesh(value)
     if isinstance(value, dist.ReduceOp):
-        return f"ReduceOp {value.op}" if value.op != dist.ReduceOp.PREMUL_SUM else None
+        op = getattr(value, "op", value)  # `ReduceOp.SUM` passes for a ReduceOp, and is only its kind
+        return f"ReduceOp {op}" if op is value or op != dist.ReduceOp.PREMUL_SUM else None
     if type(value).__name__ in ("_MeshLayout", "_FlatLayout") and type(value).__module__.startswith("torch."):
         return repr(value)
     tensors = sys.modules.get("torch.distributed.tensor")

@@ -130,7 +130,8 @@ def _overload_definition(op: Any) -> list[object]:
     backward = _registered_backward(op)
     understood = {"Autograd"} if backward else set()
     understood |= {"Meta"} if fake else set()
-    for key in () if _is_of_a_release(name) else _python_kernel_keys(name):
+    # The version of a package stands for the kernels of the ops that bear its name.
+    for key in () if is_released(op.namespace) else _python_kernel_keys(name):
         if (not key or key.startswith(_KEYS_THAT_TRACING_RUNS)) and key not in understood:
             raise Unportable(
                 f"{name} has a Python kernel for {key or 'every dispatch key'} that cannot be read back; "
@@ -141,9 +142,9 @@ def _overload_definition(op: Any) -> list[object]:
     return [*parts, fake, backward, list(entry.torch_dispatch_rules._data.values())]
 
 
-def _is_of_a_release(name: str) -> bool:
-    """Whether an op has the name of an installed package, whose version then stands for its kernels."""
-    package = vars(sys.modules.get(name.partition("::")[0], sys))
+def is_released(module: str) -> bool:
+    """Whether a module belongs to an installed package that has a version."""
+    package = vars(sys.modules.get(module.partition(".")[0], sys))
     folder = os.path.basename(os.path.dirname(os.path.dirname(package.get("__file__") or "")))
     return "__version__" in package and folder in ("site-packages", "dist-packages")
 

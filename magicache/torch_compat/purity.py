@@ -46,7 +46,16 @@ _PURE_PACKAGES = (
     *("torch.autograd", "torch.amp", "torch.library", "torch._library", "torch._ops", "torch.fx", "torch.func"),
     *("torch._functorch", "torch._higher_order_ops", "torch._prims", "torch._refs", "torch._decomp", "torch.overrides"),
     *("torch.utils._pytree", "torch.utils.checkpoint", "torch.compiler", "torch._dynamo", "torch.distributed"),
-    *("torch._tensor", "torch._subclasses", "triton", "sympy", "optree", "typing_extensions", "numpy.linalg"),
+    *(
+        "torch._tensor",
+        "torch._subclasses",
+        "torch.utils._python_dispatch",
+        "triton",
+        "sympy",
+        "optree",
+        "typing_extensions",
+        "numpy.linalg",
+    ),
 )
 _QUESTIONS = ("is_", "get_", "are_", "has_", "current_", "device_count", "version")
 NATIVE_NAMESPACES = {"torch._C._nn": torch._C._nn}

@@ -31,7 +31,6 @@ def note_newest_allocation(text):
 def compiled_by(tool, name, program):
     if tool == "magicache":
         return magicache.compile(program.target, model_tag=name, extra_key=name, **program.keywords)
-    torch._functorch.config.donated_buffer = False  # see docs/limits.md
     return torch.compile(program.target, **program.keywords)
 
 
@@ -67,7 +66,7 @@ def run(tool, name):
 
 
 if __name__ == "__main__":
-    import torch._functorch.config
-
+    if index := os.environ.get("CURRENT_DEVICE"):
+        torch.cuda.set_device(int(index))
     for name in sys.argv[2:]:
         run(sys.argv[1], name)

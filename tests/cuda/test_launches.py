@@ -121,7 +121,7 @@ def test_another_gpu_misses_and_explain_names_both(project, first):
     refused = start(project, "magicache", ["mlp"], **OTHER_GPU, MAGICACHE_ON_MISS="error")(check=False)
     assert "CacheMissError" in refused.stderr
     words = " ".join(project.run("-m", "magicache", "explain", "mlp").stdout.split())
-    assert "cuda:0 NVIDIA H100 80GB HBM3 (sm_90, 132 processors) → NVIDIA A100 (sm_80, 108 processors)" in words
+    assert "cuda NVIDIA H100 80GB HBM3 (sm_90, 132 processors) → NVIDIA A100 (sm_80, 108 processors)" in words
 
 
 def test_an_edited_triton_kernel_is_a_miss(project, first):
@@ -136,6 +136,49 @@ def test_each_device_gets_its_own_copy_of_a_kernel(project):
     assert_hit(outcome)
     assert_like(outcome, plain)
     assert [launch[3] for launch in cubins(outcome.steps[-1])] == ["cuda:1", "cuda:0"]
+
+
+@needs_double
+@pytest.mark.parametrize("direct", ["on", "off"])
+def test_a_rank_on_another_gpu_hits_and_launches_only_there(project, plain, direct):
+    names, settings = ["mlp", "dropout_training", "user_kernels"], {"CUDA_DOUBLE_DEVICES": 2, "CURRENT_DEVICE": 1}
+    for name, outcome in start(project, "magicache", names, **WARM, **settings, MAGICACHE_DIRECT_LOAD=direct)().items():
+        assert_hit(outcome)
+        assert outcome.steps[-1] == [line.replace("cuda:0", "cuda:1") for line in plain[name].steps[-1]]
+
+
+@needs_double
+def test_a_frame_that_may_know_its_gpus_index_is_not_shared(project):
+    project.write(
+        "indices.py",
+        """
+        import sys, torch, magicache
+        from tests.support.inside import report
+
+        torch.cuda.set_device(int(sys.argv[1]))
+        GAINS = {torch.device("cuda", index): index + 2 for index in range(2)}
+        untraced = torch.compiler.allow_in_graph(lambda x: x + x.device.index)
+        for function in (
+            lambda x: x + torch.ones(2, device=x.device),
+            lambda x: x + x.device.index,
+            lambda x: x + x.get_device(),
+            lambda x: x * GAINS[x.device],
+            lambda x: x + int(str(x.device)[-1]),
+            lambda x: x + (f"{x.device}" == "cuda:0"),
+            lambda x: x + (x.device == torch.device("cuda:0")),
+            lambda x: x.to("cuda:0") + 1,
+            lambda x: x.to(0) + 1,
+            lambda x: x.cuda(0) + 1,
+            lambda x: torch.ones(2, device=0),
+            lambda x: untraced(x),
+        ):
+            magicache.compile(function, backend="aot_eager")(torch.ones(2, device="cuda"))
+            report()
+        """,
+    )
+    runs = [project.run("indices.py", index, CUDA_DOUBLE_DEVICES=2).reports for index in (0, 1)]
+    assert runs[0][-1]["stats"]["errors"] == 0
+    assert [report["stats"]["hits"] for report in runs[1]] == [1] * 12
 
 
 def test_the_comparison_of_numbers_tells_rounding_from_a_wrong_result():

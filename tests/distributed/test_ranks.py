@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 JOB = Path(__file__).with_name("job.py")
+BLOCKS = JOB.with_name("blocks.py")
 slow = pytest.mark.distributed
 
 
@@ -70,7 +71,23 @@ def test_a_restart_at_another_world_size(warm):
 @slow
 @pytest.mark.parametrize("aot", [1, 0])
 def test_groups_made_in_another_order_never_reach_the_wrong_group(warm, aot):
-    assert job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot) == ["compiled", "compiled"]
+    assert set(job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot)) == {"hit" if aot else "compiled"}
+
+
+@slow
+def test_a_block_is_traced_by_one_rank_and_serves_any_world_size(project):
+    """The first block's input needs no gradient, so there are two distinct ones."""
+    cold = project.torchrun(4, BLOCKS).reports
+    assert [sum(report["stats"][name] for report in cold) for name in ("misses", "hits")] == [2, 6]
+    assert [(report["traced"], report["stats"]["hits"]) for report in project.torchrun(2, BLOCKS).reports] == [
+        (0, 2)
+    ] * 2
+
+
+@slow
+def test_one_process_on_a_fake_group_builds_the_blocks_ahead(project):
+    assert project.run(BLOCKS, "ahead").report["stats"]["misses"] == 2
+    assert [report["traced"] for report in project.torchrun(2, BLOCKS, MAGICACHE_ON_MISS="strict").reports] == [0, 0]
 
 
 @slow
@@ -79,7 +96,7 @@ def test_ranks_that_share_torchs_cache_folder_get_their_own_code(project, aot):
     settings = {"JOB_BACKEND": "inductor", "MAGI_COMPILE_AOT": aot}
     assert job(project, **settings) == ["compiled"] * 2
     assert job(project, MAGICACHE_MODE="refresh", **settings) == ["compiled"] * 2
-    assert job(project, new_machine=True, **settings) == ["hit" if aot else "traced"] * 2
+    assert job(project, new_machine=True, JOB_ORDER=aot or "", **settings) == ["hit" if aot else "traced"] * 2
 
 
 @slow

@@ -201,7 +201,11 @@ def test_install_caches_torch_compile_and_module_compile(project):
             def forward(self, x):
                 return super().forward(x).tanh()
 
-        x, plain, in_place = torch.randn(2, 4), Model(4, 4), nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        class Other(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).relu()
+
+        x, plain, in_place = torch.randn(2, 4), Model(4, 4), Other(4, 4)
         model = torch.compile(plain, backend="aot_eager")
         assert list(model.state_dict()) == ["_orig_mod.weight", "_orig_mod.bias"] and model.in_features == 4
         assert torch.allclose(model(x), plain(x)) and torch.allclose(copy.deepcopy(model)(x), plain(x))

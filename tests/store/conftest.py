@@ -14,12 +14,14 @@ from tests.store.samples import SIGNING_KEY
 
 
 @pytest.fixture(autouse=True)
-def _fresh_report(monkeypatch):
+def _fresh_report(monkeypatch, tmp_path):
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(counters, "_counters", dict(counters._ZERO))
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "CLOUDSDK_CONFIG"):  # not the user's own
+        monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 

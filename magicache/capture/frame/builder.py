@@ -1,6 +1,7 @@
 """Collect premises into a table, observing each on the live frame."""
 
 import contextlib
+import enum
 import json
 import marshal
 import os
@@ -106,6 +107,8 @@ class TableBuilder:
             sources.append(self.source(f"module({value.__name__!r})"))
         elif named := reference(value):
             sources.append(self.source(f"resolve{named!r}"))
+        elif isinstance(value, enum.Enum) and (named := reference(type(value))):
+            sources.append(self.source(f"resolve{named!r}[{value.name!r}]"))
         for source, wrapper in self.instances(types.FunctionType) if not sources else ():  # as `nonstrict_trace` makes
             cells = (i for i, held in enumerate(cell_values(wrapper.__closure__)) if held is value)
             sources += [self.source(f"{{0}}.__closure__[{index}].cell_contents", source) for index in cells]

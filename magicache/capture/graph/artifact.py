@@ -100,6 +100,7 @@ class _Writer:
         entry.pre_save()  # from here on it holds copies of the graphs that this process runs
         for name in _ENTRY_LOGS:
             setattr(entry, name, None)
+        entry.runtime_metadata.tokens = dict.fromkeys(entry.runtime_metadata.tokens)  # a call only counts them
         # Only tracing needs the inputs' sources, which spell out the keys of the dicts that they came from.
         entry.sanitized_aot_config = replace(entry.sanitized_aot_config, aot_autograd_arg_pos_to_source=None)
         outputs = outputs_of(entry)

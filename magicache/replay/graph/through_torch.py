@@ -8,7 +8,12 @@ from magicache.artifacts.records import TorchGraph
 from magicache.keys.values import digest
 from magicache.replay.graph.cpp_kernels import Kernel
 from magicache.replay.graph.triton_kernels import TritonKernels
-from magicache.torch_compat.compiler.aot_autograd import FxOutput, deserialize_bundled_cache_entry, outputs_of
+from magicache.torch_compat.compiler.aot_autograd import (
+    FxOutput,
+    deserialize_bundled_cache_entry,
+    outputs_of,
+    with_tokens,
+)
 from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
 from magicache.torch_compat.donation import sparing
 from magicache.torch_compat.patches import patched
@@ -33,10 +38,10 @@ def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels, progr
             run = deserialize_bundled_cache_entry(graph.entry)
     finally:
         _kernels_of_load.reset(token)
-    for output in outputs_of(graph.entry):
+    for is_backward, output in enumerate(outputs_of(graph.entry)):
         if isinstance(output, FxOutput):
-            output.run = program(output.module)
+            output.run = program(output.module) if is_backward else with_tokens(program(output.module), graph.entry)
         else:
-            overwritten = graph.overwritten if output is outputs_of(graph.entry)[-1] else []
+            overwritten = graph.overwritten if is_backward else []
             output.current_callable = sparing(triton.saving(output.current_callable), overwritten)
     return run

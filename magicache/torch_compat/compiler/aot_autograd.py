@@ -62,6 +62,17 @@ def outputs_of(entry: Any) -> list[Any]:
     return [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part]
 
 
+def with_tokens(forward: Any, entry: Any) -> Any:
+    """An FX graph with ordered side effects takes and returns a token for each kind. torch's loader forgets that."""
+    count = len(entry.runtime_metadata.tokens)
+
+    def run(inputs: list[Any]) -> Any:
+        inputs[:0] = [None] * count
+        return forward(inputs)[count:]
+
+    return run if count else forward
+
+
 def entry_of(result: Any) -> Any:
     """The bundled entry of what a backend returned, if that is AOTAutograd's own result with nothing around it."""
     while isinstance(result, FunctionType) and result.__globals__ is vars(eval_frame):  # Dynamo's `disable`
