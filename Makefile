@@ -10,11 +10,11 @@ DOUBLE := tests/cuda/double/run $(CUDA_VENV)/bin/python
 CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: test test-slow test-zoo test-distributed test-cuda test-gpu lint fuzz demo
-.PHONY: bench bench-all bench-cuda bench-gpu wheels clean
+.PHONY: test test-slow test-zoo test-distributed test-trainers test-cuda test-gpu lint fuzz demo
+.PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels clean
 
 test: $(VENV)/.ready
-	$(PYTEST) -m "not slow and not zoo and not distributed and not gpu"
+	$(PYTEST) -m "not slow and not zoo and not distributed and not trainers and not gpu"
 
 test-slow: $(VENV)/.ready
 	$(PYTEST) -m slow
@@ -24,6 +24,18 @@ test-zoo: $(VENV)/.models
 
 test-distributed: $(VENV)/.ready
 	$(BIN)/python -m pytest tests/distributed
+
+# torchtitan holds other packages to older releases, so it has an environment of its own.
+test-trainers: .venv-trainers/.ready
+	.venv-trainers/bin/python -m pytest tests/trainers
+
+bench-trainers: .venv-trainers/.ready
+	.venv-trainers/bin/python -m benchmarks titan
+
+.venv-trainers/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-trainers
+	.venv-trainers/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,trainers]"
+	touch $@
 
 test-cuda:
 	$(MAKE) $(CUDA_VENV)/.ready TORCH=$(CUDA_TORCH)

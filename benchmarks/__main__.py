@@ -7,15 +7,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cuda, harness, report, stability, start, steady, throughput
+from benchmarks import cuda, harness, report, stability, start, steady, throughput, titan
 
 USUAL = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
-SUITES = USUAL | {"cuda": cuda}
+SUITES = USUAL | {"cuda": cuda, "titan": titan}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all but cuda by default")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all but cuda and titan by default")
     parser.add_argument(
         "--all", action="store_true", help="also start Llama training, a diffusion model and 120 layers"
     )

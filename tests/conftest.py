@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -14,6 +16,14 @@ def own_settings(monkeypatch, tmp_path):
         if name.startswith(("MAGICACHE_", "MAGI_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MAGICACHE_DIR", str(tmp_path / "own-cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder():
+    """A read-only store keeps its events there."""
+    tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp()
+    yield
+    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,12 @@ def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:
 
 
 def _is_torchs(value: Any) -> bool:
-    return type(value) is types.FunctionType and value.__globals__ is vars(torch) and value.__name__ == "compile"
+    return type(value) is types.FunctionType and value.__globals__ is vars(torch) and _is_whole(value)
+
+
+def _is_whole(function: types.FunctionType) -> bool:
+    """Its overloads have the same name, and no body."""
+    return function.__name__ == "compile" and bool(function.__code__.co_names)
 
 
 _FUNCTION: Any = next(filter(_is_torchs, _wrappers(torch.compile)), None) or next(filter(_is_torchs, gc.get_objects()))

@@ -35,3 +35,11 @@ def torchao_int8(compile):
 @case(slack=1e-2)
 def torchao_float8(compile):
     return quantized(compile, "Float8WeightOnlyConfig")
+
+
+@case
+@torch.no_grad()
+def timm_resnet(compile):
+    import timm
+
+    return compile(timm.create_model("test_resnet", num_classes=3).eval())(torch.randn(1, 3, 32, 32))

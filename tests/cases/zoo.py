@@ -1,5 +1,7 @@
 """Library models in small configurations, with no change to their code."""
 
+import tempfile
+
 import torch
 import transformers as hf
 from torch import nn
@@ -134,3 +136,16 @@ def lora_with_other_adapter_weights(compile):
         if "lora_" in name:
             nn.init.normal_(parameter, std=0.2 * RUN)
     return compile(model.eval())(ids()).logits
+
+
+@case
+def sentence_transformers(compile):
+    from sentence_transformers import SentenceTransformer, models
+
+    with tempfile.TemporaryDirectory() as folder:
+        hf.BertModel(hf.BertConfig(**TEXT)).save_pretrained(folder)
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "warm", "start"]
+        hf.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+        model = SentenceTransformer(modules=[models.Transformer(folder), models.Pooling(32)], device="cpu")
+    compile(model[0].auto_model)
+    return model.encode(["a warm start", "warm"], convert_to_tensor=True)

@@ -155,3 +155,27 @@ def test_warm_must_be_exact_and_eager_close(losses, first):
 )
 def test_equal_numbers_are_not_enough(arguments, problem):
     assert next(verdict.problems(runs(*arguments))) == problem
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "\r 25%|#| 1/4 [00:00<00:00]\r{'loss': '4.5', 'epoch': '0.1'}\n"
+        "{'loss': 4.25, 'epoch': 0.2}\n{'train_loss': 4, 'epoch': 1}",
+        "Epoch 0:   0%| | 0/1 [00:00<?]\rEpoch 0: 100%|#| 1/1 [00:01<00:00, 1.0it/s, v_num=0, train_loss=4.500]\r"
+        "Epoch 1:   0%| | 0/1 [train_loss=4.500]\rEpoch 1: 100%|#| 1/1 [train_loss=4.500]\r"
+        "Epoch 1: 100%|#| 1/1 [train_loss=4.250]",
+        "step 1  12 ms/step 30 tokens  loss 4.5\nstep 2  11 ms/step 31 tokens  loss 4.25",
+    ],
+    ids=["Trainer", "Lightning", "ms/step"],
+)
+def test_the_logs_of_common_trainers_are_read(output):
+    assert {point.step: values for point, values in read_steps(output, None).items()} == {
+        1: {"loss": 4.5},
+        2: {"loss": 4.25},
+    }
+
+
+def test_a_warm_run_that_traced_is_pointed_out():
+    warm = verdict.Run("warm", Outcome(0, 1.0, [Event("graph_hit", "Net")], False), {})
+    assert verdict.traced_when_warm([warm]).startswith("the warm run traced Net")

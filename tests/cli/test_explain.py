@@ -16,7 +16,7 @@ def gain(before, now):
 
 def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
     meant = missed(store, 1, NEW)
-    missed(store, 2, gain("2", "5"), values={"GAIN": "5"})
+    missed(Store(store.settings), 2, gain("2", "5"), values={"GAIN": "5"})
     latest = missed(store, 3, gain("2", "3"), values={"GAIN": "3"}, x=tensor(dtype="torch.half"))
     store.note(Event("hit", "Net", key=latest.key, variant=latest.id, tier="local"))
     store.flush()
@@ -37,13 +37,13 @@ def test_a_tag_or_an_id_picks_its_own_miss(store, cli):
     assert data(cli("explain", first.public_id[:8], "--json"))["code"] == "new"
 
 
-def test_the_other_misses_of_that_process_are_listed_and_no_others(store, cli):
+def test_a_process_is_explained_by_its_first_miss_and_its_others_are_listed(store, cli):
     missed(Store(store.settings), 1, NEW, tag="Earlier")
     missed(store, 2, Code.CODE("code", name="helper.scale", place="helper.py:12"))
     missed(store, 3, NEW, factors={"frame": "model.Net.forward after a graph break"})
-    assert data(cli("explain", "--json"))["same_process"] == [
-        {"tag": "Net", "reason": "helper.scale (helper.py:12): code changed"}
-    ]
+    told = data(cli("explain", "--json"))
+    assert told["code"] == "code"
+    assert told["same_process"] == [{"tag": "Net", "reason": NEW.text}]
 
 
 def test_a_fallback_is_explained_at_every_start(store, cli):
@@ -111,9 +111,9 @@ def test_a_rank_is_held_against_its_own_variant_and_like_placements_are_counted(
 
     reason = Code.NEW_RANK("new", rank="1 of 2")
     missed(store, 1, NEW, factors=of_rank(0, "Shard(dim=0)"))
-    own = missed(store, 2, reason, factors=of_rank(1, "Shard(dim=0)"))
+    own = missed(Store(store.settings), 2, reason, factors=of_rank(1, "Shard(dim=0)"))
     assert data(cli("explain", "--json"))["nearest"] is None
-    missed(store, 3, reason, factors=of_rank(1, "Replicate()"))
+    missed(Store(store.settings), 3, reason, factors=of_rank(1, "Replicate()"))
     told = data(cli("explain", "--json"))
     assert told["nearest"] == own.public_id
     assert told["also_changed"] == [

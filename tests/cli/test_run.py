@@ -30,7 +30,7 @@ def test_a_grandchild_is_hooked_even_if_magicache_is_what_imports_torch(project)
         importlib.util.find_spec("torch")
         from magicache import compile
         import torch
-        print(hasattr(torch.compile, "_magicache_original"), "torch._dynamo" in sys.modules)
+        print(type(torch.compile(torch.nn.ReLU())).__name__ == "CompiledModule", "torch._dynamo" in sys.modules)
     """
     project.write("worker.py", script)
     assert project.run(*RUN, "launcher.py").stdout == "True False\n"
@@ -71,3 +71,10 @@ def test_the_workers_of_torchrun_are_cached_and_counted(project):
     assert cold.startswith("magicache: 0 hits, 2 misses")
     assert "explain" not in cold  # that a peer has stored its variant is no change
     assert "magicache: 2 hits, 0 misses" in project.run(*command).stderr
+
+
+def test_a_launcher_of_other_nodes_is_not_said_to_have_cached_nothing(project):
+    project.write("srun", "#!/bin/sh\n")
+    (project.folder / "srun").chmod(0o755)
+    told = project.run("-m", "magicache", "run", "--", "./srun").stderr
+    assert "other nodes are not counted" in told and "nothing was cached" not in told

@@ -64,3 +64,9 @@ def test_diff_names_factors_premises_and_what_only_one_relies_on(store, cli):
         "compiled": ["mode: AOT → JIT", "kernels: 1 → 1, 0 in common"],
     }
     assert "the same variant" in cli("diff", a.public_id, a.public_id).stdout
+
+
+@pytest.mark.parametrize("details", [{"inputs": 3}, {"inputs": [{}]}, {"places": [1]}, {"paths": [[]]}, {"host": "x"}])
+def test_a_record_that_is_not_as_we_write_it_gets_one_line(store, cli, details):
+    odd = frame(store, details=details)
+    assert cli("show", odd.public_id, code=4).stderr.count("\n") == 1

@@ -55,7 +55,7 @@ def test_doctor_says_where_settings_came_from_and_leaves_no_trace(cli, tmp_path)
 
 
 def test_doctor_lists_every_wrong_setting_and_an_open_folder(store, cli):
-    os.mkdir(store.settings.dir)
+    os.makedirs(f"{store.settings.dir}/v1")
     os.chmod(store.settings.dir, 0o777)
     shown = cli("doctor", max_size="big", mode="fast", remote="/somewhere", code=1).stdout
     for cause in ("MAX_SIZE='big'", "MODE='fast'", "MAGICACHE_REMOTE holds code", "can be written by every user"):

@@ -17,7 +17,8 @@ SCRIPT = """
         flags = cpu._flags()
         cpu._flags = lambda: flags | {"avx_of_the_future"}
     x = torch.randn(512, 512)
-    assert torch.allclose(magicache.compile(lambda x: x.sin().sum(1), backend=sys.argv[1])(x), x.sin().sum(1), atol=1e-3)
+    got = magicache.compile(lambda x: x.sin().sum(1), backend=sys.argv[1])(x)
+    assert torch.allclose(got, x.sin().sum(1), atol=1e-3)
     report()
 """
 

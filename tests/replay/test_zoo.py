@@ -9,3 +9,18 @@ pytestmark = pytest.mark.zoo
 def test_a_library_model_hits_on_a_new_machine(project, name):
     assert_stored(project.cases("zoo", name, RUN=1, BACKEND="inductor")[name])
     assert_hit(project.cases("zoo", name, RUN=2, BACKEND="inductor", new_machine=True)[name])
+
+
+@pytest.mark.parametrize("name", names_in("libraries"))
+def test_a_model_that_uses_a_library_hits_on_a_new_machine(project, name):
+    if name.startswith("timm"):
+        pytest.importorskip("timm", reason="needs torchvision, and so a CUDA build of torch")
+    assert_stored(project.cases("libraries", name, RUN=1, BACKEND="inductor")[name])
+    assert_hit(project.cases("libraries", name, RUN=2, BACKEND="inductor", new_machine=True)[name])
+
+
+def test_importing_torchao_changes_no_key(project):
+    project.write("plain.py", "import torch, magicache\nmagicache.compile(torch.nn.Linear(2, 2))(torch.ones(2))")
+    project.write("with_it.py", "import torchao.quantization\nimport plain")
+    project.run("plain.py")
+    project.run("with_it.py", MAGICACHE_ON_MISS="strict")

@@ -51,7 +51,8 @@ def test_eager_runs_a_miss_at_once_and_picks_up_what_another_process_stores(proj
         import subprocess
         before = [is_compiled(rows) for rows in (2, 3, 3)]
         told = subprocess.check_output([sys.executable, "-m", "magicache", "explain", "--json"], text=True)
-        subprocess.run([sys.executable, "build.py", "3"], env=os.environ | {"MAGICACHE_ON_MISS": "", "MAGICACHE_MODE": ""})
+        building = os.environ | {"MAGICACHE_ON_MISS": "", "MAGICACHE_MODE": ""}
+        subprocess.run([sys.executable, "build.py", "3"], env=building)
         report(before=before, after=is_compiled(3), told=told)
     """
     report = run(project, code, MAGICACHE_ON_MISS="eager", MAGICACHE_MODE="readonly").report

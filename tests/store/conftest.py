@@ -2,6 +2,7 @@ import itertools
 import logging
 import os
 import uuid
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +17,7 @@ from tests.store.samples import SIGNING_KEY
 @pytest.fixture(autouse=True)
 def _fresh_report(monkeypatch, tmp_path):
     monkeypatch.setattr(errors, "_warned", {})
+    monkeypatch.setattr(errors, "_repeats", Counter())
     monkeypatch.setattr(counters, "_counters", dict(counters._ZERO))
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
@@ -61,6 +63,11 @@ def _serve(server):
 @pytest.fixture(scope="session")
 def redis_port():
     yield from _serve(servers.redis)
+
+
+@pytest.fixture(params=[1, 3], ids=["one node", "three nodes"])
+def cluster_port(request):
+    yield from _serve(lambda: servers.redis_cluster(request.param))
 
 
 @pytest.fixture(scope="session")

@@ -76,6 +76,28 @@ def redis():
         yield port
 
 
+@contextmanager
+def redis_cluster(count):
+    """Yields the port of one of so many nodes, which share the slots."""
+    from redis import Redis
+
+    program, ports = find("valkey-server", "redis-server"), free_ports(2 * count)
+    with ExitStack() as stack:
+        nodes = []
+        for number, (port, bus) in enumerate(zip(ports[:count], ports[count:], strict=True)):
+            command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--requirepass", PASSWORD]
+            command += ["--cluster-enabled", "yes", "--cluster-port", str(bus), "--cluster-announce-ip", "127.0.0.1"]
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.enter_context(_running(command, folder, lambda port=port: _listens(port)))
+            nodes.append(stack.enter_context(Redis.from_url(redis_url(port))))
+            nodes[-1].execute_command(
+                "CLUSTER", "ADDSLOTS", *range(number * 16384 // count, (number + 1) * 16384 // count)
+            )
+            nodes[-1].execute_command("CLUSTER", "MEET", "127.0.0.1", ports[0], ports[count])
+        until(lambda: all(node.cluster("info")["cluster_state"] == "ok" for node in nodes))
+        yield ports[0]
+
+
 def redis_url(port, password=PASSWORD):
     return f"redis://:{password}@127.0.0.1:{port}/0"
 

@@ -1,6 +1,7 @@
 import errno
 import io
 import itertools
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -89,3 +90,21 @@ def test_a_damaged_variant_is_not_exported(store):
     blob_path(store, variant.blobs["code"]).write_bytes(b"magicache/1 raw\nother")
     with pytest.raises(Damaged):
         write_bundle(store.settings, [variant], io.BytesIO())
+
+
+def test_a_bundle_that_expands_hugely_is_refused_before_it_is_expanded(new_store, tmp_path, monkeypatch):
+    source, file = new_store(), io.BytesIO()
+    write_bundle(source.settings, [put(source, contents={"zeros": bytes(300 << 20)})], file)
+    monkeypatch.setattr("magicache.store.format._expanded", None)
+    with pytest.raises(MagicacheError, match="expands to more than"):
+        import_bundle(new_store(dir=str(tmp_path / "target")).settings, io.BytesIO(file.getvalue()))
+
+
+def test_a_large_blob_is_imported_in_parts(new_store, tmp_path):
+    source, file = new_store(), io.BytesIO()
+    write_bundle(source.settings, [put(source, contents={"zeros": bytes(200 << 20)})], file)
+    tracemalloc.start()
+    import_bundle(new_store(dir=str(tmp_path / "target")).settings, io.BytesIO(file.getvalue()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 80 << 20

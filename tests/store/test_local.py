@@ -81,7 +81,8 @@ def test_discard_removes_the_variant_but_not_its_successor(store):
     assert list(store.variants(KEY)) == []
 
 
-def test_a_key_keeps_its_64_most_recently_used_variants(store):
+def test_a_key_that_is_full_keeps_its_most_recently_used_variants(store, monkeypatch):
+    monkeypatch.setattr("magicache.store.format.MAX_VARIANTS_PER_KEY", 64)
     variants = [put(store, number, contents={}) for number in range(64)]
     for age, variant in enumerate(variants):
         os.utime(record_path(store, variant), (age, age))

@@ -85,7 +85,7 @@ def test_keys_share_lock_files(store):
     for number in range(20):
         with store.lock(hex32(number), "model"):
             pass
-    assert len(files(store.settings.dir, "locks")) == 1
+    assert len(files(store.settings.dir, "locks")) == 2  # the lock, and who has it
 
 
 def test_the_deepest_mount_decides_the_file_system(tmp_path, monkeypatch):

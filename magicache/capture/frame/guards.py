@@ -131,12 +131,14 @@ class GuardTranslator:
             return f"module({value.__name__!r})"
         if value is self.globals:
             return "G"
+        if type(value) is dict and str(value.get("__name__")).startswith("namedtuple_"):
+            return "dict(_tuple_new=tuple.__new__)"  # all that its generated `__new__` reads
         for source, known in enumerate(self.table.values):
             if value is known and isinstance(value, type):  # a tensor subclass
                 return escaped(self.table.expression(source))
             if isinstance(value, weakref.ref) and value() is known:  # the source goes on to call it
                 return f"(lambda: {escaped(self.table.expression(source))})"
-            # The globals of code that exec made, as for a namedtuple.
+            # The globals of code that exec made.
             if isinstance(known, types.FunctionType) and known.__globals__ is value:
                 return escaped(f"{self.table.expression(source)}.__globals__")
             for name in ("__new__", "__init__", "forward") if isinstance(known, type) else ():

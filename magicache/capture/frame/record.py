@@ -51,7 +51,9 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
         for name, value in sorted(trace.reads.variables.items()):
             builder.require_variable(name, value)
         code.require_inlined_code(builder, trace, frame, guards.registries)
-    elif not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
+    elif frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+        builder.require(builder.source("L['self']"), "hooks")  # Dynamo does trace one of torch's own if it has hooks
+    if not trace.started and not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
         builder.require(builder.source("L"), "tensorless")
     table, checks = builder.finish({})
     if builder.secrets.are_in([table.to_json(), checks]):

@@ -1,5 +1,6 @@
 """Tell which of the text that a trace read may be a secret. See Note [Hidden text] in keys/hidden.py."""
 
+import linecache
 import os
 import re
 import sys
@@ -37,6 +38,10 @@ class Secrets:
         from_environment |= texts.intersection(os.environ.values())
         self.variables = self._private(from_environment, _SHORTEST)
         self.keys = self._private(keys, LONGEST_TEXT + 1)
+        if self.keys:  # a table in the source of an installed package, such as one of options, is no secret
+            paths = {code.co_filename for code in codes if "-packages" in code.co_filename}
+            source = "".join(line for path in paths for line in linecache.getlines(path))
+            self.keys = {key for key in self.keys if f'"{key}"' not in source and f"'{key}'" not in source}
         self.values = self.variables | self._private(texts, LONGEST_TEXT + 1)
 
     def _private(self, texts: set[str], shortest: int) -> set[str]:

@@ -164,6 +164,8 @@ class _Reader:
     def example(self, value: Any) -> object:
         if isinstance(value, _SYMBOLS):
             return type(value).__name__, self.value(value, {})
+        if hasattr(value, "real_obj") and not distributed.describe(value.real_obj):
+            return self.object(type(value.real_obj))  # an opaque object, which the graph only hands to ops
         if not isinstance(value, torch.Tensor):
             return self.value(value, {})
         if value.layout != torch.strided or value.is_nested:

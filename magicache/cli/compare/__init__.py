@@ -100,13 +100,14 @@ def compare(
 
     found = verdict.differences(runs, rtol, atol)
     problems = list(verdict.problems(runs))
+    traced = verdict.traced_when_warm(runs)
     passed = not problems and not (assert_equal and found)
     if plot and runs[0].steps:
         from magicache.cli.compare.plot import draw
 
         draw(runs, found[0] if found else None, plot)
     if as_json:
-        display.print_json({"passed": passed, "problems": problems, **results.as_data(runs, found)})
+        display.print_json({"passed": passed, "problems": problems, "traced": traced, **results.as_data(runs, found)})
     else:
         if len(runs) == 3:
             results.print_tables(runs, found)
@@ -115,6 +116,8 @@ def compare(
             display.line(f"First difference: {found[0]}.", bold=True)
         for problem in problems:
             display.line(f"Failed: {problem}.", bold=True)
+        if traced:
+            display.line(f"Note: {traced}.")
         if not (found or problems):
             steps = display.count(len({point.step for point in runs[0].steps}), "step")
             display.line(f"Over {steps}, warm equals cold exactly, and both are close to {reference[0]}.", bold=True)

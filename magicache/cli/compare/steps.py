@@ -11,7 +11,10 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _RANK = re.compile(r"\[(?:rank|default)[ :=]*(\d+)\]", re.IGNORECASE)
 _SEPARATOR = r"""['"]?\s*[:=]\s*['"]?"""
 _VALUE = r"(?:tensor\(\[?)?([-+]?(?:nan|inf|[.\d](?:[\w.+-]|,(?=\d))*))"
-_STEP = re.compile(rf"(?<![a-z])step(?:{_SEPARATOR}|\s+)(\d+(?:,\d{{3}})*)", re.IGNORECASE)
+_STEP = re.compile(rf"(?<![a-z/])(?<!per )(?<!per_)step(?:{_SEPARATOR}|\s+)(\d+(?:,\d{{3}})*)", re.IGNORECASE)
+# Lightning's progress bar, which is drawn several times for a step, and Hugging Face's dict, which has no step.
+_BAR = re.compile(rf"Epoch (\d+)\b.*?\s(\d+)/(\d+)\s.*?\b(?:train[_/])?loss(?:_step)?{_SEPARATOR}{_VALUE}")
+_DICT = re.compile(r"""\{['"]loss['"]: .*['"]epoch['"]: """)
 _METRICS = {
     "loss": re.compile(rf"\bloss(?:{_SEPARATOR}|\s+){_VALUE}", re.IGNORECASE),
     "grad_norm": re.compile(rf"\bgrad[_ ]norm(?:{_SEPARATOR}|\s+){_VALUE}", re.IGNORECASE),
@@ -41,6 +44,8 @@ def read_steps(output: str, pattern: re.Pattern[str] | None) -> Steps:
                 step = int(_number("step", found.pop("step").replace(",", ""), line))
             else:
                 step = 1 + sum(other == rank for _, other in seen)
+            if found and not pattern and _BAR.search(line):
+                seen[step, rank].clear()
             if found:
                 seen[step, rank].append({name: _number(name, text, line) for name, text in found.items()})
     # Ranks without a prefix print in any order, so a step's repeats are matched by size.
@@ -57,6 +62,12 @@ def _by_pattern(line: str, pattern: re.Pattern[str]) -> Iterator[dict[str, str]]
 
 
 def _by_default(line: str) -> Iterator[dict[str, str]]:
+    if bar := _BAR.search(line):
+        yield {"step": str(int(bar[1]) * int(bar[3]) + int(bar[2])), "loss": bar[4]} if int(bar[2]) else {}
+        return
+    if (logged := _DICT.search(line)) and not _STEP.search(logged[0]):
+        yield {name: match[1] for name, metric in _METRICS.items() if (match := metric.search(logged[0]))}
+        return
     steps = list(_STEP.finditer(line))  # several where ranks wrote over each other's line ends
     for position, step in enumerate(steps):
         end = steps[position + 1].start() if position + 1 < len(steps) else len(line)

@@ -65,6 +65,15 @@ def problems(runs: Sequence[Run]) -> Iterator[str]:
         yield "the warm run loaded nothing from the cache"
 
 
+def traced_when_warm(runs: Sequence[Run]) -> str:
+    """What the warm run traced, though it compiled nothing."""
+    events = [event for run in runs if run.name == "warm" for event in run.outcome.events]
+    if not (traced := [event for event in events if event.kind in ("fallback", "graph_hit")]):
+        return ""
+    event = min(traced, key=lambda event: not event.message)
+    return f"the warm run traced {event.tag}: {event.message or 'AOT is off, or only its graph is stored'}"
+
+
 def differences(runs: Sequence[Run], rtol: float, atol: float) -> list[Difference]:
     """Where warm is not exactly cold, or either is not close to the reference. Earliest first."""
     if len(runs) < 3:

@@ -60,14 +60,19 @@ def find(view: View, events: Events, name: str | None) -> Miss:
 
 
 def _first_of_run(troubles: Events) -> tuple[float, Event]:
-    """The miss with which the latest process began to compile. Those that came soon after it often follow from it."""
-    first = troubles[-1]
-    for when, event in reversed(troubles):
-        if event.process and event.process == first[1].process:
-            if first[1].outcome or first[0] - first[1].seconds - when > _PAUSE:
+    """The miss with which the latest process began to compile, as those that came soon after it often follow from it.
+
+    A first compile explains only other first compiles, and those for a tensor's traits, as in a stack of blocks.
+    """
+    run = [troubles[-1]]
+    for when, event in reversed(troubles[:-1]):
+        later, after = run[0]
+        if event.process and event.process == after.process and event.kind == "miss":
+            if (after.kind == "miss" and not after.seconds) or later - after.seconds - when > _PAUSE:
                 break
-            first = (when, event) if event.kind == "miss" or first[1].kind == "fallback" else first
-    return first
+            run.insert(0, (when, event))
+    has_cause = (row for row in run if row[1].cause not in ("new", "tensor", "unstorable"))
+    return next(has_cause, run[0]) if run[0][1].cause == "new" else run[0]
 
 
 def _of_event(view: View, events: Events, when: float, event: Event) -> Miss:

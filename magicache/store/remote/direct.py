@@ -80,6 +80,8 @@ class DirectRemote:
         """Do what the store does, under names that nobody else wants: list and read, or write, lease and delete too."""
         key, sha256 = os.urandom(16).hex(), os.urandom(32).hex()
         objects = {format.blob_name(sha256): bytes(_LARGE), format.record_name(key, key): b"probe"}
+        if self._url.startswith("file:"):  # there a record is a file as a blob is, and writing one may evict others
+            objects.popitem()
         with self._errors_told(), ExitStack() as written:
             self._backend.ids(key)
             for name, content in objects.items():

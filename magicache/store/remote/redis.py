@@ -28,6 +28,7 @@ if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
 """
+_FINISH = "redis.call('RENAME', KEYS[1], KEYS[2]) return redis.call('PERSIST', KEYS[2])"
 _SIZE = """
 local last = redis.call('LINDEX', KEYS[1], -1)
 return last and (redis.call('LLEN', KEYS[1]) - 1) * ARGV[1] + #last or 0
@@ -82,7 +83,7 @@ class RedisBackend:
                 if count != position:
                     self._client.delete(temporary)
                     raise OSError("the server evicted a blob while it was being uploaded")
-            self._transaction().rename(temporary, _PREFIX + name).persist(_PREFIX + name).execute()
+            self._client.eval(_FINISH, 2, temporary, _PREFIX + name)
 
     def delete(self, name: str) -> None:
         if name.startswith("variants/"):
