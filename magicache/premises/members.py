@@ -9,7 +9,7 @@ from typing import Any
 
 from magicache.keys.names import captured, class_name, defaults_of, functions_in, home, is_library
 from magicache.keys.values import describe_function, digest, outline
-from magicache.premises.objects import fingerprint
+from magicache.premises.objects import fingerprint, of_constant
 from magicache.torch_compat import private
 
 # Dynamo acts on these without tracing or guarding the class's definition of them.
@@ -109,14 +109,14 @@ def _definition(attribute: Any, is_in_class: bool) -> str:
     value = attribute.__func__ if isinstance(attribute, staticmethod) else attribute
     # Dynamo wraps some of torch's methods when it is imported, and their code has premises of its own if it is traced.
     is_method = is_library(home(value)) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")
-    return f"a {type(value).__name__}" if is_method and is_in_class and value is attribute else fingerprint(value)
+    return f"a {type(value).__name__}" if is_method and is_in_class and value is attribute else of_constant(value)
 
 
 def closure(owner: Any, name: str | None) -> str:
     """What a function holds, or with a name what every definition of a class's method does."""
     found = [vars(base)[name] for base in owner.__mro__ if name in vars(base)] if name else [owner]
     functions = (f for attribute in found for f in functions_in(attribute) if not is_library(home(f)))
-    return f"#{digest([[fingerprint(value) for value in captured(f)] for f in functions])}"
+    return f"#{digest([[of_constant(value) for value in captured(f)] for f in functions])}"
 
 
 def code_of(attribute: object) -> list[object]:

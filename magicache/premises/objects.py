@@ -8,8 +8,8 @@ from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import class_name, functions_in, home
-from magicache.keys.values import describe, describe_class
-from magicache.torch_compat import distributed, tensors
+from magicache.keys.values import describe, describe_class, digest
+from magicache.torch_compat import distributed, private, tensors
 
 
 def fingerprint(value: Any) -> str:
@@ -20,6 +20,19 @@ def fingerprint(value: Any) -> str:
         return describe(value)
     except Unportable:
         return f"a {class_name(type(value))} #{behaviour(value)}"
+
+
+def of_constant(value: Any) -> str:
+    """For what Dynamo reads with no source. Of a tensor, this has all that a trace may have asked."""
+    if not isinstance(value, torch.Tensor):
+        return fingerprint(value)
+    facts = (
+        private.is_view(value),
+        value.is_leaf and value.grad is None,
+        value.grad_fn is None,
+        value.storage_offset(),
+    )
+    return f"a tensor #{digest(fingerprint(value), facts, value.untyped_storage().size())}"
 
 
 def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -> dict[str, Any]:

@@ -361,3 +361,14 @@ def code_is_swapped_during_the_compile(compile):
         return 2
 
     return while_compiling(compile, lambda: setattr(gain, "__code__", (lambda: 3).__code__), lambda: gain())
+
+
+@case(why="item")
+def tensor_of_a_metaclass_becomes_a_view(compile):
+    class Meta(type):
+        item = staticmethod(torch.ones(3)[:2] if CHANGED else torch.ones(2))
+
+    class Holder(metaclass=Meta):
+        pass
+
+    return compile(lambda x, holder: x * (holder.item._base is None))(torch.randn(3), Holder)

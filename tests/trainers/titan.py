@@ -11,7 +11,8 @@ import torch
 from torch.nn.attention.flex_attention import AuxOutput
 
 COMMON = """--training.steps 4 --training.seq_len 128 --training.local_batch_size 1 --training.disable_cuda_graphs
---debug.seed 1 --parallelism.spmd_backend partial_dtensor --metrics.log_freq 1 --training.mixed_precision_param float32"""
+--debug.seed 1 --parallelism.spmd_backend partial_dtensor --metrics.log_freq 1
+--training.mixed_precision_param float32"""
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "disabled", "GLOO_SOCKET_IFNAME": "lo"}
 
 
