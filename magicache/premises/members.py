@@ -82,7 +82,9 @@ def definitions(cls: type, names: set[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for base in reversed(cls.__mro__[:-1]):
         if (slot := (id(base), "")) not in known:
-            known[slot] = {name: f"{_sort_of(base, name)} of {base.__name__}" for name in names & vars(base).keys()}
+            # Importing Dynamo copies methods of torch's optimizers down to their subclasses.
+            owner = "a library's class" if is_library(home(base)) else base.__name__
+            known[slot] = {name: f"{_sort_of(base, name)} of {owner}" for name in names & vars(base).keys()}
         found |= known[slot]
     return found
 

@@ -106,7 +106,8 @@ class CachingBackend:
                     self._save(graph, key, lowered, guards, [*held, *inputs], seconds)
                 except Unportable as error:
                     graph.refusal = f"{_NOT_STORED}: {error}"
-            graph.refusal = faults[0].text if faults else graph.refusal
+            if faults:
+                graph.refusal, graph.is_fault = faults[0].text, True
         return lowered.run
 
     def _key(self, graph: Graph, module: fx.GraphModule) -> Key | None:

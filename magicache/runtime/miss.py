@@ -107,7 +107,7 @@ class FrameCompiler:
             return None
         compiled = any(graph.compiled for graph in job.graphs)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
-        if refusal:
+        if refusal and not any(graph.is_fault for graph in job.graphs):
             self._note_fallback(job, Code.COMPILED_EACH_START, refusal)
         known = search.holding[0] if search.holding and not compiled else None
         if known and not search.aot:

@@ -509,8 +509,6 @@ def annotation_around_the_call_changed(compile):
         return compile(lambda x: x + 1)(x())
 
 
-# These cannot be stored whole. They must be right all the same, and say why they are not.
-
 _LIVE = torch.full((4,), float(RUN))
 
 
@@ -518,11 +516,24 @@ def _reads_a_tensor(x):
     return x + x.new_tensor(_LIVE.tolist())
 
 
-@case(fallback="holds a tensor")
+@case(why="_reads_a_tensor")
 def allow_in_graph_function_reads_a_tensor(compile):
     torch.compiler.allow_in_graph(_reads_a_tensor)
     with mock.patch.object(_LIVE, "tolist", lambda: [float(RUN)] * 4):  # a fake tensor mode cannot read it
         return compile(lambda x: _reads_a_tensor(x))(x())
+
+
+@torch.compiler.assume_constant_result
+def _constant_tensor():
+    return torch.full((4,), float(GAIN))
+
+
+@case(why="_constant_tensor")
+def constant_function_makes_a_tensor(compile):
+    return compile(lambda x: x * _constant_tensor())(x())
+
+
+# These cannot be stored whole. They must be right all the same, and say why they are not.
 
 
 @torch.compiler.assume_constant_result
@@ -536,16 +547,6 @@ def constant_function_reads_a_file(compile):
     with open(f"gain-{os.getpid()}", "w") as file:
         file.write(str(RUN))
     return compile(lambda x: x * _from_a_file())(x())
-
-
-@torch.compiler.assume_constant_result
-def _constant_tensor():
-    return torch.randn(4)
-
-
-@case(fallback="baked into its graph")
-def constant_function_makes_a_tensor(compile):
-    return compile(lambda x: x * _constant_tensor())(x())
 
 
 _library = torch.library.Library("cases", "FRAGMENT")

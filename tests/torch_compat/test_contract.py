@@ -20,7 +20,7 @@ TREES = private_names.trees(private_names.ROOM).values()
 PATHS = sorted({path for tree in TREES for path in private_names.paths_into_torch(tree)})
 WORDS = sorted({word for tree in TREES for word, _ in private_names.private_words(tree)})
 # Names that some supported release or build lacks. The code that uses each allows for that.
-OPTIONAL = {"_FastCudaLauncher", "_StaticCudaLauncher", "_is_fake_tensor"}
+OPTIONAL = {"_FastCudaLauncher", "_StaticCudaLauncher", "_is_fake_tensor", "_partition_spec", "_type2backend"}
 OPTIONAL |= {"_clear_modes_wrapper", "_tf_disabled_wrapper", "_tf_subclass_disabled_wrapper"}
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.

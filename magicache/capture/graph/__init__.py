@@ -18,3 +18,4 @@ class Graph:
     blobs: dict[str, bytes] = field(default_factory=dict)  # by id; empty if they came from the store
     compiled: bool = False
     refusal: str = ""  # why it cannot be stored
+    is_fault: bool = False  # the refusal is a fault of ours or of the store, which has had its warning
