@@ -22,6 +22,7 @@ def own_settings(monkeypatch, tmp_path):
 def own_temporary_folder():
     """A read-only store keeps its events there."""
     tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp()
+    os.chmod(tempfile.tempdir, 0o1777)
     yield
     shutil.rmtree(tempfile.tempdir, ignore_errors=True)
 

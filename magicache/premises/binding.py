@@ -1,11 +1,13 @@
 """The check that later calls make, once a set of premises has held in this process.
 
 It compares with the live objects of that first call, not with fingerprints, and is one function of
-straight-line code that is generated when the variant is stored.
+straight-line code that is generated when the variant is stored. The call's own arguments come first: torch tries
+a frame's variants one by one, and they mostly differ in those.
 """
 
+import re
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from types import CodeType
 from typing import Any
 
@@ -13,10 +15,13 @@ from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.store.records import ROOT, Table
 from magicache.torch_compat.frame_hook import Recheck
-from magicache.torch_compat.private import TensorGuards
+from magicache.torch_compat.private import TensorGuards, dict_version
 from magicache.torch_compat.thread_state import BoundState
 
 _SINGLETONS = ("None", "True", "False")
+_MOST_FIRST_TENSORS, _MANY_ITEMS = 4, 16
+_IMMUTABLE = re.compile(r"-?\d[\d.e+-]*|'.*'|None|True|False")  # as a fingerprint spells it
+_ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*')\]")
 
 
 def generate(table: Table, pairs: list[tuple[int, int]]) -> CodeType:
@@ -34,27 +39,64 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> CodeType:
     last = [f"v{a} is v{b}" for a, b in pairs]
     last += [f"tensors({', '.join(f'v{source}' for source in tensors)})"] if tensors else []
     named = {*tensors, *(source for pair in pairs for source in pair)}
-    lines = [*_fetch_and_test(table, tests, named), f"return {' and '.join(last) or True}"]
-    body = "".join(f"        {line}\n" for line in ["if not state(): return False", *lines])
+    steps, arguments = _fetch_and_test(table, tests, named), _arguments(table)
+    _skip_unchanged_dicts(table, steps, named)
+    first = [source for source in tensors if source in arguments][:_MOST_FIRST_TENSORS]
+    lines = [line for source in steps if source in arguments for line in steps[source]]
+    lines += [f"if not first({', '.join(f'v{source}' for source in first)}): return False"] if first else []
+    lines += ["if not state(): return False"]
+    lines += [line for source in steps if source not in arguments for line in steps[source]]
+    body = "".join(f"        {line}\n" for line in [*lines, f"return {' and '.join(last) or True}"])
     text = f"def recheck(L):\n    try:\n{body}    except Exception:\n        return False\n"
-    return compile(text, "<magicache premises>", "exec")
+    return compile(f"FIRST, versions = {first}, {{}}\n{text}", "<magicache premises>", "exec")
 
 
-def _fetch_and_test(table: Table, tests: dict[int, list[str]], named: set[int]) -> list[str]:
+def _arguments(table: Table) -> set[int]:
+    """The sources that are an argument other than `self`, or an item of one."""
+    found: set[int] = set()
+    for index, (template, parent) in enumerate(table.sources):
+        if _ARGUMENT.fullmatch(template) if parent == ROOT else parent in found and _ITEM.fullmatch(template):
+            found.add(index)
+    return found
+
+
+def _skip_unchanged_dicts(table: Table, steps: dict[int, list[str]], named: set[int]) -> None:
+    """The many constants in a dict are compared again only after a write to it."""
+    uses = Counter([*named, *(parent for _, parent in table.sources), *(premise.source for premise in table.premises)])
+    items = defaultdict(list)
+    for source, kind, _, observed in table.premises:
+        template, parent = table.sources[source]
+        if kind == "equals" and uses[source] == 1 and _ITEM.fullmatch(template) and _IMMUTABLE.fullmatch(observed):
+            items[parent].append(source)
+    for parent, sources in items.items():
+        if len(sources) >= _MANY_ITEMS:
+            lines = [*(line for source in sources for line in steps.pop(source)), f"versions[{parent}] = version"]
+            steps[parent] += [f"if (version := version_of(v{parent})) != versions.get({parent}):"]
+            steps[parent] += [f"    {line}" for line in lines]
+
+
+def _version_of(container: object) -> object:
+    """Equal only for one dict that nothing has written to."""
+    return dict_version(container) if type(container) is dict else object()
+
+
+def _fetch_and_test(table: Table, tests: dict[int, list[str]], named: set[int]) -> dict[int, list[str]]:
+    """The lines for each source, parents first."""
     needed = {*tests, *named}
     for index in reversed(range(len(table.sources))):
         if index in needed:
             needed.add(table.sources[index][1])
     parents = {table.sources[index][1] for index in needed - {ROOT}}
-    lines = []
+    steps: dict[int, list[str]] = {}
     for index in sorted(needed - {ROOT}):
+        lines = steps[index] = []
         template, parent = table.sources[index]
         value, own = template.format(f"v{parent}"), tests.get(index, [])
         if index in named or index in parents or "".join(own).count("{v}") != 1:
             lines.append(f"v{index} = {value}")
             value = f"v{index}"
         lines += [f"if not ({test.format(v=f'({value})')}): return False" for test in own]
-    return lines
+    return steps
 
 
 def bind(table: Table, code: CodeType, values: list[Any], frame: Any, graphs: list[str]) -> Recheck:
@@ -67,19 +109,20 @@ def bind(table: Table, code: CodeType, values: list[Any], frame: Any, graphs: li
         for name in graphs:
             frame_globals.pop(name, None)
 
-    tensors, sizes, strides = [], [], []
+    scope["version_of"] = _version_of
+    exec(code, scope)
+    first, shapes = scope["FIRST"], {}
     for index, (source, kind, argument, _) in enumerate(table.premises):
         if keep := KINDS[kind].keep:
             kept = scope[f"c{index}"] = keep(values[source], argument)
             if isinstance(kept, weakref.ref) and kept is not values[source]:
                 scope[f"c{index}"] = weakref.ref(values[source], release)
         elif kind == "tensor":
-            tensors.append(values[source])
-            sizes.append(argument[0])
-            strides.append(argument[1])
-    if tensors:
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        scope["tensors"] = guards.check  # it also requires that no two of them are one tensor
+            shapes[source] = argument
+    for name, sources in (("first", first), ("tensors", list(shapes))):
+        if sources:  # the check also requires that no two of them are one tensor
+            sizes, strides = ([shapes[source][part] for source in sources] for part in (0, 1))
+            tensors = (values[source] for source in sources)
+            scope[name] = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     scope["state"] = BoundState().holds
-    exec(code, scope)
     return scope["recheck"]

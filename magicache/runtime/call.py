@@ -5,7 +5,7 @@
 3. For any other frame torch calls `__call__`.
 4. `_search` makes its key, and checks the premises of that key's variants. `_load` binds the first that holds.
 5. If none holds, `_take_turns` lets one process compile while those that need the same wait, and search again.
-6. `_compile` lets torch compile the frame, and publishes the result. Its steps are in `miss.py`.
+6. `FrameCompiler.compile`, in `miss.py`, lets torch compile the frame, and publishes the result.
 
 Note [Taking turns]
 A process waits only for one that missed in the same way, so ranks that need different code do not queue up:

@@ -22,6 +22,7 @@ CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a graph
 OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
 TensorGuards = torch._C._dynamo.guards.TensorGuards
+dict_version = torch._C._dynamo.guards.dict_version
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 original_view_tracking = torch.autograd._force_original_view_tracking

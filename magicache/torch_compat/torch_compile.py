@@ -59,7 +59,7 @@ def _is_whole(function: types.FunctionType) -> bool:
 
 _FUNCTION: Any = next(filter(_is_torchs, _wrappers(torch.compile)), None) or next(filter(_is_torchs, gc.get_objects()))
 original: Any = types.FunctionType(_FUNCTION.__code__, vars(torch), "torchs_compile", _FUNCTION.__defaults__)
-original.__kwdefaults__ = _FUNCTION.__kwdefaults__
+original.__kwdefaults__, original.__annotations__ = _FUNCTION.__kwdefaults__, _FUNCTION.__annotations__
 
 
 def _redirected(*args: Any, _magicache_compile: Any, **keywords: Any) -> Any:

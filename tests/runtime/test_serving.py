@@ -159,3 +159,20 @@ def test_a_variant_that_cannot_hit_is_reported(project):
         magicache.compile(lambda x: x * len(list(KNOWN)), backend="eager")(torch.ones(1))
     """
     assert ["unlikely ever to hit" in run(project, code).stderr for _ in range(3)] == [False, False, True]
+
+
+def test_a_write_to_a_large_dict_is_noticed_on_the_next_call(project):
+    code = """
+        TABLE = {f"item {n}": n for n in range(40)}
+        total = magicache.compile(lambda x: x * sum(TABLE.values()), backend="eager")
+        results = [total(torch.tensor(1)).item() for _ in range(2)]
+        report(results=results)
+        TABLE["item 7"] = 7.0
+        results.append(total(torch.tensor(1)).item())
+        TABLE = TABLE | {"item 7": 8}
+        results.append(total(torch.tensor(1)).item())
+        report(results=repr(results))
+    """
+    cold, warm = run(project, code).reports, run(project, code).reports
+    assert not warm[0]["traced"]
+    assert cold[1]["results"] == warm[1]["results"] == "[780, 780, 780.0, 781]"

@@ -132,7 +132,7 @@ class GuardTranslator:
         if value is self.globals:
             return "G"
         if type(value) is dict and str(value.get("__name__")).startswith("namedtuple_"):
-            return "dict(_tuple_new=tuple.__new__)"  # all that its generated `__new__` reads
+            return "dict(_tuple_new=tuple.__new__, __builtins__=dict(), __name__='')"  # of its generated `__new__`
         for source, known in enumerate(self.table.values):
             if value is known and isinstance(value, type):  # a tensor subclass
                 return escaped(self.table.expression(source))

@@ -21,7 +21,7 @@ _PAUSE = 300.0  # seconds without a miss, after which the next is taken to have 
 class Miss:
     when: float
     event: Event
-    outcome: str  # `compiled`, `traced` (a fallback whose graph was loaded) `refused` or `uncompiled`
+    outcome: str  # `compiled`, `traced` (a fallback whose graph was loaded), `refused` or `uncompiled`
     reason: Reason
     fallback: Reason | None
     variant: Variant | None  # what it stored, if that is still there

@@ -74,7 +74,9 @@ class RedisBackend:
         if name.startswith("variants/"):
             self._client.hset(*_hash_and_field(name), data)
         elif len(data) <= _PART_BYTES:
-            self._transaction().delete(_PREFIX + name).rpush(_PREFIX + name, data).execute()
+            transaction = self._transaction()
+            transaction.delete(_PREFIX + name)
+            transaction.rpush(_PREFIX + name, data).execute()
         else:
             temporary = f"{_PREFIX}tmp/{os.urandom(16).hex()}{{{_PREFIX}{name}}}"  # in a cluster, in the blob's slot
             for position, start in enumerate(range(0, len(data), _PART_BYTES), 1):
