@@ -1,5 +1,6 @@
 """The first check of a variant's premises in a process."""
 
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ class Difference(NamedTuple):
 
 
 class Check:
-    def __init__(self) -> None:
+    def __init__(self, accessors: CodeType) -> None:
+        self.accessors = accessors
         self.values: list[Any] = []  # of the sources
         self.difference: Difference | None = None
         self.only_shapes = False  # nothing differs but sizes, integers and source files
@@ -40,12 +42,17 @@ class Check:
 
 def check(table: Table, accessors: CodeType, frame: Any) -> Check:
     """Compare stored premises with a frame that is about to run."""
-    result = Check()
+    result = Check(accessors)
     if table.state and (state := portable_state(outline)) != table.state:
         result.difference = Difference(table, Premise(ROOT, "state", None, table.state), state, 0)
         return result
     with DisableTorchFunction(), one_check():
-        _check_premises(table, eval(accessors, scope_of(frame)), frame.f_locals, result)
+        for difference in _differences(table, accessors, frame, result.values):
+            result.only_shapes = _is_shape(difference.premise, difference.now)
+            if result.difference is None or not result.only_shapes:
+                result.difference = difference
+            if not result.only_shapes:
+                break
     if result.difference is None:
         firsts = first_occurrences(table.objects, result.values)
         for source, before, now in zip(table.objects, table.firsts, firsts, strict=True):
@@ -55,22 +62,35 @@ def check(table: Table, accessors: CodeType, frame: Any) -> Check:
     return result
 
 
+def distance(table: Table, accessors: CodeType, frame: Any) -> int:
+    """How many of the premises do not hold. An object that differs counts once, whatever lies in it."""
+    with DisableTorchFunction(), one_check():
+        return sum(1 for _ in _differences(table, accessors, frame, []))
+
+
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
     firsts: dict[int, int] = {}
     return [firsts.setdefault(id(values[source]), source) for source in sources]
 
 
-def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str, Any], result: Check) -> None:
-    """Fetch each source only after the premises of its parents held, as a getter may be user code."""
-    values, sources = result.values, table.sources
+def _differences(table: Table, accessors: CodeType, frame: Any, values: list[Any]) -> Iterator[Difference]:
+    """Fetch each source into `values` only after the premises of its parents held, as a getter may be user code."""
+    fetch, local_values, sources = eval(accessors, scope_of(frame)), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
     observers = {name: kind.observe for name, kind in KINDS.items()}
     memo: dict[tuple[int, str], Any] = {}
+    failed: set[int] = set()
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
             while len(values) <= source:
                 template, parent = sources[len(values)]
-                values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
+                if parent in failed:
+                    failed.add(len(values))
+                    values.append(None)
+                else:
+                    values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
+            if source in failed:
+                continue
             value = values[source]
             if kind in _MEMOIZED:
                 slot = (id(value), kind)
@@ -81,14 +101,14 @@ def _check_premises(table: Table, fetch: dict[str, Any], local_values: dict[str,
             if is_fatal(error) and not isinstance(error, AssertionError):
                 raise
             now = Missing(error.with_traceback(None))
+            if len(values) <= source:
+                failed.add(len(values))
+                values.append(None)
         if now != observed:
             premise = Premise(source, kind, argument, observed)
-            is_shape = _is_shape(premise, now)
-            if result.difference is None or not is_shape:
-                result.difference = Difference(table, premise, now, held)
-            result.only_shapes = is_shape
-            if not is_shape:
-                return
+            if not _is_shape(premise, now):
+                failed.add(source)
+            yield Difference(table, premise, now, held)
 
 
 def _is_shape(premise: Premise, now: Any) -> bool:

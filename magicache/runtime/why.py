@@ -4,10 +4,12 @@ from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import readable
 from magicache.keys.names import place_of
+from magicache.premises.check import Difference, distance
 from magicache.runtime.search import Search
 from magicache.store import Store, Variant
 
 _STARTS_TO_TELL = 2
+_MOST_MEASURED = 8
 _MEANT_TO_DIFFER = ("source", "tensor", "ranks", "host", "machine", "gpu index", "state", "weights", "holds")
 
 
@@ -25,9 +27,8 @@ def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason
         )
     if search.fault or search.holding:
         return search.fault or Code.GRAPH_GONE("graph")
-    near = [(c.only_shapes, c.difference, v) for v, c in search.others if c.difference and v.kind != "skip"]
-    if near:
-        _, (table, premise, seen, _), variant = max(near, key=lambda each: (each[0], each[1].held, each[2].created))
+    if nearest := _nearest(search):
+        variant, (table, premise, seen, _) = nearest
         return changes.of_premise(table, premise, seen, variant.details.get("places", {}))
     now, rank = search.key.factors, search.key.factors.get("rank", "")
     related = [v for v in store.catalog(search.tag) if v.frame == now["frame"] and v.factors != now]
@@ -37,6 +38,16 @@ def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason
     reason = changes.of_factors(related[0].factors, now, place_of(search.frame.f_code))[0]
     is_same_world = related[0].factors.get("rank", "").partition(" of ")[2] == rank.partition(" of ")[2]
     return Code.NEW_RANK("new", rank=rank) if reason.fields.get("name") == "rank" and is_same_world else reason
+
+
+def _nearest(search: Search) -> tuple[Variant, Difference] | None:
+    """One that differs only in sizes, or else in the fewest values."""
+    near = [(v, c.difference, c) for v, c in search.others if c.difference and v.kind != "skip"]
+    near.sort(key=lambda each: (each[2].only_shapes, each[1].held, each[0].created), reverse=True)
+    if len(near) > 1 and not near[0][2].only_shapes:
+        near = [each for each in near if each[1].premise.kind != "state"][:_MOST_MEASURED] or near[:1]
+        near.sort(key=lambda each: distance(each[1].table, each[2].accessors, search.frame))
+    return near[0][:2] if near else None
 
 
 def why_it_never_hits(search: Search, stored: Variant) -> str:

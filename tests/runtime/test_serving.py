@@ -176,3 +176,16 @@ def test_a_write_to_a_large_dict_is_noticed_on_the_next_call(project):
     cold, warm = run(project, code).reports, run(project, code).reports
     assert not warm[0]["traced"]
     assert cold[1]["results"] == warm[1]["results"] == "[780, 780, 780.0, 781]"
+
+
+def test_a_miss_is_explained_by_the_variant_that_differs_least(project):
+    code = """
+        @magicache.compile(backend="eager")
+        def step(x, a, b, c, d):
+            return x + len(a + b + c + d)
+
+        step(torch.ones(1), "a", "b", "c", "d")
+        step(torch.ones(1), "A", "B", "C", "D")
+        step(torch.ones(1), "a", "B", "C", "D")
+    """
+    assert run(project, code, MAGICACHE_LOG="info").stderr.splitlines()[-1].endswith("a: 'A' → 'a'")
