@@ -34,7 +34,7 @@ _MOST_UNLIKELY = 32  # they serve to explain the miss, and to tell which sizes v
 class Found(NamedTuple):
     variant: Variant
     table: Table
-    recheck: CodeType
+    recheck: list[CodeType]
     values: list[Any]  # of the table's sources
 
 

@@ -189,3 +189,27 @@ def test_a_miss_is_explained_by_the_variant_that_differs_least(project):
         step(torch.ones(1), "a", "B", "C", "D")
     """
     assert run(project, code, MAGICACHE_LOG="info").stderr.splitlines()[-1].endswith("a: 'A' → 'a'")
+
+
+def test_a_change_anywhere_in_a_large_model_is_noticed_on_the_next_call(project):
+    code = """
+        import magicache.premises.binding
+        magicache.premises.binding._STEPS_IN_A_PART = 7
+        layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)), torch.nn.LeakyReLU(0.5))
+        layers[3].weight = layers[0].weight
+        compiled = magicache.compile(lambda x: layers(x), backend="aot_eager")
+
+        def call():
+            before = magicache.stats()
+            torch.testing.assert_close(compiled(torch.ones(2)), layers(torch.ones(2)))
+            return sum(magicache.stats()[count] - before[count] for count in ("hits", "misses"))
+
+        searched = [call(), call()]
+        for change in "[4].negative_slope = 2.0", "[0].bias.requires_grad_(False)", "[3].weight = layers[1].weight":
+            exec(f"layers{change}")
+            searched += [call(), call()]
+        report(searched=searched)
+    """
+    cold, warm = run(project, code).report, run(project, code).report
+    assert not warm["traced"]
+    assert cold["searched"] == warm["searched"] == [1, 0] * 4
