@@ -151,7 +151,7 @@ class Dispatcher:
         frame, tag, variant = search.frame, search.tag, found.variant
         if variant.kind == "skip":
             self.store.used(variant)
-            return frame_hook.skip(*variant.details["skip"])
+            return frame_hook.skip_until_reset(frame.f_code, variant.details["skip"])
         with faults_caught(self.store, variant, tag) as faults, self._bound.one_at_a_time(variant):
             if answer := self._bound.again(frame):  # another thread was quicker
                 return answer

@@ -83,8 +83,14 @@ def skip(action: int = _SKIP, recursive_action: int = _DEFAULT) -> Answer:
     return Answer(strategy(action, recursive_action))
 
 
+def skip_until_reset(code: CodeType, actions: list[int]) -> Answer:
+    """Repeat an answer of Dynamo's that `skip_of` described."""
+    _announce(code)
+    return skip(*actions)
+
+
 def skip_of(answer: Any) -> list[int] | None:
-    """Arguments for `skip` that repeat an answer of Dynamo's, if it was to skip the code for good."""
+    """The actions in an answer of Dynamo's, if it was to skip the code for good."""
     chosen = answer.frame_exec_strategy
     is_final = answer.guarded_code is None and answer.apply_to_code and int(chosen.cur_action) == _SKIP
     return [_SKIP, int(chosen.recursive_action)] if is_final else None

@@ -68,8 +68,8 @@ def test_the_workers_of_torchrun_are_cached_and_counted(project):
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = (*RUN, *torchrun.split(), "--local-addr", "127.0.0.1", "main.py")
     cold = project.run(*command).stderr.splitlines()[-1]
-    assert cold.startswith("magicache: 0 hits, 2 misses")
-    assert "explain" not in cold  # that a peer has stored its variant is no change
+    assert cold.startswith("magicache: 1 hit, 1 miss")
+    assert "explain" not in cold
     assert "magicache: 2 hits, 0 misses" in project.run(*command).stderr
 
 
