@@ -23,6 +23,7 @@ OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
 TensorGuards = torch._C._dynamo.guards.TensorGuards
 dict_version = torch._C._dynamo.guards.dict_version
+copy_each = torch._foreach_copy_
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 original_view_tracking = torch.autograd._force_original_view_tracking

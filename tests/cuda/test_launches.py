@@ -165,6 +165,8 @@ def test_a_frame_that_may_know_its_gpus_index_is_not_shared(project):
             lambda x: x * GAINS[x.device],
             lambda x: x + int(str(x.device)[-1]),
             lambda x: x + (f"{x.device}" == "cuda:0"),
+            lambda x: x + ("%s" % x.device == "cuda:0"),
+            lambda x: x + ("0" in str([x.device])),
             lambda x: x + (x.device == torch.device("cuda:0")),
             lambda x: x.to("cuda:0") + 1,
             lambda x: x.to(0) + 1,
@@ -178,7 +180,7 @@ def test_a_frame_that_may_know_its_gpus_index_is_not_shared(project):
     )
     runs = [project.run("indices.py", index, CUDA_DOUBLE_DEVICES=2).reports for index in (0, 1)]
     assert runs[0][-1]["stats"]["errors"] == 0
-    assert [report["stats"]["hits"] for report in runs[1]] == [1] * 12
+    assert [report["stats"]["hits"] for report in runs[1]] == [1] * 14
 
 
 def test_the_comparison_of_numbers_tells_rounding_from_a_wrong_result():

@@ -1,5 +1,6 @@
 """Premises on a frame's rank, its groups and the index of its GPU. Only a frame that may care gets them."""
 
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from magicache.torch_compat.compiler.reads import native_method, real_object, re
 from magicache.torch_compat.compiler.trace import Trace
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
+_SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
 
 
 def require_ranks(table: TableBuilder, trace: Trace, bytecode: types.CodeType, graphs: list[Graph]) -> str:
@@ -82,6 +84,9 @@ def require_gpu_index(table: TableBuilder, trace: Trace, graphs: list[Graph]) ->
 
 
 def _reads_an_index(trace: Trace) -> bool:
+    results = (real_object(call.result) for call in trace.reads.calls if call.result is not None)
+    if any(type(text) is str and _SPELT_GPU.search(text) for text in (*trace.reads.texts, *results)):
+        return True
     for owner, name, *_ in trace.reads.attributes:
         if name == "get_device" or (_is_gpu(owner) and name != "type"):
             return True

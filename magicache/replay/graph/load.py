@@ -90,8 +90,8 @@ def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> d
                 if index in mutated:
                     copies.append((given, inputs[index]))
         outputs = call(inputs)
-        for given, copy in copies:
-            given.copy_(copy)
+        if copies:
+            private.copy_each(*zip(*copies, strict=True))
         return outputs
 
     return run

@@ -26,6 +26,7 @@ from torch._dynamo.variables.dicts import ConstDictVariable
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
+_FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BINARY_OP")
 OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 # Code of Dynamo's that looks at one key of a dict, or at none for the program. Any other code reads all its keys.
@@ -63,6 +64,7 @@ class Reads:
     whole_dicts: dict[Any, None] = field(default_factory=dict)  # sources
     keys: list[tuple[Any, Any]] = field(default_factory=list)  # source of a dict, and a key that it lacked
     variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
+    texts: set[str] = field(default_factory=set)  # that f-strings and `%` made
     inlined: int = 0  # how many calls were traced so far
 
     def copy(self, value: Any) -> None:
@@ -117,8 +119,17 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
 
         return on_instruction
 
+    def watched_format(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_format(tx: Any, instruction: Any) -> None:
+            run(tx, instruction)
+            if tx.stack and type(text := real_object(tx.stack[-1])) is str:
+                current().texts.add(text)
+
+        return on_format
+
     def watched_table(table: list[Any]) -> list[Any]:
-        return [watched(run) if dis.opname[opcode] in _INSTRUCTIONS else run for opcode, run in enumerate(table)]
+        watchers = dict.fromkeys(_INSTRUCTIONS, watched) | dict.fromkeys(_FORMATTING, watched_format)
+        return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
 
     def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
         def on_call(callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
