@@ -72,6 +72,7 @@ def main():
                 flush=True,
             )
     dist.destroy_process_group()
+    time.sleep(0.2)  # a gloo thread that frees its last tensor while Python exits aborts the process
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """FSDP2 over compiled blocks, as torchtitan wraps them. With `ahead`, one process stands for a whole job."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -37,3 +38,4 @@ assert sys.argv[1:] or torch.allclose(got, want, atol=1e-5)
 report(rank=dist.get_rank())
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.2)  # as in examples/train.py

@@ -4,6 +4,7 @@ import datetime
 import os
 import signal
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -84,6 +85,7 @@ def main():
     report(rank=RANK)
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.2)  # as in examples/train.py
 
 
 if __name__ == "__main__":
