@@ -6,9 +6,11 @@ Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt
 
 import contextlib
 import importlib.machinery
+import inspect
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
@@ -43,9 +45,15 @@ def is_being_traced() -> bool:
     """Whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
     return (
         torch._guards.TracingContext.try_get() is not None
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or (torch.fx._symbolic_trace.is_fx_symbolic_tracing() and _is_under_fx())
         or torch._C._is_tracing()
     )
+
+
+def _is_under_fx() -> bool:
+    """torch's flag may be that of another thread, which compiles."""
+    trace = inspect.unwrap(torch.fx.Tracer.trace).__code__
+    return any(frame.f_code is trace for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def begin_call(callback: Any) -> Any:

@@ -36,7 +36,7 @@ def passes(new_project):
 def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
     first, changed, back = (run[name] for run in aot)
     assert_right(changed)
-    assert changed["traced"]
+    assert changed["traced"] or changed["stats"]["misses"]  # a frame may have no graph
     if fallback := first["facts"].get("fallback"):
         assert_right(back)
         assert [fallback in line for line in first["log"] if "at each start" in line] == [True]

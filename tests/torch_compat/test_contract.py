@@ -22,6 +22,7 @@ WORDS = sorted({word for tree in TREES for word, _ in private_names.private_word
 # Names that some supported release or build lacks. The code that uses each allows for that.
 OPTIONAL = {"_FastCudaLauncher", "_StaticCudaLauncher", "_is_fake_tensor", "_partition_spec", "_type2backend"}
 OPTIONAL |= {"_clear_modes_wrapper", "_tf_disabled_wrapper", "_tf_subclass_disabled_wrapper"}
+OPTIONAL |= {"_FlatLayout", "_defers_input_alignment", "_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking"}
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs

@@ -15,11 +15,10 @@ class Net(lightning.LightningModule):
         return self.layers(x)
 
     def training_step(self, batch):
-        loss = (self(batch) - batch.sum(1, keepdim=True)).square().mean()
-        self.log("train_loss", loss, prog_bar=True)
-        return loss
+        return (self(batch) - batch.sum(1, keepdim=True)).square().mean()
 
     def on_train_batch_end(self, outputs, batch, index):
+        self.log("train_loss", outputs["loss"], prog_bar=True)  # in a compiled step, torch 2.13 fails on it
         losses.append(outputs["loss"].item())
 
     def configure_optimizers(self):

@@ -24,7 +24,7 @@ class Secrets:
         reads = trace.reads
         codes = [code for traced in trace.code for code in codes_in(traced)]
         self._public = {text for code in codes for text in _texts(code.co_consts)} | set(sys.modules)
-        self._names = {name for code in codes for name in code.co_names}
+        self._names = {name for code in codes for name in (*code.co_names, *code.co_varnames, *code.co_cellvars)}
         keys: set[str] = set()
         for value, copy in reads.copies.values():
             if isinstance(value, torch.nn.Module):
