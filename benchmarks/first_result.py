@@ -52,13 +52,37 @@ def precompile(model, inputs, stack):
     return lambda *values: compiled(model, *values)
 
 
+def _aoti_package(model, inputs):
+    path = Path("model.pt2")
+    if not path.exists():
+        program = torch.export.export(models.Called(model), inputs)
+        from torch._inductor import aoti_compile_and_package
+
+        aoti_compile_and_package(program, package_path=str(path))
+    return str(path)
+
+
+def aoti_load_package(model, inputs, stack):
+    path = _aoti_package(model, inputs)
+    from torch._inductor import aoti_load_package
+
+    return aoti_load_package(path)
+
+
+def aoti_loader(model, inputs, stack):
+    """The private class under aoti_load_package, which imports no compiler."""
+    loader = torch._C._aoti.AOTIModelPackageLoader(_aoti_package(model, inputs), "model", False, 1, -1)
+    return lambda *values: loader.run(list(values))[0]
+
+
 def magicache(model, inputs, stack):
     import magicache
 
     return magicache.compile(model, aot=True)
 
 
-TOOLS = {tool.__name__: tool for tool in (eager, torch_compile, cache_artifacts, aot_compile, precompile, magicache)}
+_TOOLS = (eager, torch_compile, cache_artifacts, aot_compile, precompile, aoti_load_package, aoti_loader, magicache)
+TOOLS = {tool.__name__: tool for tool in _TOOLS}
 
 
 def step(call, model, inputs, train):

@@ -96,3 +96,14 @@ def tensor_of(output):
 def call(model, *inputs):
     """torch's ahead-of-time tools want a function at the top level of a module."""
     return tensor_of(model(*inputs))
+
+
+class Called(nn.Module):
+    """torch.export wants a module that returns tensors."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return call(self.model, *inputs)

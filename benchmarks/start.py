@@ -9,10 +9,11 @@ import time
 from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
 
 TORCH_TOOLS = ["torch_compile", "cache_artifacts", "aot_compile", "precompile"]
+AOTI = ["aoti_load_package", "aoti_loader"]  # two ways to load what AOTInductor built; it cannot train
 ROUNDS = 5
-# Model, layers, task, and the speed-up over torch's best that is asked of it.
+# Model, layers, task, and the speed-up over the best of TORCH_TOOLS that is asked of it.
 USUAL = [("plain", 12, "inference", 50), ("llama", 12, "inference", 50), ("plain", 12, "training", 30)]
-MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None), ("plain", 120, "inference", None)]
+MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None), ("llama", 80, "inference", None)]
 
 
 def measure(tool, case, folder, **settings):
@@ -34,6 +35,13 @@ def first_runs(case, folder):
                 measure(tool, case, folder)
         except Failed as error:
             failed[tool] = str(error)[:120]
+    try:
+        if case[2] == "training":
+            raise Failed("it has no backward")
+        measure(AOTI[0], case, folder)
+        shutil.copytree(folder / AOTI[0], folder / AOTI[1], symlinks=True)
+    except Failed as error:
+        failed |= dict.fromkeys(AOTI, str(error)[:120])
     return cold, failed
 
 
@@ -47,13 +55,13 @@ def on_new_machine(tool, case, folder):
 
 def run_case(case, folder, judged):
     cold, failed = first_runs(case, folder)
-    tools = ["eager", *(tool for tool in TORCH_TOOLS if tool not in failed), "magicache"]
+    tools = ["eager", *(tool for tool in TORCH_TOOLS + AOTI if tool not in failed), "magicache"]
     samples = {(tool, "cold"): runs for tool, runs in cold.items()}
     for turn in range(ROUNDS):
         # A start costs torch seconds, and on a new machine a build of its kernels, so it gets fewer turns.
         is_middle = turn == ROUNDS // 2
         torchs_turn = turn % 2 == 0 if judged else is_middle
-        for tool in (tool for tool in tools if torchs_turn or tool not in TORCH_TOOLS):
+        for tool in (tool for tool in tools if torchs_turn or tool not in (*TORCH_TOOLS, AOTI[0])):
             samples.setdefault((tool, "warm"), []).append(measure(tool, case, folder))
             # For torch.compile, a new machine is its cold run.
             if tool == "magicache" or (is_middle and tool in TORCH_TOOLS[1:]):
@@ -82,8 +90,11 @@ def judge(rows, case, speed_up):
     bars.append(Bar(f"{title}: hits that traced", sum(row["traced"] for row in ours), 0))
     for row in ours if speed_up else ():
         bars.append(
-            Bar(f"{title}: {row['run']}, times faster than torch's best", best / row["seconds"], speed_up, True)
+            Bar(f"{title}: {row['run']}, times faster than torch.compile", best / row["seconds"], speed_up, True)
         )
+    for tool, limit in {"eager": 2, **dict.fromkeys(AOTI, 1)}.items():
+        if speed_up and (tool, "warm") in by:
+            bars.append(Bar(f"{title}: warm, times {tool}'s", ours[0]["seconds"] / by[tool, "warm"]["seconds"], limit))
     if case[0] == "plain":
         bars.append(Bar(f"{title}: hits that imported the compiler", sum(row["imported"] for row in ours), 0))
     if case == ("plain", 12, "inference"):
@@ -104,6 +115,6 @@ def main(folder, everything):
             cold[row["tool"]] += row["seconds"]
     result.bars.append(Bar("cold, all cases: times torch.compile's", cold["magicache"] / cold["torch_compile"], 1.1))
     if everything:
-        growth = warm["plain", 120, "inference"] / warm["plain", 12, "inference"]
-        result.bars.append(Bar("warm at 120 layers: times that at 12", growth, 10))
+        growth = warm["llama", 80, "inference"] / warm["llama", 12, "inference"]
+        result.bars.append(Bar("warm at 80 layers: times that at 12", growth, 80 / 12))
     return result

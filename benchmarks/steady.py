@@ -6,12 +6,13 @@ import sys
 
 from benchmarks.harness import TOLERANCE, Bar, Result, child, summary
 
-REPEATS = {"two_ops": 500, "llama": 3, "plain": 3}
+REPEATS = {"two_ops": 500, "llama": 3, "plain": 3, "many_shapes": 1, "big_dict": 50}
+SHAPES, ITEMS = 200, 10_000
 
 
 def main(folder, everything):
     result = Result()
-    for name in ("two_ops", "llama"):
+    for name in ("two_ops", "llama", "many_shapes", "big_dict"):
         for run in ("cold", "warm"):
             compare(result, f"{name}, {run}", name, "inference", folder / name)
     return result
@@ -26,6 +27,31 @@ def compare(result, title, name, task, folder, **settings):
     ratio = summary([ours / theirs for ours, theirs in rounds])
     undecided = ratio["low"] <= 1 < ratio["high"]
     result.bars.append(Bar(f"{title}: times torch.compile's call", ratio["median"], 1, noisy=undecided))
+
+
+def many_shapes(wrap):
+    """A sample is one call for each shape."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = SHAPES
+    function, inputs = wrap(_copy(lambda x: x + 1)), [torch.ones(size) for size in range(1, SHAPES + 1)]
+    return lambda: [function(x) for x in inputs][-1]
+
+
+def big_dict(wrap):
+    import torch
+
+    function = wrap(_copy(lambda x, table: x + 1 if table else x))
+    return functools.partial(function, torch.ones(8), {f"item {n}": n for n in range(ITEMS)})
+
+
+def _copy(function):
+    """torch keeps variants on the code, so each tool gets its own."""
+    function.__code__ = function.__code__.replace()
+    return function
+
+
+CHECKS = {"many_shapes": many_shapes, "big_dict": big_dict}  # they time the checks, and compile no kernel
 
 
 def measure(name, task):
@@ -45,7 +71,10 @@ def measure(name, task):
     torch.set_grad_enabled(train := task == "training")
     tools = {"magicache": functools.partial(magicache.compile, aot=True), "torch_compile": torch.compile}
     calls = {}
-    for tool, wrap in {**tools, "eager": lambda model: model}.items():
+    for tool, wrap in {**tools, "eager": lambda model, **_: model}.items():
+        if name in CHECKS:
+            calls[tool] = CHECKS[name](functools.partial(wrap, backend="eager", dynamic=False))
+            continue
         model, inputs = models.build(name, 12, train)
         calls[tool] = functools.partial(step, wrap(model), model, inputs)
     difference = (calls["magicache"]() - calls["eager"]()).abs().cpu().max().item()
