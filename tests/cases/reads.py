@@ -363,12 +363,14 @@ def code_is_swapped_during_the_compile(compile):
     return while_compiling(compile, lambda: setattr(gain, "__code__", (lambda: 3).__code__), lambda: gain())
 
 
-@case(why="item")
-def tensor_of_a_metaclass_becomes_a_view(compile):
-    class Meta(type):
-        item = staticmethod(torch.ones(3)[:2] if CHANGED else torch.ones(2))
+if torch.__version__ < "2.16":  # from there on, torch.compile itself raises
 
-    class Holder(metaclass=Meta):
-        pass
+    @case(why="item")
+    def tensor_of_a_metaclass_becomes_a_view(compile):
+        class Meta(type):
+            item = staticmethod(torch.ones(3)[:2] if CHANGED else torch.ones(2))
 
-    return compile(lambda x, holder: x * (holder.item._base is None))(torch.randn(3), Holder)
+        class Holder(metaclass=Meta):
+            pass
+
+        return compile(lambda x, holder: x * (holder.item._base is None))(torch.randn(3), Holder)
