@@ -9,8 +9,10 @@ import pytest
 
 from tests.support.project import ROOT
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/usage.md", marks=pytest.mark.slow)])
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
 def test_the_first_example_runs_and_then_hits(project, page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     project.write("example.py", f"{example}\nfrom tests.support.inside import report\nreport()\n")
@@ -21,7 +23,6 @@ def test_the_first_example_runs_and_then_hits(project, page):
     assert warm["stats"]["hits"] == cold["stats"]["misses"] > 0
 
 
-@pytest.mark.slow
 def test_the_commands_for_serving_and_for_slurm_run(project):
     project.write("warm_up.py", "import torch, magicache\nmagicache.compile(torch.sin, backend='eager')(torch.ones(1))")
     project.write("train.py", "import torch\ntorch.compile(lambda x: x + 1, backend='eager')(torch.ones(1))")

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.project import ROOT, SECONDS
 
 MANUAL = (ROOT / "docs/cli.md").read_text()
@@ -26,6 +28,7 @@ def as_pattern(expected):
     return r"\s*".join(words)
 
 
+@pytest.mark.slow
 def test_the_examples_print_what_the_manual_says(project):
     project.write("train.py", re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1])
     blocks = "".join(re.findall(r"```console\n(.*?)```", MANUAL, re.DOTALL))

@@ -7,7 +7,7 @@ import pytest
 
 JOB = Path(__file__).with_name("job.py")
 BLOCKS = JOB.with_name("blocks.py")
-slow = pytest.mark.distributed
+pytestmark = pytest.mark.distributed
 
 
 def job(project, *sizes, ranks=2, **settings):
@@ -33,18 +33,15 @@ def test_one_rank_cold_and_one_warm_with_varying_shapes(warm):
     assert job(warm, 2, 5, 3, JOB_COLD=0, new_machine=True) == ["compiled", "hit"]
 
 
-@slow
 def test_one_rank_on_jit(warm):
     assert job(warm, 2, 3, JOB_JIT=1) == ["hit", "traced"]
 
 
-@slow
 def test_a_model_that_only_rank_0_calls(warm):
     assert job(warm, JOB_ALONE=0) == ["compiled", "hit"]
     assert job(warm, JOB_ALONE=0) == ["hit", "hit"]
 
 
-@slow
 def test_one_ranks_entries_are_damaged(warm):
     damaged = [path for path in warm.cache.glob("v1/variants/*/*") if b'"1 of 2"' in path.read_bytes()]
     assert damaged
@@ -54,27 +51,23 @@ def test_one_ranks_entries_are_damaged(warm):
     assert job(warm) == ["hit", "hit"]
 
 
-@slow
 def test_a_rank_is_killed_while_it_compiles(project):
     assert project.torchrun(2, JOB, JOB_KILL=1, check=False).returncode != 0
     assert job(project)[1] == "compiled"
     assert job(project) == ["hit", "hit"]
 
 
-@slow
 def test_a_restart_at_another_world_size(warm):
     assert job(warm, ranks=4) == ["compiled"] * 4
     assert job(warm, ranks=4, new_machine=True) == ["hit"] * 4
     assert job(warm) == ["hit", "hit"]
 
 
-@slow
 @pytest.mark.parametrize("aot", [1, 0])
 def test_groups_made_in_another_order_never_reach_the_wrong_group(warm, aot):
     assert set(job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot)) == {"hit" if aot else "compiled"}
 
 
-@slow
 def test_a_block_is_traced_by_one_rank_and_serves_any_world_size(project):
     """The first block's input needs no gradient, so there are two distinct ones."""
     cold = project.torchrun(4, BLOCKS).reports
@@ -84,13 +77,11 @@ def test_a_block_is_traced_by_one_rank_and_serves_any_world_size(project):
     ] * 2
 
 
-@slow
 def test_one_process_on_a_fake_group_builds_the_blocks_ahead(project):
     assert project.run(BLOCKS, "ahead").report["stats"]["misses"] == 2
     assert [report["traced"] for report in project.torchrun(2, BLOCKS, MAGICACHE_ON_MISS="strict").reports] == [0, 0]
 
 
-@slow
 @pytest.mark.parametrize("aot", [1, 0])
 def test_ranks_that_share_torchs_cache_folder_get_their_own_code(project, aot):
     settings = {"JOB_BACKEND": "inductor", "MAGI_COMPILE_AOT": aot}
@@ -99,7 +90,6 @@ def test_ranks_that_share_torchs_cache_folder_get_their_own_code(project, aot):
     assert job(project, new_machine=True, JOB_ORDER=aot or "", **settings) == ["hit" if aot else "traced"] * 2
 
 
-@slow
 def test_compile_time_collectives_bypass_the_store_and_say_so(warm):
     for cold in ({}, {"JOB_COLD": 0}):
         run = warm.torchrun(2, JOB, JOB_TOGETHER=1, **cold)
