@@ -363,6 +363,18 @@ def code_is_swapped_during_the_compile(compile):
     return while_compiling(compile, lambda: setattr(gain, "__code__", (lambda: 3).__code__), lambda: gain())
 
 
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_listed_has_another_order(compile):
+    numbers = frozenset([8, 0] if CHANGED else [0, 8])  # the two share a slot, so the first one in comes first
+    return compile(lambda x: x + tuple(numbers)[-1])(x())
+
+
+@case(why="kinds")
+def member_of_a_set_is_replaced(compile):
+    kinds = frozenset([dict, int if CHANGED else list])
+    return compile(lambda x: x + (int in kinds))(x())
+
+
 if torch.__version__ < "2.16":  # from there on, torch.compile itself raises
 
     @case(why="item")

@@ -355,6 +355,12 @@ def recursion_limit_under_inspect(compile):
     return compile(step)(torch.randn(3))
 
 
+@case
+def set_that_is_searched_has_another_order(compile):
+    numbers = frozenset([8, 0] if CHANGED else [0, 8])  # the two share a slot, so the first one in comes first
+    return compile(lambda x: x + (8 in numbers) + (int in numbers) + len(numbers) + max(numbers))(torch.randn(3))
+
+
 # Last, because aot_eager runs a primitive of torch's here that imports Dynamo, though it traces nothing.
 @case(imports_dynamo=True)
 def restart_analysis(compile):

@@ -57,6 +57,18 @@ def helper_inside_torch_is_edited(compile):
         helper.__code__ = original
 
 
+@case(row="The order of a set")
+def set_literal_has_another_order(compile):
+    """Each run has another PYTHONHASHSEED."""
+
+    def function(x):
+        for letter in {"a", "b", "c", "d", "e", "f"}:
+            x = 2 * x + ord(letter)
+        return x
+
+    return compile(function, extra_key=VERSION)(torch.ones(2))
+
+
 @case(row="A compiler variable")
 def variable_is_set_after_torch_has_read_it(compile):
     """The second run has it from the start, as the first would have had it without this delay."""

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.variables import GetAttrVariable, UserMethodVariable
+from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, UserMethodVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -150,18 +150,20 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
 
 
 def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
+    """In torch 2.11 these see sets too, and skip them: Dynamo guards every member of a set."""
+
     def get_items(variable: Any) -> Any:
         reader = sys._getframe(1)
         while reader.f_code.co_name in ("__getattr__", "<genexpr>", "<listcomp>", "<dictcomp>") and reader.f_back:
             reader = reader.f_back
         name = reader.f_locals.get("name") if reader.f_code.co_name == "call_method" else reader.f_code.co_name
-        if variable.source and name not in _OF_ONE_KEY:
+        if variable.source and name not in _OF_ONE_KEY and not is_set(variable):
             current().whole_dicts[variable.source] = None
         return vars(variable)["items"]
 
     def on_contains(contains: Any, variable: Any, key: Any) -> bool:
         found = contains(variable, key)
-        if not found and variable.source:
+        if not found and variable.source and not is_set(variable):
             current().keys.append((variable.source, key))
         return found
 
@@ -195,6 +197,10 @@ def realized(variable: Any) -> Any:
 def is_a(variable: Any, cls: type) -> bool:
     """`isinstance` would have Dynamo look at a lazy variable that the trace never needed."""
     return issubclass(type(realized(variable)), cls)
+
+
+def is_set(variable: Any) -> bool:
+    return is_a(variable, SetVariable) or is_a(variable, FrozensetVariable)
 
 
 def real_object(variable: Any, default: object = None) -> Any:
