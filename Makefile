@@ -50,8 +50,9 @@ test-gpu: build/carried
 	$(CARRIED) -c "import torch; torch.cuda.init()"
 	$(CARRIED) -m pytest tests/cuda
 
+# With Inductor's pool of workers, a process of torch 2.11 can hang for five minutes at its exit.
 bench-gpu: build/carried
-	$(CARRIED) -m benchmarks --gpu cuda stability
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(CARRIED) -m benchmarks --gpu cuda stability
 
 # What those two need besides, for a machine with this release of Python. Run it where there is a network.
 WHEELS_FOR ?= 3.12
