@@ -48,9 +48,11 @@ def through(**attributes):
 # Values
 
 
-@case(why="act: method TensorBase.relu → method TensorBase.tanh")
-def attribute_holds_another_tensor_method(compile):
-    return compile(through(act=torch.Tensor.tanh if CHANGED else torch.Tensor.relu))(x())
+if torch.__version__ >= "2.13":  # 2.11 cannot trace this call
+
+    @case(why="act: method TensorBase.relu → method TensorBase.tanh")
+    def attribute_holds_another_tensor_method(compile):
+        return compile(through(act=torch.Tensor.tanh if CHANGED else torch.Tensor.relu))(x())
 
 
 @case(why="checkpoint")
