@@ -23,7 +23,7 @@ test-zoo: $(VENV)/.models
 	$(BIN)/python -m pytest -n 2 -m zoo
 
 test-distributed: $(VENV)/.ready
-	$(BIN)/python -m pytest -n 2 tests/distributed
+	$(BIN)/python -m pytest tests/distributed
 
 # torchtitan holds other packages to older releases, so it has an environment of its own.
 test-trainers: .venv-trainers/.ready
