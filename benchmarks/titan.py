@@ -30,7 +30,10 @@ def main(folder, everything):
             taken.append(first_step(tool, folder))
     seconds = {tool: statistics.median(time for time, _ in taken) for tool, taken in samples.items()}
     share = (seconds["magicache"] - seconds["eager"]) / (seconds["torch_compile"] - seconds["eager"])
-    bars = [Bar("hits that traced", sum(traced for _, traced in samples["magicache"]), 0)]
+    bars = [
+        Bar(f"{tool}: runs that traced", sum(traced for _, traced in samples[tool]), 0)
+        for tool in ("eager", "magicache")
+    ]
     bars.append(Bar("time added to eager's, as a share of what torch.compile adds", share, 0.1))
     return Result(
         [{"case": "first step", "tool": tool, "run": "warm", "seconds": time} for tool, time in seconds.items()], bars

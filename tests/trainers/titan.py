@@ -41,6 +41,8 @@ def dense_attention(q, k, v, *, block_mask, scale=None, enable_gqa=False, return
 
 
 def main():
+    if os.environ.get("TITAN_EAGER"):  # before the imports, which compile `create_block_mask`
+        torch.compile = lambda function, **keywords: function
     sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = mock.MagicMock()
     from torch.distributed.fsdp import FSDPModule
     from torchtitan.tools import utils
@@ -67,8 +69,6 @@ def main():
         seconds.append(time.perf_counter() - began)
 
     FSDPModule.set_gradient_divide_factor, trainer.Trainer.train_step = divide_after_the_sum, timed_step
-    if os.environ.get("TITAN_EAGER"):
-        torch.compile = lambda function, **keywords: function
     train.main()
     counters = torch._dynamo.utils.counters
     facts = {"rank": int(os.environ["RANK"]), "traced": counters["stats"]["calls_captured"], "first_step": seconds[0]}
