@@ -1,5 +1,7 @@
 """A compile-artifact cache for PyTorch. Importing it imports no torch."""
 
+from __future__ import annotations
+
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
@@ -35,7 +37,7 @@ def __getattr__(name: str) -> Any:
         "store."
     ):  # under `magicache run` this calls `install`, which must not find our modules half made
         importlib.import_module("torch")
-    from magicache.torch_compat.patches import collector_paused
+    from magicache.torch_compat.undo import collector_paused
 
     with collector_paused():
         globals()[name] = getattr(importlib.import_module(f"magicache.{_HOMES[name]}"), name)

@@ -1,13 +1,16 @@
 """Settings, read from the environment as people type them, and the options of one `compile` call."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, Self
 
 from magicache.errors import ConfigError, log, warn_once
+from magicache.record import Record
 
 Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 
@@ -33,8 +36,7 @@ def _default_dir() -> str:
     return os.path.join(os.environ.get("TMPDIR") or "/tmp", f"magicache-{os.geteuid()}")
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Record):
     """Every setting; docs/settings.md describes them."""
 
     aot: bool = False
@@ -68,8 +70,7 @@ class Settings:
         return settings
 
 
-@dataclass(frozen=True, repr=False)
-class Options:
+class Options(Record):
     """The keywords of `compile` that matter after decorating."""
 
     backend: str | Callable[..., Any]

@@ -1,5 +1,7 @@
 """Our exceptions and warnings, and the rule for which exceptions a cache may never swallow."""
 
+from __future__ import annotations
+
 import atexit
 import logging
 import os

@@ -1,5 +1,7 @@
 """The arguments of `compile`, checked."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Mapping
 from typing import Any

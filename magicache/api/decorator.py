@@ -1,6 +1,7 @@
 """`compile`: one decorator for classes, instances, methods and functions."""
 
-import dataclasses
+from __future__ import annotations
+
 import functools
 import inspect
 import types
@@ -76,7 +77,7 @@ def _apply(target: Any, method_name: str | None, options: Options, settings: Set
     named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
     if isinstance(target, CompiledMethod):
         named = target.__wrapped__
-    options = dataclasses.replace(options, tag=options.tag or name_of(named))
+    options = options.replace(tag=options.tag or name_of(named))
     if is_routine:
         if method_name not in (None, getattr(target, "__name__", None)):
             raise ConfigError(f"magicache.compile: method_name is for a class or an instance, not for {options.tag}")

@@ -1,5 +1,7 @@
 """Find the tensors that `dynamic_arg_dims` names in a call."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

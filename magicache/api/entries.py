@@ -1,5 +1,7 @@
 """What stands in place of a compiled function or method."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import types
@@ -8,7 +10,6 @@ from typing import Any
 
 import torch
 
-from magicache.api import dynamic_dims
 from magicache.config import Options, Settings
 from magicache.keys.names import home, is_library
 from magicache.runtime.call import dispatcher_for
@@ -20,7 +21,9 @@ def compiled_function(function: Callable[..., Any], options: Options, settings: 
     """A function that calls `function` through the cache."""
     function = original_of(function)
     if options.dynamic_arg_dims:
-        dynamic_dims.check_names(function, options.dynamic_arg_dims)
+        from magicache.api.dynamic_dims import check_names
+
+        check_names(function, options.dynamic_arg_dims)
     return entry_for(function, options, settings, not is_traced_from_the_top(function), is_method)
 
 
@@ -55,6 +58,8 @@ def entry_for(function: Any, options: Options, settings: Settings, needs_frame: 
     if code := getattr(start, "__code__", None):
         frame_hook.entry_codes[id(code)] = code
     undeclared = frame_hook.Call(options.tag, list)
+    if declared:
+        from magicache.api.dynamic_dims import declared_dims
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
@@ -62,7 +67,7 @@ def entry_for(function: Any, options: Options, settings: Settings, needs_frame: 
             return function(*args, **kwargs)
         if not declared:
             return run(start, first + args, kwargs, undeclared)
-        dims = functools.partial(dynamic_dims.declared_dims, function, declared, args, kwargs)
+        dims = functools.partial(declared_dims, function, declared, args, kwargs)
         return run(start, first + args, kwargs, frame_hook.Call(options.tag, dims))
 
     frame_hook.shield(entry.__code__)
@@ -119,7 +124,7 @@ class CompiledMethod:
     def __repr__(self) -> str:
         return f"<compiled method {name_of(self._function)} of a {type(self.__self__).__qualname__}>"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledMethod":
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledMethod:
         twin = memo[id(self)] = object.__new__(CompiledMethod)
         vars(twin).update(vars(self), __self__=copy.deepcopy(self.__self__, memo))
         return twin

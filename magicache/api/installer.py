@@ -1,6 +1,7 @@
 """`install`: send every later torch.compile through the cache. Dynamo gets the frames that torch would give it."""
 
-import dataclasses
+from __future__ import annotations
+
 import functools
 import types
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class Context:
     def __call__(self, target: Any) -> Any:
         if isinstance(target, torch.nn.Module):
             module = target._orig_mod if type(target) is CompiledModule else target
-            return CompiledModule(module, dataclasses.replace(self.options, tag=type(module).__qualname__))
+            return CompiledModule(module, self.options.replace(tag=type(module).__qualname__))
         if isinstance(target, type):
             for name in ("__call__", *[private.MODULE_CALL] * issubclass(target, torch.nn.Module)):
                 setattr(target, name, self._function(getattr(target, name), target.__qualname__))
@@ -63,7 +64,7 @@ class Context:
         is_first = (
             is_traced_from_the_top(function) or getattr(function, "__name__", "") in torch_compile.CALLS_OF_A_MODULE
         )
-        options = dataclasses.replace(self.options, tag=tag)
+        options = self.options.replace(tag=tag)
         entry = entry_for(function, options, Settings.from_environment(), needs_frame=not is_first)
         entry.get_compiler_config = lambda: plain_compile(function, options).get_compiler_config()
         torch_compile.note_original(entry, function)

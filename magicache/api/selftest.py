@@ -1,5 +1,7 @@
 """One process of `magicache doctor --device`: a training step of a small model, compiled and then eager."""
 
+from __future__ import annotations
+
 import json
 import sys
 

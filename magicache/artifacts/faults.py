@@ -1,5 +1,7 @@
 """The one place where a failure to load a variant, or to save one, becomes a warning."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[list["Reason"]]:
+def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[list[Reason]]:
     """Gives a list that holds the reason afterwards. A variant that fails is discarded, so that it gets replaced."""
     faults: list[Reason] = []
     try:

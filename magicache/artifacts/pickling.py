@@ -1,5 +1,7 @@
 """Pickle for what compiled code refers to: operators, modules, FX graphs and code objects."""
 
+from __future__ import annotations
+
 import functools
 import io
 import marshal
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from magicache.artifacts.unpickling import NodeName, rebuild_code, rebuild_function, rebuild_graph
 from magicache.errors import Unportable, is_fatal
 from magicache.keys import devices, hidden
 from magicache.keys.names import cell_values, class_name, home, load_module, reference
@@ -36,10 +39,6 @@ def dumps(
             raise
         raise Unportable(f"it refers to something that cannot be stored ({error})") from error
     return file.getvalue()
-
-
-def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
-    return _Unpickler(io.BytesIO(data), own_globals).load()
 
 
 def module_of(value: object) -> str | None:
@@ -66,15 +65,15 @@ class _Pickler(pickle.Pickler):
             return load_module, (value.__name__,)
         if isinstance(value, types.CodeType):
             bare = value.replace(co_consts=(None,) * len(value.co_consts))
-            return _rebuild_code, (marshal.dumps(bare), value.co_consts)
+            return rebuild_code, (marshal.dumps(bare), value.co_consts)
         if isinstance(value, private.OpOverload | private.OpOverloadPacket):
             return operators.load, (str(value),)
         if isinstance(value, private.HigherOrderOperator):
             return operators.higher_order, (type(value).__module__, value.name())
         if isinstance(value, fx.GraphModule):
-            return _rebuild_graph, _graph_parts(value)
+            return rebuild_graph, _graph_parts(value)
         if isinstance(value, fx.Node):
-            return _NodeName, (value.name,)
+            return NodeName, (value.name,)
         if isinstance(value, private.FakeTensor | torch.SymInt | torch.SymFloat) or type(value) is object:
             raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
         if isinstance(value, types.FunctionType) and not reference(value):
@@ -95,7 +94,7 @@ class _Pickler(pickle.Pickler):
         if not (function.__closure__ and home(function).startswith("torch.")):
             return NotImplemented
         parts = (function.__code__, function.__globals__, function.__defaults__, function.__kwdefaults__)
-        return _rebuild_function, (*parts, list(cell_values(function.__closure__)))
+        return rebuild_function, (*parts, list(cell_values(function.__closure__)))
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_mkldnn:
@@ -134,17 +133,6 @@ def _arguments(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, {name: _labelled(value) if name == "group_name" else value for name, value in node.kwargs.items()}
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
-        super().__init__(file)
-        self.own_globals = own_globals
-
-    def persistent_load(self, name: str) -> Any:
-        if name.startswith("#"):
-            return hidden.recall(name[1:])
-        return vars(load_module(name)) if name else self.own_globals
-
-
 class FunctionByValue:
     """Pickles as a copy of `function` with `scope` for its globals, so that its module need not be imported."""
 
@@ -152,19 +140,7 @@ class FunctionByValue:
         self.parts = (function.__code__, scope, function.__defaults__, function.__kwdefaults__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild_function, self.parts
-
-
-def _rebuild_function(
-    code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any, cells: Any = ()
-) -> Any:
-    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
-    function.__kwdefaults__ = keywords
-    return function
-
-
-class _NodeName(str):
-    pass
+        return rebuild_function, self.parts
 
 
 def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
@@ -172,19 +148,3 @@ def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
     attributes = {path: attrgetter(path)(module) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
     meta = {name: value for name, value in module.meta.items() if name == private.CHECKPOINT_CONTEXT}
     return nodes, attributes, type(private.codegen_of(module)), meta
-
-
-def _rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, meta: dict[str, Any]) -> Any:
-    graph = fx.Graph()
-    graph.set_codegen(codegen())
-    made: dict[str, fx.Node] = {}
-    for name, op, target, *arguments in nodes:
-        args, kwargs = fx.node.map_aggregate(arguments, lambda a: made[a] if isinstance(a, _NodeName) else a)
-        made[name] = graph.create_node(op, target, tuple(args), dict(kwargs), name=name)
-    module = fx.GraphModule(attributes, graph)
-    module.meta.update(meta)
-    return module
-
-
-def _rebuild_code(bare: bytes, constants: tuple[Any, ...]) -> types.CodeType:
-    return marshal.loads(bare).replace(co_consts=constants)

@@ -1,23 +1,13 @@
 """What `capture/` writes and `replay/` reads. The blobs of a variant are pickles of these records."""
 
+from __future__ import annotations
+
 from types import CodeType
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any
 
 from torch import fx
 
-
-@dataclass_transform(frozen_default=True)
-class _Record:
-    """To a type checker, a frozen dataclass. Defining real ones, or named tuples, would add a tenth to a hit's time."""
-
-    __match_args__: ClassVar[tuple[str, ...]]
-
-    def __init_subclass__(cls) -> None:
-        cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[misc]
-
-    def __init__(self, *values: object, **named: object) -> None:
-        vars(self).update(zip(self.__match_args__, values, strict=False), **named)
-
+from magicache.record import Record
 
 # Kernels. Within a graph each is known by the digest of its source.
 
@@ -27,7 +17,7 @@ def kernel_role(name: str) -> str:
     return f"kernel-{name}"
 
 
-class Launch(_Record):
+class Launch(Record):
     """How to start one cubin with torch's static launcher."""
 
     cubin: str  # its SHA-256
@@ -41,14 +31,14 @@ class Launch(_Record):
     code: CodeType  # defines `run`, which takes the wrapper's arguments, works out the grid and calls `runner`
 
 
-class Choice(_Record):
+class Choice(Record):
     """One configuration of a Triton kernel: its block sizes, warps and so on."""
 
     config: bytes  # a pickled triton.Config
     launch: Launch | None  # None if only Triton can launch it
 
 
-class TritonKernel(_Record):
+class TritonKernel(Record):
     name: str
     source: str
     gpu: int | None  # the one that was current, whose index the source may have
@@ -59,7 +49,7 @@ class TritonKernel(_Record):
 # Graphs
 
 
-class Wrapper(_Record):
+class Wrapper(Record):
     """The part of Inductor's Python wrapper that a call runs."""
 
     code: CodeType
@@ -74,7 +64,7 @@ class Wrapper(_Record):
     kept: list[int] | None  # the inputs that a frozen graph still takes
 
 
-class Plan(_Record):
+class Plan(Record):
     """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
 
     written_in_graph: list[int]  # inputs whose version counters are to be raised
@@ -85,10 +75,10 @@ class Plan(_Record):
     dynamic_mark: str
     grad_mode_after: bool | None
     autocast: bool
-    training: "Training | None"
+    training: Training | None
 
 
-class Training(_Record):
+class Training(Record):
     detached: list[int]  # inputs that get no gradient
     returns: int
     saved: slice
@@ -103,15 +93,15 @@ class Training(_Record):
     generators: list[int]  # the CUDA device of each random op that backward recomputes
 
 
-class DirectGraph(_Record):
+class DirectGraph(Record):
     """Runs on magicache's own runtime."""
 
     plan: Plan
-    forward: "Wrapper | fx.GraphModule | BucketedGraph"
-    backward: "Wrapper | fx.GraphModule | BucketedGraph | None"
+    forward: Wrapper | fx.GraphModule | BucketedGraph
+    backward: Wrapper | fx.GraphModule | BucketedGraph | None
 
 
-class TorchGraph(_Record):
+class TorchGraph(Record):
     """Runs on torch's runtime."""
 
     entry: Any  # AOTAutograd's bundled cache entry
@@ -120,23 +110,23 @@ class TorchGraph(_Record):
     overwritten: list[int]  # inputs of its backward
 
 
-class FxGraph(_Record):
+class FxGraph(Record):
     """A graph of the `eager` backend, which needs no runtime."""
 
     module: fx.GraphModule
 
 
-class BucketedGraph(_Record):
+class BucketedGraph(Record):
     """A graph that was cut at DDP's gradient buckets, or of which Inductor compiled only some regions."""
 
     module: fx.GraphModule  # calls the pieces
-    pieces: dict[str, tuple["Form", bool]]  # and whether each has one output
+    pieces: dict[str, tuple[Form, bool]]  # and whether each has one output
 
 
 Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph
 
 
-class StoredGraph(_Record):
+class StoredGraph(Record):
     """The blob `graph`. Where its form is direct, the blob `torch graph` has the same for torch's runtime."""
 
     form: Form
@@ -147,12 +137,12 @@ class StoredGraph(_Record):
 # Frames. The first five are the kinds of global that Dynamo installs for its bytecode.
 
 
-class GraphGlobal(_Record):
+class GraphGlobal(Record):
     held: list[int]  # sources of the tensors that the graph holds
     inlined: list[str]  # kinds of __torch_function__ that the graph already holds
 
 
-class ResumeGlobal(_Record):
+class ResumeGlobal(Record):
     """The rest of a function, after a graph break."""
 
     code: CodeType
@@ -161,22 +151,22 @@ class ResumeGlobal(_Record):
     imports: dict[str, str]
 
 
-class ModuleGlobal(_Record):
+class ModuleGlobal(Record):
     name: str
 
 
-class SourceGlobal(_Record):
+class SourceGlobal(Record):
     source: int
 
 
-class ObjectGlobal(_Record):
+class ObjectGlobal(Record):
     value: Any  # None stands for the frame's builtins
 
 
 Global = GraphGlobal | ResumeGlobal | ModuleGlobal | SourceGlobal | ObjectGlobal
 
 
-class StoredFrame(_Record):
+class StoredFrame(Record):
     """The blob `frame`."""
 
     code: CodeType

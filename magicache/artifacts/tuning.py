@@ -10,6 +10,8 @@ So the choices are records of their own, under a key that follows from the graph
 process has run yet is tuned by the first one that does, and that process stores the choice.
 """
 
+from __future__ import annotations
+
 import pickle
 import time
 from typing import Any

@@ -25,7 +25,7 @@ def understood(*variants: Variant) -> Iterator[None]:
 
 def premises_of(local: Local, variant: Variant) -> Table:
     table = _json_blob(local, variant, "premises")
-    return Table(*(table.get(name, {}) for name in Table._fields))
+    return Table(*(table.get(name, {}) for name in Table.__match_args__))
 
 
 def aliases(table: Table) -> list[tuple[str, ...]]:

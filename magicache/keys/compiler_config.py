@@ -3,6 +3,8 @@
 Defaults follow from the torch build and the environment, so only what the program changed or added is listed.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from typing import Any

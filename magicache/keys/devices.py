@@ -9,6 +9,8 @@ Each rank makes its own GPU the current one. So that GPU is spelt without its in
 Where the index itself may count, as after `x.device.index` or `x.to("cuda:0")`, it is a premise too.
 """
 
+from __future__ import annotations
+
 import torch
 
 

@@ -5,8 +5,10 @@ inputs; the model's tag; whether AOT is on, as both modes share the store; and t
 the process groups, which are premises of only those frames that depend on them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,6 +17,7 @@ from magicache.errors import Unportable
 from magicache.keys import compiler_config, cpu, devices, machine, sources
 from magicache.keys.names import class_name, module_name
 from magicache.keys.values import code_digest, describe, digest
+from magicache.record import Record
 from magicache.torch_compat import distributed, operators, private, settings, trampoline
 
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
@@ -22,14 +25,14 @@ _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 Factors = dict[str, str]
 
 
-class Key(NamedTuple):
+class Key(Record):
     factors: Factors
 
     @property
     def digest(self) -> str:
         return digest(self.factors)
 
-    def for_graph(self, graph: str) -> "Key":
+    def for_graph(self, graph: str) -> Key:
         """The key of a graph, which is the same whichever Python code it was traced from."""
         return Key({name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME} | {"graph": graph})
 

@@ -6,6 +6,8 @@ Note [Hidden text]
     print("a graph break")         # the bytecode has that hash in place of the constant, and loads with `recall`
 """
 
+from __future__ import annotations
+
 import os
 import weakref
 from collections.abc import Collection, Iterable
@@ -14,7 +16,7 @@ from typing import Any
 from magicache.keys.values import digest
 
 _texts: dict[str, str | bytes] = {}
-_objects: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def remember(text: str | bytes) -> None:

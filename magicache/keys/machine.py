@@ -1,5 +1,8 @@
 """What compiled code assumes about the machine and its software."""
 
+from __future__ import annotations
+
+import ctypes
 import functools
 import importlib.util
 import os
@@ -12,10 +15,6 @@ import torch
 
 from magicache.keys import cpu
 from magicache.torch_compat import settings
-
-UNKNOWN_CODE = "?"
-# Calls of MKL and oneDNN, and matrix templates, are chosen for the CPU at hand.
-_CHOSEN_FOR_THE_CPU = re.compile(r"\b(mkl|mkldnn|onednn)[._]|\bmicro_gemm")
 
 
 def python_build() -> str:
@@ -32,23 +31,17 @@ def _c_libraries() -> str:
     """The releases of the C and C++ runtimes that stored kernels were linked against."""
     if sys.platform != "linux":
         return platform.release()
-    with open("/proc/self/maps") as file:
-        standard = next((line.rpartition("/")[2].strip() for line in file if "/libstdc++" in line), "")
+    standard = os.path.basename(os.path.realpath(_loaded_file("libstdc++.so.6")))
     glibc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else "no glibc"
     return f"{glibc}, {standard}"
 
 
-def needs(sources: list[str], has_kernels: bool, is_portable: bool) -> list[str]:
-    """The traits of the host that a graph relies on, by its code. `is_portable` kernels were built for a level."""
-    code = "\n".join(sources)
-    has_kernels |= UNKNOWN_CODE in sources
-    is_chosen = UNKNOWN_CODE in sources or _CHOSEN_FOR_THE_CPU.search(code)
-    names = ["cpu"] if is_chosen or (has_kernels and not is_portable) else []
-    # With one thread Inductor leaves every loop serial. With more, a kernel that stays serial is too small to split.
-    is_dynamic = settings.has_dynamic_threads()
-    splits = not is_dynamic and (torch.get_num_threads() == 1 or "omp parallel" in code or UNKNOWN_CODE in sources)
-    has_count = re.search(r"num_threads(\(| = )\d", code)
-    return names + ["C libraries"] * has_kernels + ["num_threads"] * bool(has_kernels and (splits or has_count))
+def _loaded_file(library: str) -> str:
+    """Asked of the loader, as reading /proc/self/maps takes a millisecond in a large process."""
+    link_map, get_link_map = ctypes.POINTER(ctypes.c_char_p)(), 2  # its second word is the path
+    handle = ctypes.c_void_p(ctypes.CDLL(library)._handle)
+    ctypes.pythonapi.dlinfo(handle, get_link_map, ctypes.byref(link_map))
+    return os.fsdecode(link_map[1])
 
 
 def host(names: Iterable[str]) -> dict[str, str]:

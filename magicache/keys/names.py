@@ -1,5 +1,7 @@
 """Whose code an object is, and how to find it again by name in another process."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import os

@@ -4,6 +4,8 @@ A warm process never calls the pass, so its log stays as it began. For the keys 
 agree, state that a compile itself changed is read as it was before, until something else changes it.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Code that a program has patched into torch's namespaces and operators, where Dynamo does not look."""
 
+from __future__ import annotations
+
 import types
 from operator import attrgetter
 
@@ -7,10 +9,10 @@ import torch
 
 from magicache.keys.behaviour import behaviour
 from magicache.keys.names import home, is_library
-from magicache.torch_compat import operators, purity
+from magicache.torch_compat import operators, private
 
 _PATCHABLE = ("nn.functional", "fft", "linalg", "special", "Tensor", "nn.Parameter")
-NAMESPACES = {"torch": torch, **purity.NATIVE_NAMESPACES} | {f"torch.{n}": attrgetter(n)(torch) for n in _PATCHABLE}
+NAMESPACES = {"torch": torch, **private.NATIVE_NAMESPACES} | {f"torch.{n}": attrgetter(n)(torch) for n in _PATCHABLE}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 

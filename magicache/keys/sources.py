@@ -1,8 +1,11 @@
 """Fingerprints of source files: magicache's own, and those of the modules that took part in a trace."""
 
+from __future__ import annotations
+
 import functools
 import os
 import sys
+from collections.abc import Iterator
 
 import xxhash
 
@@ -14,11 +17,17 @@ _NO_PART_IN_A_VARIANT = ("cli", "explain", "store", "__pycache__")
 def own_release() -> str:
     """Changes with the code that writes or checks a variant, so no release trusts what another one left out."""
     hasher = xxhash.xxh3_128()
-    for folder, children, names in os.walk(_PACKAGE):
-        children[:] = sorted(child for child in children if child not in _NO_PART_IN_A_VARIANT)
-        for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
-            hasher.update(_read(f"{folder}/{name}"))
+    for path in _sources_in(_PACKAGE):
+        hasher.update(_read(path))
     return hasher.hexdigest()
+
+
+def _sources_in(folder: str) -> Iterator[str]:
+    for name in sorted(os.listdir(folder)):
+        if name.endswith((".py", ".pyc")):
+            yield f"{folder}/{name}"
+        elif name not in _NO_PART_IN_A_VARIANT and os.path.isdir(f"{folder}/{name}"):
+            yield from _sources_in(f"{folder}/{name}")
 
 
 def module_fingerprints(name: str) -> list[str] | None:
@@ -51,7 +60,7 @@ def _of_code(path: str) -> str:
 
 
 def _read(path: str) -> bytes:
-    """With half the system calls of `open`, as a hit reads some eighty files."""
+    """With half the system calls of `open`, as a hit reads over a hundred files."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, os.fstat(descriptor).st_size)

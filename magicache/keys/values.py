@@ -1,5 +1,7 @@
 """Portable, readable fingerprints of constants, functions and classes, taken from the live objects."""
 
+from __future__ import annotations
+
 import contextvars
 import enum
 import functools
@@ -34,7 +36,11 @@ _PLAIN_CONSTANTS = frozenset({str, int, bool, type(None)})
 
 def digest(*parts: object) -> str:
     """xxh3-128 of plain data: strings, bytes, numbers and containers of them."""
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+    return text_digest(repr(parts))
+
+
+def text_digest(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
@@ -130,12 +136,12 @@ def describe_class(cls: type) -> str:
 
 def describe_function(function: types.FunctionType) -> str:
     module, code = home(function), function.__code__
-    original = private.wrapped_by_dynamo(function)
-    if private.is_dynamo(module) and original is not None and is_library(home(original)):
+    original = private.wrapped_by_dynamo(function) if private.is_dynamo(module) else None
+    if original is not None and is_library(home(original)):
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
-    return f"function {module}.{code.co_qualname} #{digest(code_digest(code), optional)}"
+    return f"function {module}.{code.co_qualname} #{text_digest(f'{code_digest(code)}{optional}')}"
 
 
 def _describe_member(member: enum.Enum) -> str:

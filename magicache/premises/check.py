@@ -1,5 +1,8 @@
 """The first check of a variant's premises in a process."""
 
+from __future__ import annotations
+
+import marshal
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -9,6 +12,7 @@ from magicache.keys.values import outline
 from magicache.premises.kinds import KINDS
 from magicache.premises.members import one_check
 from magicache.premises.scope import scope_of
+from magicache.record import Record
 from magicache.store.records import ROOT, Missing, Premise, Table
 from magicache.torch_compat.private import DisableTorchFunction
 from magicache.torch_compat.thread_state import portable_state
@@ -16,11 +20,20 @@ from magicache.torch_compat.thread_state import portable_state
 _MEMOIZED = frozenset({"is", "function", "value"})
 
 
-def accessors_of(table: Table) -> CodeType:
-    """Code that gives a function for each template. It is stored, as compiling it would slow a hit."""
-    templates = dict.fromkeys(template for template, _ in table.sources)
-    lines = [f"{template!r}: lambda v, L: {template.format('v')}," for template in templates]
-    return compile("{\n" + "\n".join(lines) + "\n}", "<magicache sources>", "eval")
+class Checks(Record):
+    """The blob `checks`. It has the table too, which takes far longer to read from the JSON that is for people."""
+
+    table: Table
+    accessors: CodeType  # gives a function for each template of a source
+    recheck: list[CodeType]  # the check of later calls
+
+    def to_bytes(self) -> bytes:
+        return marshal.dumps((vars(self.table), self.accessors, self.recheck))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Checks:
+        table, accessors, recheck = marshal.loads(data)
+        return cls(Table(**table), accessors, recheck)
 
 
 class Difference(NamedTuple):
@@ -33,28 +46,27 @@ class Difference(NamedTuple):
 
 
 class Check:
-    def __init__(self, accessors: CodeType) -> None:
-        self.accessors = accessors
+    def __init__(self, checks: Checks) -> None:
+        self.checks = checks
         self.values: list[Any] = []  # of the sources
         self.difference: Difference | None = None
         self.only_shapes = False  # nothing differs but sizes, integers and source files
 
 
-def check(table: Table, accessors: CodeType, frame: Any) -> Check:
+def check(checks: Checks, frame: Any) -> Check:
     """Compare stored premises with a frame that is about to run."""
-    result = Check(accessors)
+    result, table = Check(checks), checks.table
     if table.state and (state := portable_state(outline)) != table.state:
         result.difference = Difference(table, Premise(ROOT, "state", None, table.state), state, 0)
         return result
     with DisableTorchFunction(), one_check():
-        for difference in _differences(table, accessors, frame, result.values):
+        for difference in _differences(checks, frame, result.values):
             result.only_shapes = _is_shape(difference.premise, difference.now)
             if result.difference is None or not result.only_shapes:
                 result.difference = difference
             if not result.only_shapes:
                 break
-    if result.difference is None:
-        firsts = first_occurrences(table.objects, result.values)
+    if result.difference is None and (firsts := first_occurrences(table.objects, result.values)) != table.firsts:
         for source, before, now in zip(table.objects, table.firsts, firsts, strict=True):
             if before != now:
                 result.difference = Difference(table, Premise(source, "same", None, before), now, len(table.premises))
@@ -62,48 +74,54 @@ def check(table: Table, accessors: CodeType, frame: Any) -> Check:
     return result
 
 
-def distance(table: Table, accessors: CodeType, frame: Any) -> int:
+def distance(checks: Checks, frame: Any) -> int:
     """How many of the premises do not hold. An object that differs counts once, whatever lies in it."""
     with DisableTorchFunction(), one_check():
-        return sum(1 for _ in _differences(table, accessors, frame, []))
+        return sum(1 for _ in _differences(checks, frame, []))
 
 
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
     firsts: dict[int, int] = {}
-    return [firsts.setdefault(id(values[source]), source) for source in sources]
+    return [*map(firsts.setdefault, map(id, map(values.__getitem__, sources)), sources)]
 
 
-def _differences(table: Table, accessors: CodeType, frame: Any, values: list[Any]) -> Iterator[Difference]:
+def _differences(checks: Checks, frame: Any, values: list[Any]) -> Iterator[Difference]:
     """Fetch each source into `values` only after the premises of its parents held, as a getter may be user code."""
-    fetch, local_values, sources = eval(accessors, scope_of(frame)), frame.f_locals, table.sources
+    table = checks.table
+    fetch, local_values, sources = eval(checks.accessors, scope_of(frame)), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
     observers = {name: kind.observe for name, kind in KINDS.items()}
-    memo: dict[tuple[int, str], Any] = {}
+    memo: dict[str, dict[int, Any]] = {kind: {} for kind in _MEMOIZED}
+    special = {*shared, *memo}
     failed: set[int] = set()
+    fetched = 0
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
-            while len(values) <= source:
-                template, parent = sources[len(values)]
+            while fetched <= source:
+                template, parent = sources[fetched]
                 if parent in failed:
-                    failed.add(len(values))
+                    failed.add(fetched)
                     values.append(None)
                 else:
                     values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
+                fetched += 1
             if source in failed:
                 continue
             value = values[source]
-            if kind in _MEMOIZED:
-                slot = (id(value), kind)
-                now = memo.get(slot) or memo.setdefault(slot, observers[kind](value, argument))
-            else:
-                now = observers[kind](value, shared.get(kind, argument))
+            if kind not in special:
+                now = observers[kind](value, argument)
+            elif kind in shared:
+                now = observers[kind](value, shared[kind])
+            elif (now := memo[kind].get(id(value))) is None:
+                now = memo[kind][id(value)] = observers[kind](value, argument)
         except Exception as error:
             if is_fatal(error) and not isinstance(error, AssertionError):
                 raise
             now = Missing(error.with_traceback(None))
-            if len(values) <= source:
-                failed.add(len(values))
+            if fetched <= source:
+                failed.add(fetched)
                 values.append(None)
+                fetched += 1
         if now != observed:
             premise = Premise(source, kind, argument, observed)
             if not _is_shape(premise, now):

@@ -1,11 +1,13 @@
 """The kinds of premise. Each says how to observe a value portably, and how to recheck it on later calls."""
 
+from __future__ import annotations
+
 import copy
 import operator
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,10 +18,11 @@ from magicache.keys.patches import patches, python_kernels
 from magicache.keys.values import describe, describe_class, digest, outline, tensor_digest
 from magicache.premises import members, registries
 from magicache.premises.objects import fingerprint, prepare_state, tensor_traits
+from magicache.record import Record
 from magicache.torch_compat import distributed, tensors
 
 
-class Kind(NamedTuple):
+class Kind(Record):
     """`observe(value, argument)` gives JSON that must equal the stored observation.
 
     `recheck` is the per-call test, over the value `v`, the argument `a`, the observation `w` and the
@@ -29,7 +32,7 @@ class Kind(NamedTuple):
 
     observe: Callable[[Any, Any], Any]
     recheck: str | None = None
-    keep: Callable[[Any, Any], Any] | None = None
+    keep: Callable[[Any, Any], Any] = lambda v, a: v
 
 
 def _secret(value: Any, _: None) -> str:
@@ -85,7 +88,7 @@ def _context(method: types.MethodType, _: None) -> str:
 
 
 KINDS: dict[str, Kind] = {
-    "is": Kind(lambda v, a: fingerprint(v), "{v} is {c}", lambda v, a: v),
+    "is": Kind(lambda v, a: fingerprint(v), "{v} is {c}"),
     # Holding a model or a tensor would keep its memory for as long as the code lives.
     "instance": Kind(lambda v, a: fingerprint(v), "{c}() is {v} is not None", _keep_weakly),
     # Dynamo traced into this one, so what it read of its state has guards.
@@ -95,7 +98,7 @@ KINDS: dict[str, Kind] = {
         "{v} is {c} or type({v}) is type({c}) and {v} == {c}",
         lambda v, a: copy.deepcopy(v) if type(v) in (list, set) else v,
     ),
-    "secret": Kind(_secret, "{v} == {c}", lambda v, a: v),
+    "secret": Kind(_secret, "{v} == {c}"),
     "function": Kind(lambda v, a: describe(v), "{v}.__code__ is {c}", lambda v, a: v.__code__),
     "described": Kind(lambda v, a: describe(v), "{c}({v}) == {w}", lambda v, a: describe),
     "holds": Kind(lambda v, a: bool(v), "{v}"),

@@ -1,14 +1,17 @@
 """Observe what a class, a function or an object defines, for the premises that Dynamo has no guard for."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import enum
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from magicache.keys.names import captured, class_name, defaults_of, functions_in, home, is_library
-from magicache.keys.values import describe_function, digest, outline
+from magicache.keys.values import describe_function, digest, outline, text_digest
 from magicache.premises.objects import fingerprint, of_constant
 from magicache.torch_compat import private
 
@@ -40,27 +43,36 @@ _inherited: contextvars.ContextVar[dict[tuple[int, str], Any]] = contextvars.Con
 
 def method(cls: type, name: str) -> str:
     """Every definition along the MRO, since `super()` reaches them and a new override hides them."""
-    known = _inherited.get({})
-    slots = {(id(base), name): base for base in cls.__mro__ if name in vars(base)}
-    for slot in slots.keys() - known.keys():
-        known[slot] = digest(class_name(slots[slot]), code_of(vars(slots[slot])[name]))
-    return f"code #{digest([known[slot] for slot in slots])}"
+    known, found = _inherited.get({}), ""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            if (slot := (id(base), name)) not in known:
+                known[slot] = " ".join([class_name(base), *code_of(base.__dict__[name])])
+            found += f"{known[slot]}\n"
+    return f"code #{text_digest(found)}"
 
 
 def protocol(cls: type, _: None) -> dict[str, str]:
     """Any other special method counts by being there: if it was called, it was traced."""
-    own = [vars(base) for base in cls.__mro__ if not is_library(home(base))]
-    special = [name for space in own for name in space if name.startswith("__") and callable(space[name])]
-    defined = {name for base in cls.__mro__ if base is not object for name in _PROTOCOL & vars(base).keys()}
+    known = _inherited.get({})
+    defined: set[str] = set()
+    special: set[str] = set()
+    for base in cls.__mro__[:-1]:
+        if (slot := (id(base), "special methods")) not in known:
+            own = () if is_library(home(base)) else vars(base).items()
+            known[slot] = _PROTOCOL.intersection(vars(base)), [n for n, v in own if n[:2] == "__" and callable(v)]
+        defined.update(known[slot][0])
+        special.update(known[slot][1])
     if issubclass(cls, enum.Enum):  # its members are constants to Dynamo, which runs their methods untraced
-        defined.update(special)
-    names = sorted(defined | set(special) - _NOT_PROTOCOL)
-    return {name: method(cls, name) if name in defined else "defined" for name in names}
+        defined |= special
+    return {
+        name: method(cls, name) if name in defined else "defined" for name in sorted(defined | special - _NOT_PROTOCOL)
+    }
 
 
 def attributes(value: Any, names: set[str]) -> list[str]:
     cls = type(value)
-    found = names & vars(value).keys() if cls.__dictoffset__ else set()
+    found = names.intersection(vars(value) if cls.__dictoffset__ else ())
     for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)) if hasattr(cls, "__slots__") else ():
         slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
         found.update(name for name in slots if hasattr(value, name))
@@ -69,8 +81,14 @@ def attributes(value: Any, names: set[str]) -> list[str]:
 
 def namespace(value: Any, _: None) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
-    owners = [base for base in value.__mro__ if not is_library(home(base))] if isinstance(value, type) else [value]
-    return sorted({name for owner in owners for name in vars(owner) if type(name) is str and name[:2] != "__"})
+    if not isinstance(value, type):
+        return _plain_names(*vars(value))
+    return _plain_names(*(name for base in value.__mro__ if not is_library(home(base)) for name in vars(base)))
+
+
+@functools.lru_cache(maxsize=256)  # the layers of a model have the same ones
+def _plain_names(*names: object) -> list[str]:
+    return sorted({name for name in names if type(name) is str and name[:2] != "__"})
 
 
 def definitions(cls: type, names: set[str]) -> dict[str, str]:
@@ -84,7 +102,7 @@ def definitions(cls: type, names: set[str]) -> dict[str, str]:
         if (slot := (id(base), "")) not in known:
             # Importing Dynamo copies methods of torch's optimizers down to their subclasses.
             owner = "a library's class" if is_library(home(base)) else base.__name__
-            known[slot] = {name: f"{_sort_of(base, name)} of {owner}" for name in names & vars(base).keys()}
+            known[slot] = {name: f"{_sort_of(base, name)} of {owner}" for name in names.intersection(vars(base))}
         found |= known[slot]
     return found
 
@@ -121,6 +139,6 @@ def closure(owner: Any, name: str | None) -> str:
     return f"#{digest([[of_constant(value) for value in captured(f)] for f in functions])}"
 
 
-def code_of(attribute: object) -> list[object]:
-    functions = [(describe_function(f), [*map(outline, defaults_of(f))]) for f in functions_in(attribute)]
+def code_of(attribute: object) -> list[str]:
+    functions = [f"{describe_function(f)}{[*map(outline, defaults_of(f))]}" for f in functions_in(attribute)]
     return [type(attribute).__name__, *functions] if functions else [outline(attribute)]

@@ -1,5 +1,7 @@
 """Observe one value portably: a tensor by its traits, anything else by its contents."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -4,6 +4,8 @@ Dynamo guards all their keys, which depend on what else the process has imported
 ask instead what each table says about the classes that the frame has met.
 """
 
+from __future__ import annotations
+
 import sys
 from typing import Any
 

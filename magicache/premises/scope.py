@@ -1,5 +1,7 @@
 """The names that the sources of premises are evaluated with, none of which imports the compiler."""
 
+from __future__ import annotations
+
 import builtins
 import collections
 import inspect

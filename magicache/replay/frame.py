@@ -1,12 +1,14 @@
 """Bring a stored frame back: its bytecode, and the globals that Dynamo installed for it."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
-from magicache.artifacts import pickling
+from magicache.artifacts import unpickling
 from magicache.artifacts.records import GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
 from magicache.config import Settings
 from magicache.keys.devices import current_gpu
@@ -28,7 +30,7 @@ def load_frame(
     store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]
 ) -> tuple[types.CodeType, list[str]]:
     """The code to run in place of `frame`, and the globals that hold its graph. `values` are of the sources."""
-    stored: StoredFrame = pickling.loads(store.read(variant, "frame"), frame.f_globals)
+    stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals)
 
     def placed(code: types.CodeType) -> types.CodeType:
         return _moved(code, stored.file, frame.f_code.co_filename, frame.f_code.co_firstlineno - stored.line)

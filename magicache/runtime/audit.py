@@ -1,5 +1,7 @@
 """MAGICACHE_MODE=audit: compare a variant whose premises hold with what a fresh compile has just made."""
 
+from __future__ import annotations
+
 import dis
 import itertools
 import json
@@ -7,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from magicache.artifacts import pickling
+from magicache.artifacts import unpickling
 from magicache.artifacts.records import ModuleGlobal, ObjectGlobal, ResumeGlobal, StoredFrame
 from magicache.capture.frame.record import frame_record
 from magicache.config import Settings
@@ -51,7 +53,9 @@ def _difference(store: Store, stored: Variant, job: Job, answer: Any) -> str:
         return found
     if stored.details["graphs"] != fresh.details["graphs"]:
         return "its graph differs in an input, a subgraph, or code that the compiler runs"
-    frames = (pickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"]))
+    frames = (
+        unpickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"])
+    )
     return _first_difference("bytecode", *map(_instructions, frames))
 
 

@@ -1,5 +1,7 @@
 """The backend that Dynamo calls: a graph comes from the store, or is compiled and put there."""
 
+from __future__ import annotations
+
 import functools
 import time
 import uuid

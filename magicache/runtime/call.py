@@ -16,10 +16,11 @@ A process waits only for one that missed in the same way, so ranks that need dif
 A wait that brings nothing leaves a rank behind the others. All such waits take at most half a collective's timeout.
 """
 
+from __future__ import annotations
+
 import collections
 import functools
 import inspect
-import marshal
 import os
 import threading
 import time
@@ -34,14 +35,12 @@ from magicache.errors import Unportable, log, raise_if_fatal, warn_once
 from magicache.keys.factors import frame_key
 from magicache.keys.names import is_stdlib_file
 from magicache.premises import binding
-from magicache.premises.check import check
+from magicache.premises.check import Checks, check
 from magicache.replay.frame import load_frame
 from magicache.runtime.search import Found, Search
-from magicache.runtime.uncompiled import Uncompiled
 from magicache.store import Event, open_store
-from magicache.store.records import Table
 from magicache.torch_compat import distributed, frame_hook, private, stand_ins, torch_compile, trampoline
-from magicache.torch_compat.patches import collector_paused
+from magicache.torch_compat.undo import collector_paused
 
 if TYPE_CHECKING:
     from magicache.runtime.miss import FrameCompiler
@@ -50,10 +49,10 @@ _MOST_LOADS = 1024  # of one variant, as for ever new objects; past it, Dynamo's
 _MOST_TURNS = 3
 _PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *frame_hook.PLUMBING)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_dispatchers: list["Dispatcher"] = []
+_dispatchers: list[Dispatcher] = []
 
 
-def dispatcher_for(options: Options, settings: Settings) -> "Dispatcher":
+def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
     """torch matches compiled frames by callback, so targets with equal options share them, and others never do."""
     for dispatcher in _dispatchers:
         if dispatcher.settings == settings and dispatcher.options == options:
@@ -71,7 +70,11 @@ class Dispatcher:
             warn_once(f"torch {torch.__version__} is not a tested release, so frames are traced at each start (JIT)")
         self._calls = threading.local()
         self._loads: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._bound, self._uncompiled = frame_hook.Bound(), Uncompiled()
+        self._bound = frame_hook.Bound()
+        if settings.on_miss == "eager":
+            from magicache.runtime.uncompiled import Uncompiled
+
+            self._uncompiled = Uncompiled()
         self._waited_in_vain = 0.0
         self._compiler: FrameCompiler | None = None
         self._making_compiler = threading.Lock()
@@ -126,9 +129,7 @@ class Dispatcher:
             if (variant.id, variant.created) in search.failed:
                 continue
             with faults_caught(self.store, variant, search.tag) as faults:
-                table = Table.from_json(self.store.read(variant, "premises"))
-                accessors, recheck = marshal.loads(self.store.read(variant, "checks"))
-                result = check(table, accessors, frame)
+                result = check(Checks.from_bytes(self.store.read(variant, "checks")), frame)
                 if result.difference is not None:
                     result.values.clear()
                     search.others.append((variant, result))
@@ -136,7 +137,7 @@ class Dispatcher:
                     search.audited = variant
                     break
                 elif may_load and variant.kind != "jit" and self._loads[variant.id, variant.key] < _MOST_LOADS:
-                    search.found = Found(variant, table, recheck, result.values)
+                    search.found = Found(variant, result.checks, result.values)
                     break
                 elif variant.kind != "skip":
                     search.holding.append(variant)
@@ -157,7 +158,7 @@ class Dispatcher:
                 return answer
             self._loads[variant.id, variant.key] += 1
             code, graphs = load_frame(self.store, self.settings, variant, frame, found.values)
-            recheck = binding.bind(found.table, found.recheck, found.values, frame, graphs)
+            recheck = binding.bind(found.checks, found.values, frame, graphs)
             if not recheck(frame.f_locals):
                 raise RuntimeError("its premises held once and then did not")
             tier = self.store.used(variant)
@@ -191,7 +192,7 @@ class Dispatcher:
             return search
         return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
 
-    def _get_compiler(self) -> "FrameCompiler":
+    def _get_compiler(self) -> FrameCompiler:
         with self._making_compiler:
             if self._compiler is None:
                 from magicache.runtime.miss import FrameCompiler

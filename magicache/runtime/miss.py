@@ -1,5 +1,7 @@
 """A frame that was not loaded: let Dynamo compile it, make its record, and publish that."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections.abc import Callable

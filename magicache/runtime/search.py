@@ -9,18 +9,19 @@ A variant's id starts with a hash of its rank and one of its arguments' shapes, 
 So the listing of a key tells which few to read. That is only a hint: the premises decide.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
-from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
-from magicache.premises.check import Check
+from magicache.premises.check import Check, Checks
+from magicache.record import Record
 from magicache.store import Variant
-from magicache.store.records import Table
 from magicache.torch_compat import distributed, private
 
 if TYPE_CHECKING:
@@ -31,15 +32,14 @@ _FEW = 8  # so many are all read
 _MOST_UNLIKELY = 32  # they serve to explain the miss, and to tell which sizes vary
 
 
-class Found(NamedTuple):
+class Found(Record):
     variant: Variant
-    table: Table
-    recheck: list[CodeType]
+    checks: Checks
     values: list[Any]  # of the table's sources
 
 
 class Search:
-    def __init__(self, frame: Any, tag: str, earlier: "Search | None", aot: bool) -> None:
+    def __init__(self, frame: Any, tag: str, earlier: Search | None, aot: bool) -> None:
         self.frame, self.tag, self.aot = frame, tag, aot
         self.began = time.monotonic()
         self.turn: int = earlier.turn + 1 if earlier else 0

@@ -1,5 +1,7 @@
 """MAGICACHE_ON_MISS=eager: run a call that has no stored variant as it is, and record what is to be built."""
 
+from __future__ import annotations
+
 import time
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Why a search loaded nothing, judged by the stored variant that came nearest."""
 
+from __future__ import annotations
+
 from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import readable
@@ -46,7 +48,7 @@ def _nearest(search: Search) -> tuple[Variant, Difference] | None:
     near.sort(key=lambda each: (each[2].only_shapes, each[1].held, each[0].created), reverse=True)
     if len(near) > 1 and not near[0][2].only_shapes:
         near = [each for each in near if each[1].premise.kind != "state"][:_MOST_MEASURED] or near[:1]
-        near.sort(key=lambda each: distance(each[1].table, each[2].accessors, search.frame))
+        near.sort(key=lambda each: distance(each[2].checks, search.frame))
     return near[0][:2] if near else None
 
 

@@ -1,5 +1,7 @@
 """Records and blobs, on disk and in a remote. Imports no torch."""
 
+from __future__ import annotations
+
 from magicache.store.core import Store, open_store
 from magicache.store.format import blob_id, by_id
 from magicache.store.records import Event, Variant

@@ -4,6 +4,8 @@ A clock that was set back, or a node whose clock is behind, stamps a new record 
 appends the name and the stamp to the file `arrivals`, so that a sweep can tell.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Check every byte and signature of a local store."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass, field
 

@@ -7,6 +7,8 @@
 Records come first, so that a reader knows which blobs belong.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable, Iterator

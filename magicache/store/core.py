@@ -1,11 +1,12 @@
 """The store as the rest of magicache sees it: two tiers, and no fault that reaches the caller."""
 
+from __future__ import annotations
+
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ class Store:
         self._exit.arm()
         return self._journal
 
-    def _remote(self) -> "Remote | None":
+    def _remote(self) -> Remote | None:
         if self.settings.remote and not self._remote_tier:
             from magicache.store.remote.tier import Remote
 
@@ -233,5 +234,5 @@ _stores: dict[Settings, Store] = {}
 
 def open_store(settings: Settings) -> Store:
     """This process's store for `settings`. Touches no disk until it is used."""
-    settings = replace(settings, aot=False, on_miss="compile", direct_load=True, cpu="")  # no store cares for these
+    settings = settings.replace(aot=False, on_miss="compile", direct_load=True, cpu="")  # no store cares for these
     return _stores.get(settings) or _stores.setdefault(settings, Store(settings))

@@ -1,5 +1,7 @@
 """This process's counts of events, which `magicache.stats()` gives."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os

@@ -4,6 +4,8 @@ A sweep reads every record, so writers do not run one each time. Each appends wh
 file `usage`, and the one that takes the sum past the limit sweeps and starts the file anew.
 """
 
+from __future__ import annotations
+
 import os
 import time
 from collections import Counter

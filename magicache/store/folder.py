@@ -1,5 +1,7 @@
 """Named bytes in a folder, written so that a reader sees all of an object or none of it."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat

@@ -9,6 +9,8 @@ payload, so an object means nothing under another name. A plain blob needs neith
 it, and the signed record that leads to it holds its SHA-256.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re

@@ -1,5 +1,7 @@
 """Counters and recent events of every process that uses a store. Disposable: no result depends on it."""
 
+from __future__ import annotations
+
 import json
 import os
 import sqlite3
@@ -7,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
@@ -140,7 +141,7 @@ def _add(home: Folder, spooling: Folder) -> None:
         for when, event in spool.read(spooling, take=True):
             counters.update(increments(event))
             ring = "hit" if event.kind in ("hit", "graph_hit") else "other"
-            fields = asdict(event) | {"message": event.message[:_MESSAGE_CHARACTERS]}
+            fields = vars(event) | {"message": event.message[:_MESSAGE_CHARACTERS]}
             cache.set(f"event/{ring}/{positions[ring] % _EVENTS_KEPT}", [when, positions[ring], fields])
             positions[ring] += 1
         cache.set("counters", counters)

@@ -1,5 +1,7 @@
 """Everything in a store, for the command line. Writes nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any

@@ -1,9 +1,10 @@
 """Counts events, spools them for the index, and turns faults into events."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from magicache.errors import log, raise_if_fatal, warn_once
 from magicache.store import spool
@@ -22,7 +23,7 @@ class Journal:
 
     def note(self, event: Event) -> None:
         count(event)
-        event = replace(event, process=self._process)
+        event = event.replace(process=self._process)
         for folder in self._folders():
             with suppress(OSError, Refused):
                 self._local.check_trust() if folder is self._local.folder else spool.require_own(folder)

@@ -1,5 +1,7 @@
 """Work that must be done before a process ends."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import sys

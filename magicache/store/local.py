@@ -1,5 +1,7 @@
 """The local tier: variants and blobs in a folder. Raises what goes wrong; `Store` decides what that costs."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Mapping

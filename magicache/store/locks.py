@@ -1,5 +1,7 @@
 """The lock that lets one of the processes that share a folder compile a key."""
 
+from __future__ import annotations
+
 import logging
 import os
 import socket

@@ -1,5 +1,7 @@
 """Which file system a path is on."""
 
+from __future__ import annotations
+
 import os
 from pathlib import PurePath
 

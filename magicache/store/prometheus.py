@@ -1,5 +1,7 @@
 """Counters in Prometheus's text format."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 

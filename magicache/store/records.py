@@ -1,17 +1,20 @@
 """What the store keeps, as plain data."""
 
+from __future__ import annotations
+
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple
 
 import xxhash
+
+from magicache.record import Record
 
 Kind = Literal["aot", "jit", "skip", "graph"]
 EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout"]
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(Record):
     """One result under a key.
 
     `aot` is a whole frame, `jit` a frame that is traced at each start, `skip` a frame that Dynamo
@@ -42,8 +45,7 @@ class Variant:
         return xxhash.xxh3_128_hexdigest(f"{self.key}{self.id}".encode())
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(Record):
     """One thing that happened to one call."""
 
     kind: EventKind
@@ -71,29 +73,25 @@ class Premise(NamedTuple):
     observed: Any
 
 
-class Table(NamedTuple):
+class Table(Record):
     """The blob `premises`: all that must hold for a variant to be loaded."""
 
     state: dict[str, Any]  # empty where the state does not matter
     sources: list[Source]  # parents first
-    premises: list[Premise]  # in the order of their sources
+    premises: list[tuple[int, str, Any, Any]]  # each as `Premise` has it, in the order of their sources
     objects: list[int]  # sources of which it matters which are one object,
     firsts: list[int]  # and for each, the first of them that was the same object
     names: dict[str, list[str]]  # by kind, the argument that all its premises have, which is too long to repeat
 
     def to_json(self) -> bytes:
-        return json.dumps(self._asdict(), separators=(",", ":")).encode()
-
-    @classmethod
-    def from_json(cls, data: bytes) -> "Table":
-        return cls(**json.loads(data))  # rows stay lists: making tuples of them would cost a millisecond
+        return json.dumps(vars(self), separators=(",", ":")).encode()
 
     def expression(self, index: int) -> str:
         template, parent = self.sources[index]
         return template.format("" if parent == ROOT else self.expression(parent))
 
 
-class Missing(NamedTuple):
+class Missing(Record):
     """Stands for the observation of something that could not be reached."""
 
     error: Exception

@@ -1,5 +1,7 @@
 """Remove variants on request. A file goes only if it has one of our names, and is ours by its content too."""
 
+from __future__ import annotations
+
 import os
 import re
 import stat

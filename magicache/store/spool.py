@@ -3,6 +3,8 @@
 Opening the index takes longer than a hit, and a process that is killed writes nothing at exit. A file takes no time.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import time

@@ -1,5 +1,7 @@
 """Whether someone other than this user, or root, could have written a file."""
 
+from __future__ import annotations
+
 import functools
 import os
 import stat

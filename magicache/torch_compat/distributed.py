@@ -9,6 +9,8 @@ torch names a process group by a counter, and a graph holds that name. What is s
 Groups with the same backend and ranks are numbered in the order in which they were made.
 """
 
+from __future__ import annotations
+
 import math
 import sys
 import weakref
@@ -21,7 +23,7 @@ import torch.distributed as dist
 _DEEPEST_ARGUMENT = 4
 _SPMD = ("_local_type", "_partition_spec")
 SAME_SPEC = "{v}._check_equals({c}, skip_shapes=True)"  # compares two DTensorSpecs
-_labelled: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_labelled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _labels: list[dict[str, str]] = [{}]
 
 

@@ -8,6 +8,8 @@ torch decides that at the first backward. Ours is compiled before that, so it al
     loss.backward()                     # works in place
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

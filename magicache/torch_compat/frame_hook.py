@@ -4,6 +4,8 @@ A callback is given each frame that has no compiled code whose guards hold. What
 Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt out here.
 """
 
+from __future__ import annotations
+
 import contextlib
 import importlib.machinery
 import inspect
@@ -14,10 +16,11 @@ import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from magicache.record import Record
 from magicache.torch_compat.private import TORCH_FOLDER
 
 Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
@@ -29,12 +32,12 @@ set_callback = _hook.set_eval_frame
 PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/eval_frame.py", "nn/modules/module.py"))
 
 # The code of the functions that users asked to compile, by id: code objects compare by content.
-entry_codes: "weakref.WeakValueDictionary[int, CodeType]" = weakref.WeakValueDictionary()
-_unannounced: list["weakref.ref[CodeType]"] = []  # that got entries before Dynamo was imported
+entry_codes: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+_unannounced: list[weakref.ref[CodeType]] = []  # that got entries before Dynamo was imported
 _CONVERTER = "torch._dynamo.convert_frame"
 
 
-class Call(NamedTuple):
+class Call(Record):
     """What a callback has to know of the call that a frame belongs to."""
 
     tag: str
@@ -79,7 +82,7 @@ def shield(code: CodeType) -> None:
     _hook.set_code_exec_strategy(code, strategy(_SKIP, _SKIP))
 
 
-class Answer(NamedTuple):
+class Answer(Record):
     frame_exec_strategy: Any
     guarded_code: Any = None
     apply_to_code: bool = True

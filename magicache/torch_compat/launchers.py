@@ -1,5 +1,7 @@
 """What torch's C++ offers for running compiled kernels, none of which needs Inductor."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from typing import Any

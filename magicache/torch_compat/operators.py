@@ -1,5 +1,7 @@
 """Find torch's operators by name, and read what a program has registered for them."""
 
+from __future__ import annotations
+
 import importlib
 import inspect
 import os

@@ -10,14 +10,16 @@ Patches are made under Dynamo's compile lock, so two threads never undo each oth
 forked meanwhile does not get the thread that would undo them, so it undoes them itself.
 """
 
+from __future__ import annotations
+
 import contextlib
-import gc
 import importlib
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
+
+from magicache.torch_compat.undo import undoing
 
 GIVEN: Any = object()  # by the caller of `patched`, under the last part of the name
 _AOT = "torch._functorch._aot_autograd"
@@ -92,8 +94,6 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     ],
 }
 
-_to_undo: dict[contextlib.ExitStack, int] = {}  # and the thread that will
-
 
 @contextlib.contextmanager
 def patched(*groups: str, **given: Any) -> Iterator[None]:
@@ -104,7 +104,7 @@ def patched(*groups: str, **given: Any) -> Iterator[None]:
 
     from magicache.torch_compat.settings import ARE_PER_THREAD
 
-    with compile_lock, _undoing() as shared, contextlib.ExitStack() as own:
+    with compile_lock, undoing() as shared, contextlib.ExitStack() as own:
         for module, path, value in (row for group in groups for row in PATCHES[group]):
             new = given[path.rpartition(".")[2].lstrip("*")] if value is GIVEN else value
             if module.endswith(".config"):
@@ -138,30 +138,3 @@ def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:
         return hook(original, *args, **kwargs) if get_ident() == thread else original(*args, **kwargs)
 
     return type(old)(replacement) if isinstance(old, staticmethod | classmethod) else replacement
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause Python's garbage collector: a full collection, which loading can set off, takes longer than a hit."""
-    with _undoing() as undo:
-        if gc.isenabled():  # only a thread that will turn it on again turns it off
-            undo.callback(gc.enable)
-            gc.disable()
-        yield
-
-
-@contextlib.contextmanager
-def _undoing() -> Iterator[contextlib.ExitStack]:
-    with contextlib.ExitStack() as undo:
-        _to_undo[undo] = get_ident()
-        undo.callback(_to_undo.pop, undo)
-        yield undo
-
-
-def _undo_for_other_threads() -> None:
-    for undo, thread in reversed(list(_to_undo.items())):
-        if thread != get_ident():
-            undo.close()
-
-
-os.register_at_fork(after_in_child=_undo_for_other_threads)

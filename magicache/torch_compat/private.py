@@ -1,5 +1,7 @@
 """Single private names of torch that a hit may use, under the names that the rest of magicache knows them by."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
@@ -17,6 +19,7 @@ COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL, WRAPPED_MODULE_CALL = "_call_impl", "_wrapped_call_impl"  # `Module.compile` compiles the first
 PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"
+NATIVE_NAMESPACES = {"torch._C._nn": torch._C._nn}
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a graph
 
 OpNamespace = torch._ops._OpNamespace

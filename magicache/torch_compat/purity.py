@@ -1,9 +1,9 @@
 """What is known to give the same answer in every process. Whatever is not listed here is taken to differ."""
 
+from __future__ import annotations
+
 import inspect
 from typing import Any
-
-import torch
 
 from magicache.errors import Unportable
 
@@ -58,7 +58,6 @@ _PURE_PACKAGES = (
     ),
 )
 _QUESTIONS = ("is_", "get_", "are_", "has_", "current_", "device_count", "version")
-NATIVE_NAMESPACES = {"torch._C._nn": torch._C._nn}
 OPERATIONS_IN_PYTHON = ("torch.functional", "torch.nn.functional", "torch._tensor")
 NOT_FOLLOWED = frozenset({"_dynamo", "_inductor", "ops"})  # asking would import the first two; ops have their own
 # What the premise of a tensor already says of it, and so of every tensor that is computed from it.

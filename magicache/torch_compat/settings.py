@@ -3,6 +3,8 @@
 A program that changed one of them has imported its module, so a module that is not there has its defaults.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib

@@ -1,5 +1,7 @@
 """Small functions of the compiler that stored code calls, written again so that a hit need not import it."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib
 import itertools

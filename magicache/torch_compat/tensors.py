@@ -1,5 +1,7 @@
 """What tensors, modules and optimizers keep in private attributes."""
 
+from __future__ import annotations
+
 import inspect
 from typing import Any
 

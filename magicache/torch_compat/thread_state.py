@@ -1,5 +1,7 @@
 """The state of the thread that decides how any frame is traced."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Callable

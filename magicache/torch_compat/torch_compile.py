@@ -8,6 +8,8 @@ A library may hold `torch.compile` already, to call it or to wrap it. So the fun
     compile(model)               # the wrapper runs as before, and then magicache does
 """
 
+from __future__ import annotations
+
 import gc
 import inspect
 import sys

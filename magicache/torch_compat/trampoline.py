@@ -1,5 +1,7 @@
 """Dynamo skips a top frame that is torch's own, but traces it when it is called from a frame like this."""
 
+from __future__ import annotations
+
 import functools
 import types
 from collections.abc import Callable

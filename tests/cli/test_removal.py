@@ -1,7 +1,6 @@
 """verify, prune, rm and clear."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -124,7 +123,7 @@ def test_verify_finds_damage_and_repair_removes_only_that(store, three, cli, dam
 
 
 def test_what_another_key_signed_is_reported_and_keeps_its_blobs(store, cli):
-    ours, theirs = (Store(replace(store.settings, signing_keys=(key,))) for key in (SIGNING_KEY, OTHER_SIGNING_KEY))
+    ours, theirs = (Store(store.settings.replace(signing_keys=(key,))) for key in (SIGNING_KEY, OTHER_SIGNING_KEY))
     frame(ours, 1)
     foreign = frame(theirs, 2)
     assert "not signed by any key" in cli("verify", "--repair", signing_key=SIGNING_KEY.decode(), code=4).stdout

@@ -1,7 +1,5 @@
 """export, import, push and pull."""
 
-from dataclasses import replace
-
 import pytest
 
 from magicache.store import Store
@@ -55,7 +53,7 @@ def test_export_replaces_only_a_bundle_and_only_with_a_whole_one(store, cli, tmp
 
 
 def test_what_is_pushed_is_listed_pulled_and_hit(store, cli, remote, tmp_path):
-    signed = Store(replace(store.settings, signing_keys=(SIGNING_KEY,)))
+    signed = Store(store.settings.replace(signing_keys=(SIGNING_KEY,)))
     big, small = frame(signed, 1, tag="big", graph=noise(5_000_000)), frame(signed, 2, tag="small")
     settings = {"remote": remote, "signing_key": KEY}
     assert "Would push 2 variants" in cli("push", "--dry-run", **settings).stdout
@@ -70,7 +68,7 @@ def test_what_is_pushed_is_listed_pulled_and_hit(store, cli, remote, tmp_path):
     assert ids(cli, dir=other) == {big.public_id}
     cli("verify", dir=other, **settings)
     assert "MAGICACHE_MAX_SIZE" in cli("pull", dir=other, max_size="1MB", code=1, **settings).stderr
-    reader = Store(replace(signed.settings, dir=str(tmp_path / "empty"), remote=remote, remote_timeout=30.0))
+    reader = Store(signed.settings.replace(dir=str(tmp_path / "empty"), remote=remote, remote_timeout=30.0))
     assert small in loadable(reader, small.key)
     reader.close()
 

@@ -33,10 +33,8 @@ def test_flags_of_the_kernel_and_the_hypervisor_do_not_count():
     incidental = (
         "hypervisor ibrs stibp ssbd md_clear flush_l1d arch_capabilities pti smap smep sme_coherent sev tsc_known_freq"
     )
-    assert not any(map(cpu._INSTRUCTIONS.fullmatch, incidental.split()))
-    assert all(
-        map(cpu._INSTRUCTIONS.fullmatch, ["avx2", "avx512_bf16", "amx_tile", "fma", "sse4_2", "asimddp", "sve2"])
-    )
+    assert not any(map(cpu._is_of_instructions, incidental.split()))
+    assert all(map(cpu._is_of_instructions, ["avx2", "avx512_bf16", "amx_tile", "fma", "sse4_2", "asimddp", "sve2"]))
 
 
 def test_a_graph_without_kernels_serves_any_cpu_and_thread_count(project):

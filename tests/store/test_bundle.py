@@ -2,7 +2,6 @@ import errno
 import io
 import itertools
 import tracemalloc
-from dataclasses import replace
 
 import pytest
 import xxhash
@@ -55,7 +54,7 @@ def test_a_refused_bundle_changes_nothing(exported, store, change, settings, cau
     put(store, 1, reason="was here")
     before = contents(store)
     with pytest.raises(MagicacheError, match=cause):
-        import_bundle(replace(store.settings, **settings), io.BytesIO(change(exported[0])))
+        import_bundle(store.settings.replace(**settings), io.BytesIO(change(exported[0])))
     assert contents(store) == before
 
 

@@ -1,5 +1,4 @@
 import os
-from dataclasses import replace
 
 import pytest
 
@@ -23,8 +22,8 @@ def test_what_is_published_is_read_by_the_next_process(store, new_store):
 def test_opening_and_looking_create_nothing(tmp_path):
     settings = Settings(dir=str(tmp_path / "store"))
     store = open_store(settings)
-    assert store is open_store(replace(settings, aot=True))
-    assert store is not open_store(replace(settings, mode="readonly"))
+    assert store is open_store(settings.replace(aot=True))
+    assert store is not open_store(settings.replace(mode="readonly"))
     assert list(store.variants(KEY)) == store.catalog("model") == []
     assert not (tmp_path / "store").exists()
 
@@ -60,7 +59,7 @@ def test_a_stored_blob_may_be_left_out_and_is_kept_once(store):
 )
 def test_what_cannot_be_stored_whole_is_not_published(store, warnings, changes, blobs, cause):
     variant, _ = sample(contents={"code": b"x"})
-    assert not store.publish(replace(variant, **changes), blobs)
+    assert not store.publish(variant.replace(**changes), blobs)
     assert files(store.settings.dir, "variants", "blobs") == []
     [warning] = warnings()
     assert cause in warning

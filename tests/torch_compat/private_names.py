@@ -10,8 +10,8 @@ ROOM = PACKAGE / "torch_compat"
 WITHOUT_TORCH = ("cli", "explain", "store")  # their strings only spell stored expressions for people
 PRIVATE = re.compile(r"(?<![\w}\]*])_[A-Za-z]\w*")
 # Of Python and other libraries, and `_orig_mod`, which users' checkpoints spell out.
-NOT_TORCHS = """_abc_impl _asdict _backward_cls _con _data _fields _getframe _lru_cache_wrapper _missing_ _replace
-_CAN_RECORD_REGISTRY _orig_mod _tuple_new"""
+NOT_TORCHS = """_abc_impl _asdict _backward_cls _con _data _fields _getframe _handle _lru_cache_wrapper _missing_
+_replace _CAN_RECORD_REGISTRY _orig_mod _tuple_new"""
 
 
 def trees(folder):

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch._inductor import compile_fx
 
-from magicache.torch_compat.patches import collector_paused, patched
+from magicache.torch_compat.patches import patched
+from magicache.torch_compat.undo import collector_paused
 
 
 @pytest.fixture

@@ -3,23 +3,23 @@
 import contextlib
 import enum
 import json
-import marshal
 import os
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
 
+from magicache.capture.frame import recheck
 from magicache.capture.frame.secrets import Secrets
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
 from magicache.keys.names import cell_values, reference
 from magicache.keys.values import describe, digest
-from magicache.premises import binding
-from magicache.premises.check import accessors_of, first_occurrences
+from magicache.premises.check import Checks, first_occurrences
 from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.store.records import ROOT, Premise, Source, Table
@@ -46,6 +46,7 @@ class TableBuilder:
         self._indices: dict[Source, int] = {}
         self._definitions: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
         self._premises: dict[tuple[int, str, str], Premise] = {}
+        self._written: dict[str, Any] = {}
         self._kinds: dict[int, set[str]] = defaultdict(set)  # by source
         self._firsts: dict[int, int] = {}  # id of a value -> the first source that gave it
         self.recallable: set[str] = set()  # secrets that a check of these premises finds again
@@ -67,7 +68,7 @@ class TableBuilder:
         # Many sources lead to one class or module. A premise says that each still does, so its contents need one check.
         parent = parent if parent == ROOT else self._definitions.get(id(self.values[parent]), parent)
         template = self._without_secrets(template, parent)
-        source = (template, parent)
+        source = (sys.intern(template), parent)
         if source not in self._indices:
             if template not in self._accessors:
                 self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)
@@ -156,13 +157,19 @@ class TableBuilder:
             if kind in _OF_CONTAINERS and id(value) in self._copies and type(self._copies[id(value)][1]) is type(value):
                 value = self._copies[id(value)][1]
             observed = KINDS[kind].observe(value, argument) if observed is None else observed
-            if json.loads(json.dumps([argument, observed])) != [argument, observed]:
+            if (written := self._as_written([argument, observed])) != [argument, observed]:
                 raise Unportable(f"{argument!r} cannot be written down")
             if kind == "secret" and isinstance(value, str | bytes):
                 self.recallable |= self.secrets.values & {os.fsdecode(value)}
             self._kinds[source].add(kind)
-            self._premises[slot] = Premise(source, kind, argument, observed)
+            self._premises[slot] = Premise(source, kind, *written)
         return self._premises[slot].observed
+
+    def _as_written(self, data: object) -> Any:
+        """Equal data become one object, which is stored and loaded once for all the layers of a model."""
+        if (text := json.dumps(data)) not in self._written:
+            self._written[text] = json.loads(text)
+        return self._written[text]
 
     def require_variable(self, name: bytes, value: bytes | None) -> None:
         """Of the environment. Only a hash of its value is stored."""
@@ -184,16 +191,16 @@ class TableBuilder:
         if first != second:
             self._pairs[min(first, second), max(first, second)] = None
 
-    def finish(self, state: dict[str, Any]) -> tuple[Table, bytes]:
-        """The table, and the marshalled code that checks it."""
+    def finish(self, state: dict[str, Any]) -> Checks:
         self.require(self.source("True"), "holds")  # the last source, so that a check fetches them all
         paired = {source for pair in self._pairs for source in pair}
         objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
-        premises = sorted(self._premises.values(), key=lambda premise: premise.source)
-        table = Table(
-            state, self._table.sources, premises, objects, first_occurrences(objects, self.values), self._table.names
-        )
-        return table, marshal.dumps((accessors_of(table), binding.generate(table, list(self._pairs))))
+        premises = sorted((premise[:] for premise in self._premises.values()), key=itemgetter(0))  # as plain tuples
+        firsts = first_occurrences(objects, self.values)
+        table = self._table.replace(state=state, premises=premises, objects=objects, firsts=firsts)
+        lines = [f"{template!r}: lambda v, L: {template.format('v')}," for template in self._accessors]
+        accessors = compile("{\n" + "\n".join(lines) + "\n}", "<magicache sources>", "eval")
+        return Checks(table, accessors, recheck.generate(table, list(self._pairs)))
 
 
 def _has_identity(value: object) -> bool:

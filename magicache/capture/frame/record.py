@@ -1,6 +1,5 @@
 """Make the variant of a frame from what was observed while Dynamo compiled it."""
 
-import marshal
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -19,7 +18,7 @@ from magicache.explain import changes
 from magicache.explain.spelling import readable
 from magicache.keys.values import outline
 from magicache.premises import binding
-from magicache.premises.check import check
+from magicache.premises.check import Checks, check
 from magicache.premises.kinds import has_tensors
 from magicache.store.records import Kind, Table
 from magicache.torch_compat import frame_hook
@@ -55,10 +54,12 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
         builder.require(builder.source("L['self']"), "hooks")  # Dynamo does trace one of torch's own if it has hooks
     if not trace.started and not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
         builder.require(builder.source("L"), "tensorless")
-    table, checks = builder.finish({})
-    if builder.secrets.are_in([table.to_json(), checks]):
-        return None
-    return Record("skip", {"premises": table.to_json(), "checks": checks}, {"skip": actions})
+    contents = _contents(builder.finish({}))
+    return None if builder.secrets.are_in(contents.values()) else Record("skip", contents, {"skip": actions})
+
+
+def _contents(checks: Checks) -> dict[str, bytes]:
+    return {"premises": checks.table.to_json(), "checks": checks.to_bytes()}
 
 
 def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot: bool) -> Record:
@@ -86,18 +87,18 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         placement.require_gpu_index(builder, trace, graphs)
         if aot:
             code.require_source_files(builder, frame)
-        table, checks = builder.finish(state)
-    if secrets.are_in([table.to_json(), checks]):
+        checks = builder.finish(state)
+    if secrets.are_in((contents := _contents(checks)).values()):
         builder.problems.append("a premise would spell out a long key, which may be a secret")
-        table, checks = TableBuilder(frame, secrets, {}).finish(state)
-    history = shapes.history(frame, lambda name: secrets.scrubbed(name) == name)
-    contents = {"premises": table.to_json(), "checks": checks, "history": history}
+        contents = _contents(checks := TableBuilder(frame, secrets, {}).finish(state))
+    table = checks.table
+    contents["history"] = shapes.history(frame, lambda name: secrets.scrubbed(name) == name)
     recheck = None
     if aot and not builder.problems:
         with builder.covering("its bytecode"):
             blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0] if graphs else None, held)
         with builder.covering("its premises"):
-            recheck = _verified(contents["premises"], checks, frame, trace)
+            recheck = _verified(Checks.from_bytes(contents["checks"]), frame, trace)
         if not builder.problems:
             contents["frame"] = blob
     stored = [graph.variant.details for graph in graphs if graph.variant]
@@ -148,16 +149,12 @@ def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph:
     return held
 
 
-def _verified(premises: bytes, checks: bytes, frame: Any, trace: Trace) -> frame_hook.Recheck:
+def _verified(checks: Checks, frame: Any, trace: Trace) -> frame_hook.Recheck:
     """Check the premises as a later process will. One that fails here would never hit."""
-    table = Table.from_json(premises)
-    accessors, of_later_calls = marshal.loads(checks)
-    result = check(table, accessors, frame)
+    result = check(checks, frame)
     if result.difference is not None:
         raise Unportable(f"they change while it compiles: {changes.of_premise(*result.difference[:3], {}).text}")
-    recheck = binding.bind(
-        table, of_later_calls, result.values, frame, [n for n in trace.installed if n.startswith(dynamo.GRAPH)]
-    )
+    recheck = binding.bind(checks, result.values, frame, [n for n in trace.installed if n.startswith(dynamo.GRAPH)])
     if not recheck(frame.f_locals):
         raise Unportable("they cannot be checked on later calls")
     return recheck

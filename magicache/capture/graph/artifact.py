@@ -12,6 +12,7 @@ from torch import fx
 from magicache.artifacts import pickling
 from magicache.artifacts.records import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
 from magicache.artifacts.tuning import Tuners
+from magicache.capture.graph import host
 from magicache.capture.graph.identity import held_tensors
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.graph.plan import plan_of
@@ -19,7 +20,6 @@ from magicache.capture.graph.summary import summary_blob
 from magicache.capture.graph.triton_kernels import Collected
 from magicache.capture.graph.wrapper import ParsedWrapper
 from magicache.errors import Unportable
-from magicache.keys import machine
 from magicache.keys.values import digest
 from magicache.torch_compat import distributed, operators
 from magicache.torch_compat.compiler import inductor
@@ -64,11 +64,11 @@ def artifact_of(lowered: Lowered, backend: Any, inputs: int, live: dict[str, Any
     labels, rows = distributed.labels(), lowered.forward + lowered.backward
     names = {row["collective"]["group"] for row in rows if "collective" in row} & labels.keys()
     groups = sorted({*map(labels.__getitem__, names), *writer.groups})
-    host, is_movable = (
-        machine.needs(writer.sources, bool(cpp), bool(backend.level)),
+    traits, is_movable = (
+        host.needs(writer.sources, bool(cpp), bool(backend.level)),
         writer.is_movable and not writer.indirect,
     )
-    placement = (host, groups, sorted(writer.fixed_names), is_movable)
+    placement = (traits, groups, sorted(writer.fixed_names), is_movable)
     return Artifact(
         contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), *placement, writer.untuned
     )
@@ -143,7 +143,7 @@ class _Writer:
         except Unportable as error:  # torch will run the whole wrapper, and build whatever that builds
             if output and output.overwritten:
                 raise
-            self.sources.append(machine.UNKNOWN_CODE)
+            self.sources.append(host.UNKNOWN_CODE)
             self.fixed_names.update(distributed.labels())
             return error
         self.groups |= wrapper.relocation.groups

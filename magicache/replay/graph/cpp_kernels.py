@@ -1,5 +1,7 @@
 """Load Inductor's C++ kernels, which are Python extension modules, from their stored bytes."""
 
+from __future__ import annotations
+
 import importlib.machinery
 import importlib.util
 import os

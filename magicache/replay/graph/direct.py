@@ -4,6 +4,8 @@ A lowered graph is pure. Around it, writes to inputs are applied, outputs that a
 views again, and for training the graph and its backward become one autograd function.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

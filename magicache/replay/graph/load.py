@@ -1,20 +1,24 @@
 """Turn a stored graph into a callable."""
 
+from __future__ import annotations
+
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from magicache.artifacts import pickling
+from magicache.artifacts import unpickling
 from magicache.artifacts.records import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, Wrapper
 from magicache.config import Settings
 from magicache.replay.graph import direct
 from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
-from magicache.replay.graph.triton_kernels import TritonKernels
 from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
 from magicache.torch_compat.donation import copied, sparing
+
+if TYPE_CHECKING:
+    from magicache.replay.graph.triton_kernels import TritonKernels
 
 _ALIGNMENT = 16
 
@@ -23,12 +27,16 @@ def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[.
     """A callable that takes the tensors that the graph holds on to, and then its inputs."""
     role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
     with private.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        stored: StoredGraph = pickling.loads(store.read(variant, role))
+        stored: StoredGraph = unpickling.loads(store.read(variant, role))
     cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
+    if not stored.triton_kernels:
+        return _callable(stored.form, cpp, None)
+    from magicache.replay.graph.triton_kernels import TritonKernels
+
     return _callable(stored.form, cpp, TritonKernels(store, settings, variant, stored.triton_kernels))
 
 
-def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels) -> Callable[..., Any]:
+def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Callable[..., Any]:
     match form:
         case DirectGraph(plan, forward, backward):
             backward_program = None if backward is None else _program(backward, cpp, triton)
@@ -54,18 +62,19 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
     return first
 
 
-def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels) -> direct.Program:
+def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> direct.Program:
     """One lowered graph, forward or backward."""
     if not isinstance(stored, Wrapper):
         return _callable(stored, cpp, triton) if isinstance(stored, BucketedGraph) else stored.forward
     for name in stored.operators:
         operators.load(name)
-    scope: dict[str, Any] = {name: cpp.get(source) or triton.find(source) for name, source in stored.kernels.items()}
+    find = triton.find if triton else cpp.__getitem__
+    scope: dict[str, Any] = {name: cpp.get(source) or find(source) for name, source in stored.kernels.items()}
     scope |= stored.helpers
     scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored.extern_kernels)}
     exec(stored.code, scope)
     scope.update(stored.constants)
-    call = triton.saving(scope["call"])
+    call = triton.saving(scope["call"]) if triton else scope["call"]
     call = _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
     return sparing(call, stored.overwritten) if stored.kept is None else _keeping(call, stored.kept)
 

@@ -1,5 +1,7 @@
 """Load a graph as torch's bundled AOTAutograd entry: for tensor subclasses, CUDA graphs and the like."""
 
+from __future__ import annotations
+
 import contextvars
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +20,7 @@ from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
 from magicache.torch_compat.donation import sparing
 from magicache.torch_compat.patches import patched
 
-_kernels_of_load: contextvars.ContextVar[TritonKernels] = contextvars.ContextVar("kernels")
+_kernels_of_load: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels")
 
 
 def triton_kernel(source: str) -> Any:
@@ -26,7 +28,7 @@ def triton_kernel(source: str) -> Any:
     return _kernels_of_load.get().find(source)
 
 
-def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels, program: Callable[[Any], Any]) -> Any:
+def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels | None, program: Callable[[Any], Any]) -> Any:
     """`program` makes a callable of an FX graph."""
 
     def stored(source: object, build: Build) -> Callable[[], Kernel]:
@@ -43,5 +45,6 @@ def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels, progr
             output.run = program(output.module) if is_backward else with_tokens(program(output.module), graph.entry)
         else:
             overwritten = graph.overwritten if is_backward else []
-            output.current_callable = sparing(triton.saving(output.current_callable), overwritten)
+            call = triton.saving(output.current_callable) if triton else output.current_callable
+            output.current_callable = sparing(call, overwritten)
     return run

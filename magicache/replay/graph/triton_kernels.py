@@ -1,5 +1,7 @@
 """Launch Triton kernels from their stored cubins, with neither Inductor nor Triton. See Note [Tuning records]."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -7,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magicache.artifacts import pickling
+from magicache.artifacts import unpickling
 from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, TritonKernel, kernel_role
 from magicache.artifacts.tuning import save_choices, tuning_key
@@ -67,7 +69,7 @@ class TritonKernels:
             return
         for record in self._store.variants(tuning_key(self._graph)):
             with faults_caught(self._store, record, self._graph.tag):
-                choices: dict[str, Choice] = pickling.loads(self._store.read(record, "choices"))
+                choices: dict[str, Choice] = unpickling.loads(self._store.read(record, "choices"))
                 for source in choices.keys() - self._runs.keys():
                     self._runs[source] = self._load(record, source, choices[source])
                 self._store.used(record)

@@ -1,5 +1,7 @@
 """What an engine must offer to be a remote."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,5 +1,7 @@
 """Which engine serves which URL."""
 
+from __future__ import annotations
+
 from magicache.config import Settings
 from magicache.store.remote.backend import Backend
 

@@ -1,5 +1,7 @@
 """Find an object store's credentials where its own tools keep them, and ask the machine only with consent."""
 
+from __future__ import annotations
+
 import os
 from typing import Any
 

@@ -1,11 +1,12 @@
 """The remote as the command line uses it: with no time budget, and with errors that reach the user."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from magicache.config import Settings
 from magicache.errors import ConfigError, Damaged, MagicacheError
@@ -29,7 +30,7 @@ class DirectRemote:
         self._url, self._keys = settings.remote, settings.signing_keys
         with self._errors_told():
             # To a folder, `readonly` means only that a read does not count as a use.
-            self._backend = connect(replace(settings, remote_mode="readonly"))
+            self._backend = connect(settings.replace(remote_mode="readonly"))
 
     @contextmanager
     def _errors_told(self) -> Iterator[None]:

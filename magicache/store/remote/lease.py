@@ -4,6 +4,8 @@ A lease is one line: `TOKEN BEAT SECONDS HOLDER`. Its holder raises BEAT four ti
 takes over one that it has seen stand still for nearly that long, so no two clocks have to agree.
 """
 
+from __future__ import annotations
+
 import os
 import socket
 import threading

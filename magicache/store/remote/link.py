@@ -5,6 +5,8 @@ that callers spend on slow or failing calls comes out of one budget, MAGICACHE_R
 is spent, or a read fails, the remote is left alone until a probe in the background finds it well.
 """
 
+from __future__ import annotations
+
 import queue
 import threading
 import time

@@ -1,5 +1,7 @@
 """S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
 
+from __future__ import annotations
+
 import os
 from contextlib import suppress
 from datetime import timedelta

@@ -1,5 +1,7 @@
 """Keeps credentials out of what is said about a remote."""
 
+from __future__ import annotations
+
 import os
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit

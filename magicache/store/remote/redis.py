@@ -4,6 +4,8 @@ The records of a key are the fields of one hash. A blob is one list of parts, so
 limit on a single value and is still evicted whole.
 """
 
+from __future__ import annotations
+
 import codecs
 import functools
 import os

@@ -1,5 +1,7 @@
 """A folder that several machines mount. It has the layout of a local store, and is bounded like one."""
 
+from __future__ import annotations
+
 import os
 import time
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Calls that may hang for good."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future

@@ -1,5 +1,7 @@
 """The remote tier: which objects are fetched and uploaded, and when."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence

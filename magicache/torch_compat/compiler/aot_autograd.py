@@ -1,5 +1,7 @@
 """AOTAutograd's bundled cache entry, which holds a compiled forward and backward and all that runs around them."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Dynamo as `capture/` uses it: its guards, and the bytecode and globals that it makes."""
 
+from __future__ import annotations
+
 import inspect
 import re
 from operator import attrgetter

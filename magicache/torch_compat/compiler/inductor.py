@@ -1,5 +1,7 @@
 """Inductor as a backend, and the compiled graphs that it gives."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import re

@@ -10,6 +10,8 @@ So nothing here asks what Dynamo guards. It records every read, and `capture/fra
 of each one that no guard covers. A read that cannot become a premise makes the frame JIT.
 """
 
+from __future__ import annotations
+
 import collections
 import dis
 import os

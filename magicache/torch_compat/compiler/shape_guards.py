@@ -1,5 +1,7 @@
 """The guards that a backend adds to a frame. A graph that comes from the store has to add them too."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -1,5 +1,7 @@
 """Tell Dynamo what is dynamic: what the user declared, and what earlier processes saw change."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import inspect

@@ -1,5 +1,7 @@
 """Watch Dynamo compile one frame, and keep what it throws away afterwards."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

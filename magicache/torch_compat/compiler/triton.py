@@ -1,6 +1,8 @@
 """Inductor's Triton kernels. Each is a "tuner", a CachingAutotuner, which holds a launcher for each candidate
 configuration until the kernel's first run, and after that only the winner's."""
 
+from __future__ import annotations
+
 import pickle
 from pathlib import Path
 from typing import Any

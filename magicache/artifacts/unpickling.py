@@ -1,0 +1,55 @@
+"""Read what `pickling` wrote. Its pickles call the functions here by name."""
+
+from __future__ import annotations
+
+import io
+import marshal
+import pickle
+import types
+from typing import Any
+
+from torch import fx
+
+from magicache.keys import hidden
+from magicache.keys.names import load_module
+
+
+def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
+    return _Unpickler(io.BytesIO(data), own_globals).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+        super().__init__(file)
+        self.own_globals = own_globals
+
+    def persistent_load(self, name: str) -> Any:
+        if name.startswith("#"):
+            return hidden.recall(name[1:])
+        return vars(load_module(name)) if name else self.own_globals
+
+
+def rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any, cells: Any = ()) -> Any:
+    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
+    function.__kwdefaults__ = keywords
+    return function
+
+
+class NodeName(str):
+    pass
+
+
+def rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, meta: dict[str, Any]) -> Any:
+    graph = fx.Graph()
+    graph.set_codegen(codegen())
+    made: dict[str, fx.Node] = {}
+    for name, op, target, *arguments in nodes:
+        args, kwargs = fx.node.map_aggregate(arguments, lambda a: made[a] if isinstance(a, NodeName) else a)
+        made[name] = graph.create_node(op, target, tuple(args), dict(kwargs), name=name)
+    module = fx.GraphModule(attributes, graph)
+    module.meta.update(meta)
+    return module
+
+
+def rebuild_code(bare: bytes, constants: tuple[Any, ...]) -> types.CodeType:
+    return marshal.loads(bare).replace(co_consts=constants)

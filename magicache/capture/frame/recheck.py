@@ -1,0 +1,125 @@
+"""Generate the check of later calls, as straight-line code. `premises/binding.py` binds it to live objects.
+
+The call's own arguments come first: torch tries a frame's variants one by one, and they mostly differ in those.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from types import CodeType
+
+from magicache.premises.kinds import KINDS
+from magicache.store.records import ROOT, Table
+
+_SINGLETONS = ("None", "True", "False")
+_MOST_FIRST_TENSORS, _MANY_ITEMS = 4, 16
+_STEPS_IN_A_PART = 2000  # Python takes kilobytes a line to compile a function, so a big model's is made in parts
+_BETWEEN, _LAST = -2, -3  # steps that fetch no source
+_VARIABLE = re.compile(r"\bv(\d+)\b")
+_IMMUTABLE = re.compile(r"-?\d[\d.e+-]*|'.*'|None|True|False")  # as a fingerprint spells it
+_ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*')\]")
+
+
+def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
+    """`pairs` are sources that must stay one object."""
+    tests: dict[int, list[str]] = defaultdict(list)
+    firsts = dict(zip(table.objects, table.firsts, strict=True))
+    kept: dict[str, int] = {}  # a constant of the code -> the premise that it is made for
+    for index, (source, kind, argument, observed) in enumerate(table.premises):
+        if kind == "equals" and observed in _SINGLETONS:
+            tests[source].append(f"{{v}} is {observed}")
+        elif kind == "length" and observed == 0:
+            tests[source].append("not {v}")
+        elif recheck := KINDS[kind].recheck:
+            a, w = (repr(part).replace("{", "{{").replace("}", "}}") for part in (argument, observed))
+            constant = f"object{firsts[source]}" if kind == "is" and source in firsts else f"c{index}"
+            tests[source].append(recheck.format(v="{v}", c=constant, a=a, w=w))
+            if "{c}" in recheck:
+                kept[constant] = index
+    tensors = {source: index for index, (source, kind, _, _) in enumerate(table.premises) if kind == "tensor"}
+    named = {*tensors, *(source for pair in pairs for source in pair)}
+    steps, arguments = _fetch_and_test(table, tests, named), _arguments(table)
+    _skip_unchanged_dicts(table, steps, named)
+    first = [source for source in tensors if source in arguments][:_MOST_FIRST_TENSORS]
+    early = [f"if not first({_spelt(first)}): return False"] if first else []
+    steps = {
+        **{source: lines for source, lines in steps.items() if source in arguments},
+        _BETWEEN: [*early, "if not state(): return False"],
+        **steps,
+        _LAST: [f"if v{a} is not v{b}: return False" for a, b in pairs],
+    }
+    checked = {"first": [tensors[source] for source in first], "tensors": [tensors[s] for s in steps if s in tensors]}
+    constants = f"KEPT, TENSORS, versions = {kept}, {checked}, {{}}"
+    return [compile(text, "<magicache premises>", "exec") for text in (constants, *_functions(steps, set(tensors)))]
+
+
+def _spelt(sources: list[int]) -> str:
+    return "".join(f"v{source}, " for source in sources)
+
+
+def _functions(steps: dict[int, list[str]], tensors: set[int]) -> Iterator[str]:
+    """The text of `recheck`, and of the parts that it calls first. They pass on values in `V`, and tensors in `T`."""
+    order = list(steps)
+    parts = [order[start : start + _STEPS_IN_A_PART] for start in range(0, len(order), _STEPS_IN_A_PART)]
+    held = {source for source, lines in steps.items() if lines and lines[0].startswith(f"v{source} = ")}
+    wanted: set[int] = set()
+    for number, sources in reversed(list(enumerate(parts))):
+        held.difference_update(sources)
+        lines = [line for source in sources for line in steps[source]]
+        taken = sorted(held.intersection(map(int, _VARIABLE.findall("\n".join(lines)))))
+        lines[:0] = [f"v{source} = V[{source}]" for source in taken]
+        lines += [f"V[{source}] = v{source}" for source in sources if source in wanted]
+        wanted.update(taken)
+        head, own = "recheck(L)", _spelt([source for source in sources if source in tensors])
+        if sources is not parts[-1]:
+            head, lines = f"part{number}(L, V, T)", [*lines, f"T += ({own})", "return True"]
+        else:
+            if number:
+                calls = [f"if not part{earlier}(L, V, T): return False" for earlier in range(number)]
+                lines, own = ["V, T = {}, []", *calls, *lines], f"*T, {own}"
+            lines.append(f"return tensors({own})" if tensors else "return True")
+        body = "".join(f"        {line}\n" for line in lines)
+        yield f"def {head}:\n    try:\n{body}    except Exception:\n        return False\n"
+
+
+def _arguments(table: Table) -> set[int]:
+    """The sources that are an argument other than `self`, or an item of one."""
+    found: set[int] = set()
+    for index, (template, parent) in enumerate(table.sources):
+        if _ARGUMENT.fullmatch(template) if parent == ROOT else parent in found and _ITEM.fullmatch(template):
+            found.add(index)
+    return found
+
+
+def _skip_unchanged_dicts(table: Table, steps: dict[int, list[str]], named: set[int]) -> None:
+    """The many constants in a dict are compared again only after a write to it."""
+    uses = Counter([*named, *(parent for _, parent in table.sources), *(premise[0] for premise in table.premises)])
+    items = defaultdict(list)
+    for source, kind, _, observed in table.premises:
+        template, parent = table.sources[source]
+        if kind == "equals" and uses[source] == 1 and _ITEM.fullmatch(template) and _IMMUTABLE.fullmatch(observed):
+            items[parent].append(source)
+    for parent, sources in items.items():
+        if len(sources) >= _MANY_ITEMS:
+            lines = [*(line for source in sources for line in steps.pop(source)), f"versions[{parent}] = version"]
+            steps[parent] += [f"if (version := version_of(v{parent})) != versions.get({parent}):"]
+            steps[parent] += [f"    {line}" for line in lines]
+
+
+def _fetch_and_test(table: Table, tests: dict[int, list[str]], named: set[int]) -> dict[int, list[str]]:
+    """The lines for each source, parents first."""
+    needed = {*tests, *named}
+    for index in reversed(range(len(table.sources))):
+        if index in needed:
+            needed.add(table.sources[index][1])
+    parents = {table.sources[index][1] for index in needed - {ROOT}}
+    steps: dict[int, list[str]] = {}
+    for index in sorted(needed - {ROOT}):
+        lines = steps[index] = []
+        template, parent = table.sources[index]
+        value, own = template.format(f"v{parent}"), tests.get(index, [])
+        if index in named or index in parents or "".join(own).count("{v}") != 1:
+            lines.append(f"v{index} = {value}")
+            value = f"v{index}"
+        lines += [f"if not ({test.format(v=f'({value})')}): return False" for test in own]
+    return steps

@@ -1,0 +1,38 @@
+"""Changes to the whole process that last for one block, and that a child forked meanwhile undoes itself."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+from threading import get_ident
+
+_to_undo: dict[contextlib.ExitStack, int] = {}  # and the thread that will
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's garbage collector: a full collection, which loading can set off, takes longer than a hit."""
+    with undoing() as undo:
+        if gc.isenabled():  # only a thread that will turn it on again turns it off
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+@contextlib.contextmanager
+def undoing() -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as undo:
+        _to_undo[undo] = get_ident()
+        undo.callback(_to_undo.pop, undo)
+        yield undo
+
+
+def _undo_for_other_threads() -> None:
+    for undo, thread in reversed(list(_to_undo.items())):
+        if thread != get_ident():
+            undo.close()
+
+
+os.register_at_fork(after_in_child=_undo_for_other_threads)
