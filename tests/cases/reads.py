@@ -365,10 +365,53 @@ def code_is_swapped_during_the_compile(compile):
     return while_compiling(compile, lambda: setattr(gain, "__code__", (lambda: 3).__code__), lambda: gain())
 
 
+def with_another_order(compile, last_of):
+    numbers = frozenset([8, 0] if CHANGED else [0, 8])  # the two share a slot, so the first one in comes first
+    return compile(lambda x: x + last_of(numbers))(x())
+
+
 @case(why="keys [0, 8] → [8, 0]")
 def set_that_is_listed_has_another_order(compile):
-    numbers = frozenset([8, 0] if CHANGED else [0, 8])  # the two share a slot, so the first one in comes first
-    return compile(lambda x: x + tuple(numbers)[-1])(x())
+    return with_another_order(compile, lambda numbers: tuple(numbers)[-1])
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_starred_has_another_order(compile):
+    return with_another_order(compile, lambda numbers: [*numbers][-1])
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_spread_over_arguments_has_another_order(compile):
+    return with_another_order(compile, lambda numbers: (lambda first, last: last)(*numbers))
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_unpacked_has_another_order(compile):
+    def last_of(numbers):
+        _, last = numbers
+        return last
+
+    return with_another_order(compile, last_of)
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_put_in_a_slice_has_another_order(compile):
+    def last_of(numbers):
+        listed = [1]
+        listed[:] = numbers
+        return listed[-1]
+
+    return with_another_order(compile, last_of)
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_given_by_keyword_has_another_order(compile):
+    return with_another_order(compile, lambda numbers: collections.deque(iterable=numbers)[-1])
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_in_a_list_has_another_order(compile):
+    return with_another_order(compile, lambda numbers: dict([numbers]).get(0, 0))
 
 
 @case(why="kinds")

@@ -20,7 +20,7 @@ from magicache.errors import Unportable
 from magicache.keys.names import home, is_library, is_stdlib, reference
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
-from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, is_set, native_method, real_object, realized
+from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.purity import ABOUT_THE_GPU, ASKED_OF_TENSOR, PURE_IN_TORCH, PURE_OF_TENSOR, is_pure
 
@@ -35,11 +35,6 @@ _OF_REAL_OBJECTS: dict[object, str] = {
     **dict.fromkeys((repr, ascii, operator.mod), "repr({0})"),
     inspect.signature: "signature({0})",
 }
-# What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
-_BLIND_TO_ORDER = (
-    *(len, bool, type, isinstance, id, hash, set, frozenset, sorted, min, max, any, all),
-    *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
-)
 
 
 def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> list[Attribute]:
@@ -59,20 +54,7 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
             called = getattr(function, "__name__", None) or vars(call.callee).get("name", "a method")
             with table.covering(f"the call of {called}"):
                 _require_call(table, guards, call, function)
-                _require_order(guards, call, function)
     return attributes
-
-
-def _require_order(guards: GuardTranslator, call: Call, function: Any) -> None:
-    """Equal sets may have another order in another process. Dynamo guards it for a loop, but not for `list(names)`."""
-    owner, name = native_method(call) or (None, "")
-    if owner is not None and is_set(owner):
-        read = [owner] if name == "pop" else []
-    else:
-        read = call.args if call.kwargs or not any(function is other for other in _BLIND_TO_ORDER) else []
-    for given in map(realized, read):
-        if is_set(given) and given.source and guards.is_outside(given.source):
-            guards.all_keys(guards.source(given.source))
 
 
 def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:

@@ -17,18 +17,25 @@ import dis
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, UserMethodVariable
+from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BINARY_OP")
+# Each goes through an object on the stack with no call, and finds it at one of these places.
+_UNPACKING = {
+    **dict.fromkeys(("LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX"), slice(-1, None)),
+    "CALL_FUNCTION_EX": slice(-2, None),
+    "STORE_SUBSCR": slice(-3, -2),  # if the key is a slice
+    "STORE_SLICE": slice(-4, -3),
+}
 OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 # Code of Dynamo's that looks at one key of a dict, or at none for the program. Any other code reads all its keys.
@@ -65,6 +72,7 @@ class Reads:
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
     whole_dicts: dict[Any, None] = field(default_factory=dict)  # sources
     keys: list[tuple[Any, Any]] = field(default_factory=list)  # source of a dict, and a key that it lacked
+    unpacked: list[Any] = field(default_factory=list)  # Dynamo's variables, as for `*names` or `a, b = names`
     variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
     texts: set[str] = field(default_factory=set)  # that f-strings and `%` made
     inlined: int = 0  # how many calls were traced so far
@@ -129,8 +137,17 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
 
         return on_format
 
+    def watched_unpacking(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_unpack(tx: Any, instruction: Any) -> None:
+            if instruction.opname != "STORE_SUBSCR" or is_a(tx.stack[-1], SliceVariable):
+                current().unpacked += tx.stack[_UNPACKING[instruction.opname]]
+            run(tx, instruction)
+
+        return on_unpack
+
     def watched_table(table: list[Any]) -> list[Any]:
         watchers = dict.fromkeys(_INSTRUCTIONS, watched) | dict.fromkeys(_FORMATTING, watched_format)
+        watchers |= dict.fromkeys(_UNPACKING, watched_unpacking)
         return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
 
     def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -203,6 +220,18 @@ def is_a(variable: Any, cls: type) -> bool:
 
 def is_set(variable: Any) -> bool:
     return is_a(variable, SetVariable) or is_a(variable, FrozensetVariable)
+
+
+def sets_in(variables: Iterable[Any]) -> Iterator[Any]:
+    """The sets among these variables, and in the lists, tuples and dicts among them."""
+    pending, seen = [*variables], set()
+    while pending:
+        variable = realized(pending.pop())
+        if is_set(variable):
+            yield variable
+        elif id(variable) not in seen and isinstance(items := vars(variable).get("items"), list | dict):
+            seen.add(id(variable))
+            pending += items.values() if isinstance(items, dict) else items
 
 
 def real_object(variable: Any, default: object = None) -> Any:
