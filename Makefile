@@ -10,7 +10,7 @@ DOUBLE := tests/cuda/double/run $(CUDA_VENV)/bin/python
 CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: test test-slow test-zoo test-distributed test-trainers test-cuda test-gpu lint fuzz demo
+.PHONY: test test-slow test-zoo test-timm test-distributed test-trainers test-cuda test-gpu lint fuzz demo
 .PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels clean
 
 test: $(VENV)/.ready
@@ -20,7 +20,13 @@ test-slow: $(VENV)/.ready
 	$(PYTEST) -m slow
 
 test-zoo: $(VENV)/.models
-	$(BIN)/python -m pytest -n 2 -m zoo
+	$(BIN)/python -m pytest -n 2 -m zoo -k "not timm"
+
+# timm needs torchvision, which PyPI has only for the CUDA builds of torch.
+test-timm:
+	$(MAKE) $(CUDA_VENV)/.ready TORCH=$(CUDA_TORCH)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) timm
+	$(CUDA_VENV)/bin/python -m pytest tests/replay/test_zoo.py -k timm
 
 test-distributed: $(VENV)/.ready
 	$(BIN)/python -m pytest tests/distributed

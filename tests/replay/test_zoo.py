@@ -13,8 +13,6 @@ def test_a_library_model_hits_on_a_new_machine(project, name):
 
 @pytest.mark.parametrize("name", names_in("libraries"))
 def test_a_model_that_uses_a_library_hits_on_a_new_machine(project, name):
-    if name.startswith("timm"):
-        pytest.importorskip("timm", reason="needs torchvision, and so a CUDA build of torch")
     assert_stored(project.cases("libraries", name, RUN=1, BACKEND="inductor")[name])
     assert_hit(project.cases("libraries", name, RUN=2, BACKEND="inductor", new_machine=True)[name])
 
