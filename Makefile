@@ -11,7 +11,7 @@ CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-trainers test-cuda test-gpu lint fuzz demo
-.PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels clean
+.PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow and not zoo and not distributed and not trainers and not gpu"
@@ -23,8 +23,7 @@ test-zoo: $(VENV)/.models
 	$(BIN)/python -m pytest -n 2 -m zoo -k "not timm"
 
 # timm needs torchvision, which PyPI has only for the CUDA builds of torch.
-test-timm:
-	$(MAKE) $(CUDA_VENV)/.ready TORCH=$(CUDA_TORCH)
+test-timm: cuda-env
 	$(CUDA_VENV)/bin/python -m pip install --quiet torch==$(CUDA_TORCH) timm
 	$(CUDA_VENV)/bin/python -m pytest tests/replay/test_zoo.py -k timm
 
@@ -43,8 +42,7 @@ bench-trainers: .venv-trainers/.ready
 	.venv-trainers/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,trainers]"
 	touch $@
 
-test-cuda:
-	$(MAKE) $(CUDA_VENV)/.ready TORCH=$(CUDA_TORCH)
+test-cuda: cuda-env
 	$(DOUBLE) -m pytest tests/cuda
 
 bench-cuda:
@@ -91,6 +89,11 @@ bench: $(VENV)/.models
 
 bench-all: $(VENV)/.models
 	$(BIN)/python -m benchmarks --all
+
+env: $(VENV)/.ready
+
+cuda-env:
+	$(MAKE) env TORCH=$(CUDA_TORCH)
 
 clean:
 	rm -rf .venv .venv-* .servers build wheels benchmarks/results
