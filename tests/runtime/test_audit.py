@@ -12,7 +12,7 @@ SCRIPT = """
     from tests.support.inside import report
 
     GAIN, LABEL = int(os.environ.get("GAIN", 2)), os.environ.get("LABEL", "first")
-    KINDS["equals"] = KINDS["equals"]._replace(observe=lambda value, argument: "a hole in the premises")
+    KINDS["equals"] = KINDS["equals"].replace(observe=lambda value, argument: "a hole in the premises")
 
     @magicache.compile(backend="aot_eager", model_tag="model")
     def forward(x):
