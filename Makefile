@@ -88,7 +88,7 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks $(SUITES)
 
 bench-all: $(VENV)/.models
-	$(BIN)/python -m benchmarks --all
+	$(BIN)/python -m benchmarks --all $(SUITES)
 
 env: $(VENV)/.ready
 
