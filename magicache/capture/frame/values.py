@@ -9,7 +9,7 @@ import torch
 from magicache.capture.frame.builder import TableBuilder, escaped
 from magicache.capture.frame.calls import require_calls, require_tensor_fact
 from magicache.capture.frame.guards import GuardTranslator
-from magicache.capture.frame.order import require_orders
+from magicache.capture.frame.order import ordered_sets
 from magicache.errors import Unportable
 from magicache.keys.behaviour import reached_from
 from magicache.keys.names import captured, home, is_immutable, is_library, is_library_file, is_stdlib_file
@@ -52,11 +52,10 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
         with table.covering(source.name):
             if guards.is_outside(source):
                 guards.lacks(guards.source(source), realized(key))
-    for source in reads.whole_dicts:
+    for source in (*reads.whole_dicts, *ordered_sets(reads)):
         with table.covering(source.name):
             if guards.is_outside(source):
                 guards.all_keys(guards.source(source))
-    require_orders(table, guards, reads)
     for scope, names in reads.builtins.values():
         with table.covering(f"the builtin {min(names)}"):
             if not is_library(scope.get("__name__") or "") and scope is not vars(trampoline):
