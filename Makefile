@@ -10,7 +10,7 @@ DOUBLE := tests/cuda/double/run $(CUDA_VENV)/bin/python
 CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: test test-slow test-zoo test-timm test-distributed test-trainers test-cuda test-gpu lint fuzz demo
+.PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz demo
 .PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
@@ -28,7 +28,10 @@ test-timm: cuda-env
 	$(CUDA_VENV)/bin/python -m pytest tests/replay/test_zoo.py -k timm
 
 test-distributed: $(VENV)/.ready
-	$(BIN)/python -m pytest tests/distributed
+	$(BIN)/python -m pytest tests/distributed -m "not modes"
+
+test-modes: $(VENV)/.ready
+	$(BIN)/python -m pytest tests/distributed -m modes
 
 # torchtitan holds other packages to older releases, so it has an environment of its own.
 test-trainers: .venv-trainers/.ready

@@ -420,7 +420,7 @@ def member_of_a_set_is_replaced(compile):
     return compile(lambda x: x + (int in kinds))(x())
 
 
-if torch.__version__ < "2.16":  # from there on, torch.compile itself raises
+if torch.__version__ < "2.14":  # from there on, torch.compile itself raises
 
     @case(why="item")
     def tensor_of_a_metaclass_becomes_a_view(compile):

@@ -15,8 +15,10 @@ from tests.support.project import ROOT, torchrun
 pytestmark = pytest.mark.distributed
 TRAINER = ROOT / "examples" / "train.py"
 BACKEND = os.environ.get("TRAINER_BACKEND", "aot_eager")
-TWO_RANKS = ["simple-fsdp", "simple-replicate", "full-dtensor", "ddp", "fsdp2", "tensor", "expert"]
-FOUR_RANKS = ["simple-hsdp", "fsdp2-hsdp", "tensor-fsdp2"]
+
+
+def rarer(*values):
+    return pytest.param(*values, marks=pytest.mark.modes)
 
 
 def command(ranks, mode, *flags, backend=BACKEND):
@@ -27,6 +29,11 @@ def compare(project, arguments, *flags, **settings):
     words = ["-m", "magicache", "compare", "--assert-equal", "--logs", "logs", *flags, "--", sys.executable, *arguments]
     assert "Over 10 steps, warm equals cold exactly" in project.run(*words, MAGICACHE_LOG="info", **settings).stdout
     return (project.folder / "logs" / "warm.log").read_text()
+
+
+def assert_loaded_whole(warm, ranks):
+    assert warm.count(": loaded ") >= ranks
+    assert not re.search(r": (traced|compiled) |at each start", warm), warm
 
 
 def steps(run):
@@ -43,21 +50,21 @@ def variants(project, monkeypatch, kind):
 @pytest.mark.parametrize(
     ("ranks", "mode", "flags"),
     [
-        *((2, mode, []) for mode in TWO_RANKS),
-        *((4, mode, []) for mode in FOUR_RANKS),
+        *((2, mode, []) for mode in ("simple-fsdp", "full-dtensor", "fsdp2", "tensor", "expert")),
         (2, "ddp", ["--width", "256"]),  # large enough for DDP to cut the graph into buckets
-        (2, "ddp", ["--compile", "blocks"]),
-        (2, "fsdp2", ["--compile", "root"]),
+        rarer(2, "ddp", []),
+        rarer(2, "ddp", ["--compile", "blocks"]),
+        rarer(2, "fsdp2", ["--compile", "root"]),
+        rarer(2, "simple-replicate", []),
+        *(rarer(4, mode, []) for mode in ("simple-hsdp", "fsdp2-hsdp", "tensor-fsdp2")),
     ],
     ids=str,
 )
 def test_each_mode_is_stored_whole_and_trains_as_eager_does(project, ranks, mode, flags):
-    warm = compare(project, command(ranks, mode, *flags))
-    assert warm.count(": loaded ") >= ranks
-    assert not re.search(r": (traced|compiled) |at each start", warm), warm
+    assert_loaded_whole(compare(project, command(ranks, mode, *flags)), ranks)
 
 
-@pytest.mark.parametrize("mode", ["simple-fsdp", "full-dtensor", "ddp", "fsdp2", "tensor", "expert"])
+@pytest.mark.parametrize("mode", ["full-dtensor", "ddp", "expert", *map(rarer, ["simple-fsdp", "fsdp2", "tensor"])])
 def test_with_aot_off_the_graphs_are_reused_and_the_losses_are_the_same(project, mode):
     arguments = command(2, mode, "--steps", "3", *(["--width", "256"] if mode == "ddp" else []))
     cold = project.run(*arguments, MAGI_COMPILE_AOT=0)
@@ -68,7 +75,7 @@ def test_with_aot_off_the_graphs_are_reused_and_the_losses_are_the_same(project,
 
 def test_hsdp_by_simple_fsdp_agrees_with_fsdp2(project):
     baseline = shlex.join([sys.executable, *command(4, "fsdp2-hsdp")])
-    compare(project, command(4, "simple-hsdp"), "--baseline", baseline)
+    assert_loaded_whole(compare(project, command(4, "simple-hsdp"), "--baseline", baseline), 4)
 
 
 def test_annotations_and_collectives_are_recorded_for_forward_and_backward(project, monkeypatch):
@@ -83,6 +90,7 @@ def test_annotations_and_collectives_are_recorded_for_forward_and_backward(proje
         assert sorted(exchanges) == [("combine", [0, 1]), ("dispatch", [0, 1])]
 
 
+@pytest.mark.modes
 def test_more_ranks_build_and_store_hardly_more_kernels(new_project, monkeypatch):
     builds, size = {}, {}
     for ranks in (2, 4):

@@ -13,6 +13,7 @@ from tests.support import forks
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 900
+FORKED = "--start-method=fork"
 
 
 def torchrun(ranks):
@@ -90,7 +91,7 @@ class Project:
     def run(self, *arguments, check=True, **settings):
         """`python ARGUMENTS`, forked where that makes no difference."""
         arguments = list(map(str, arguments))
-        is_script = arguments[0].endswith(".py") or arguments[:2] == ["-m", "tests.support.inside"]
+        is_script = arguments[0].endswith(".py") or arguments[1:2] == ["tests.support.inside"] or FORKED in arguments
         if not (self.forks and is_script) or any(name.startswith(forks.READ_AT_START) for name in settings):
             return self.finish(self.start(*arguments, **settings), check)
         with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
@@ -101,7 +102,8 @@ class Project:
         return run.checked() if check else run
 
     def torchrun(self, ranks, *arguments, **settings):
-        return self.run(*torchrun(ranks), *arguments, **settings)
+        """The ranks are forked from torchrun, so that they need not import torch."""
+        return self.run(*torchrun(ranks), FORKED, "--run-path", *arguments, **settings)
 
     def cases(self, module, *names, **settings):
         """Run the cases of tests/cases/MODULE.py in one process, and give their reports by name."""
