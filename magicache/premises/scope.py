@@ -15,10 +15,10 @@ from magicache.keys.values import outline
 from magicache.torch_compat.stand_ins import IN_GUARDS
 
 
-def _call_again(function: Any, *arguments: Any) -> Any:
+def _call_again(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """As Dynamo calls it while tracing: random numbers that it draws are put back."""
     with torch.random.fork_rng(devices=[]):
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
 
 def _signature(function: Any) -> list[tuple[object, ...]]:

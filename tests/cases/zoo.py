@@ -92,6 +92,13 @@ def whisper(compile):
     return model(torch.randn(2, 8, 16), decoder_input_ids=ids(3)).logits
 
 
+@case
+@torch.no_grad()
+def wav2vec2_which_asks_what_is_installed(compile):
+    convolutions = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embeddings": 4}
+    return compile(hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**TEXT, **convolutions)).eval())(torch.randn(2, 32)).logits
+
+
 @case(slack=5e-2)
 @torch.no_grad()
 def mixture_of_experts(compile):

@@ -248,3 +248,48 @@ def test_a_wheel_works_outside_the_checkout(project):
     warm = project.run("main.py", PYTHONPATH=site).stdout
     assert warm.startswith(str(site))
     assert "'hits': 1" in warm
+
+
+PROBES = """
+    import functools, importlib.util, os, torch
+
+    def __getattr__(name):  # as a lazy module answers
+        if name != "__version__":
+            raise AttributeError(name)
+        return "1.0"
+
+    @functools.cache
+    @torch.compiler.assume_constant_result
+    def is_available(name, *, otherwise):
+        return importlib.util.find_spec(name) is not None or otherwise
+
+    @torch.compiler.assume_constant_result
+    def gains():
+        return torch.full((2,), float(len(os.listdir("gains"))))
+"""
+USES_PROBES = """
+    import sys, torch, magicache
+    from tests.support.inside import report
+    sys.path.append("site-packages")
+    import probes
+
+    def model(x):
+        return x * probes.gains() + probes.is_available("speedups", otherwise=False)
+
+    report(got=magicache.compile(model, backend="aot_eager")(torch.ones(2)).tolist())
+"""
+
+
+def test_a_packages_question_about_what_is_installed_is_asked_again(project):
+    (project.folder / "site-packages" / "probes").mkdir(parents=True)
+    (project.folder / "gains").mkdir()
+    project.write("site-packages/probes/__init__.py", PROBES)
+    project.write("main.py", USES_PROBES)
+    assert project.run("main.py").report["got"] == [0, 0]
+    project.write("gains/one", "")
+    warm = project.run("main.py").report
+    assert (warm["got"], warm["traced"]) == ([1, 1], 0)
+    project.write("site-packages/speedups.py", "")
+    changed = project.run("main.py", MAGICACHE_LOG="info")
+    assert changed.report["got"] == [2, 2]
+    assert "('speedups', otherwise=False)" in changed.stderr

@@ -84,8 +84,9 @@ def require_source_files(table: TableBuilder, frame: Any) -> None:
 
 
 def fingerprint_before_call(function: Any) -> str | Unportable:
+    """None is taken of an installed package's. Those ask what else is installed, and their result says it all."""
     try:
-        return "" if is_library(home(function)) else behaviour(function)
+        return "" if is_library(home(function)) or operators.is_released(home(function)) else behaviour(function)
     except Unportable as error:
         return error
 
@@ -93,7 +94,7 @@ def fingerprint_before_call(function: Any) -> str | Unportable:
 def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
     """Add premises for the `assume_constant_result` functions, whose results are in the graph.
 
-    A load calls each again, but only once its fingerprint shows that it reads no file, clock or the like.
+    A load calls each again: the program's own only once its fingerprint shows that it reads no file, clock or the like.
     """
     for function, arguments, fingerprint, result in trace.constant_calls:
         with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
@@ -104,7 +105,8 @@ def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: 
             sources = table.locate(function)
             for source in sources if fingerprint else ():
                 table.require(source, "behaviour", None, f"code #{fingerprint}")
-            call = table.source(f"call_again({', '.join(['{0}', *map(guards.literal, arguments)])})", sources[-1])
+            spelt = (f"{keyword}=" * bool(keyword) + guards.literal(value) for keyword, value in arguments)
+            call = table.source(f"call_again({', '.join(['{0}', *spelt])})", sources[-1])
             table.require(call, "value", None, objects.fingerprint(result))
             guards.results[id(result)] = call
 

@@ -21,7 +21,7 @@ class ConstantCall(NamedTuple):
     """One call of an `assume_constant_result` function."""
 
     function: Any
-    arguments: list[Any] | None  # None unless all are constants
+    arguments: list[tuple[str, Any]] | None  # each with its keyword, if it has one; None unless all are constants
     fingerprint: str | Unportable  # of all that it can reach, just before it ran
     result: object
 
@@ -98,8 +98,9 @@ def observing(
         return callee
 
     def on_constant_call(call_once: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        constant = not kwargs and all(argument.is_python_constant() for argument in args)
-        arguments = [argument.as_python_constant() for argument in args] if constant else None
+        given = [*(("", argument) for argument in args), *kwargs.items()]
+        constant = all(argument.is_python_constant() for _, argument in given)
+        arguments = [(keyword, argument.as_python_constant()) for keyword, argument in given] if constant else None
         before = fingerprint(function)
 
         def recorded(*values: Any, **keywords: Any) -> Any:
