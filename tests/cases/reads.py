@@ -414,6 +414,21 @@ def set_that_is_in_a_list_has_another_order(compile):
     return with_another_order(compile, lambda numbers: dict([numbers]).get(0, 0))
 
 
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_is_taken_from_a_dict_and_listed_has_another_order(compile):
+    return with_another_order(compile, lambda numbers: list({"a": numbers}.get("a"))[-1])
+
+
+@case(why="keys [0, 8] → [8, 0]")
+def set_that_extends_a_list_has_another_order(compile):
+    def last_of(numbers):
+        listed = [1]
+        listed.extend(numbers)
+        return listed[-1]
+
+    return with_another_order(compile, last_of)
+
+
 @case(why="kinds")
 def member_of_a_set_is_replaced(compile):
     kinds = frozenset([dict, int if CHANGED else list])

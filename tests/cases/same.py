@@ -361,6 +361,21 @@ def set_that_is_searched_has_another_order(compile):
     return compile(lambda x: x + (8 in numbers) + (int in numbers) + len(numbers) + max(numbers))(torch.randn(3))
 
 
+@case
+def set_that_is_only_passed_on_has_another_order(compile):
+    numbers = frozenset([8, 0] if CHANGED else [0, 8])
+    table, row = {"a": numbers}, [numbers]
+
+    def step(x):
+        found = [table["a"], table.get("b", numbers), next(iter(row)), *row, *list(row), *tuple(reversed(row))]
+        found.append(numbers)
+        for _, (each, _) in enumerate(zip(found, found, strict=True)):
+            x = x + (8 in each)
+        return x
+
+    return compile(step)(torch.randn(3))
+
+
 # Last, because aot_eager runs a primitive of torch's here that imports Dynamo, though it traces nothing.
 @case(imports_dynamo=True)
 def restart_analysis(compile):

@@ -5,29 +5,50 @@ order seldom hits, so one that is only searched gets none.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from magicache.torch_compat.compiler.reads import Call, Reads, is_set, native_method, real_object, realized, sets_in
+from magicache.torch_compat.compiler.dynamo import variables
+from magicache.torch_compat.compiler.reads import (
+    Call,
+    Reads,
+    is_a,
+    is_set,
+    native_method,
+    real_object,
+    realized,
+    sets_in,
+)
 
 # What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
 _BLIND_TO_ORDER = (
     *(len, bool, type, isinstance, id, hash, set, frozenset, sorted, min, max, any, all),
-    *(getattr, hasattr, setattr, delattr),
+    *(getattr, hasattr, setattr, delattr, operator.getitem, operator.delitem),
     *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
 )
+_ONE_LEVEL_DEEP = (list, tuple, iter, next, reversed, enumerate, zip)  # a set within a list stays as it is
+_PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
 def ordered_sets(reads: Reads) -> list[Any]:
     """Their sources, each once."""
     given = (variable for call in reads.calls if not call.is_traced for variable in _read_in_order(call))
-    sets = (*sets_in(given), *filter(is_set, map(realized, reads.unpacked)))
+    sets = filter(is_set, map(realized, (*given, *reads.unpacked)))
     return [*dict.fromkeys(variable.source for variable in sets if variable.source)]
 
 
-def _read_in_order(call: Call) -> Iterator[Any]:
+def _read_in_order(call: Call) -> Iterable[Any]:
+    """A call that is not known here may go through any set in its arguments, as `dict([pair])` does."""
     function, (owner, name) = real_object(call.callee), native_method(call) or (None, "")
+    arguments = (*call.args, *call.kwargs.values())
     if owner is not None and is_set(owner):
-        yield from [owner] * (name == "pop")
-    elif call.kwargs or not any(function is blind for blind in _BLIND_TO_ORDER):
-        yield from (*call.args, *call.kwargs.values())
+        return [owner] * (name == "pop")
+    if name in _PASSING_ON and _is_builtin_container(owner):
+        return ()
+    if not call.kwargs and any(function is blind for blind in _BLIND_TO_ORDER):
+        return ()
+    return arguments if any(function is shallow for shallow in _ONE_LEVEL_DEEP) else sets_in(arguments)
+
+
+def _is_builtin_container(variable: Any) -> bool:
+    return is_a(variable, variables.ConstDictVariable) or is_a(variable, variables.BaseListVariable)
