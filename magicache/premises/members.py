@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from magicache.keys.names import captured, class_name, defaults_of, functions_in, home, is_library
-from magicache.keys.values import describe_function, digest, outline, text_digest
+from magicache.keys.values import LONGEST_TEXT, describe_function, digest, outline, text_digest
 from magicache.premises.objects import fingerprint, of_constant
 from magicache.torch_compat import private
 
@@ -81,6 +81,8 @@ def attributes(value: Any, names: set[str]) -> list[str]:
 
 def namespace(value: Any, _: None) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
+    if isinstance(value, dict):  # they may be its keys, and a long key may be a secret
+        return [name if len(name) <= LONGEST_TEXT else f"<{outline(name)}>" for name in _plain_names(*vars(value))]
     if not isinstance(value, type):
         return _plain_names(*vars(value))
     return _plain_names(*(name for base in value.__mro__ if not is_library(home(base)) for name in vars(base)))

@@ -69,3 +69,21 @@ def long_key_of_a_tensor_with_a_dynamic_size(compile):
 def long_key_that_is_missing(compile):
     table = {"other": 3}
     return compile(lambda x: x * table.get(LONG, 2))(torch.ones(2))
+
+
+class Table(dict):
+    pass
+
+
+@case
+def long_key_in_a_subclass_of_dict(compile):
+    table = Table({LONG: torch.ones(2)})
+    return compile(lambda x: x * sum(table.values()))(torch.ones(2))
+
+
+@case
+def long_key_that_is_an_attribute_too(compile):
+    """As in the config of a diffusers model."""
+    config = Table({LONG: 3, "gain": 2})
+    vars(config).update(config)
+    return compile(lambda x: x * config.gain * ("gain" in config.__dict__))(torch.ones(2))

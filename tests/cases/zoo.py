@@ -92,7 +92,7 @@ def whisper(compile):
     return model(torch.randn(2, 8, 16), decoder_input_ids=ids(3)).logits
 
 
-@case
+@case(backend="aot_eager")
 @torch.no_grad()
 def wav2vec2_which_asks_what_is_installed(compile):
     convolutions = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embeddings": 4}
@@ -120,6 +120,32 @@ def diffusion_pipeline(compile):
     compile(pipeline.transformer)
     pipeline.vae.decode = compile(pipeline.vae.decode)
     return torch.as_tensor(pipeline([1, 2], num_inference_steps=2, output_type="np").images)
+
+
+@case(backend="aot_eager")
+@torch.no_grad()
+def flux(compile):
+    import diffusers
+
+    sizes = {
+        "attention_head_dim": 16,
+        "joint_attention_dim": 8,
+        "pooled_projection_dim": 8,
+        "axes_dims_rope": [4, 4, 8],
+    }
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=1, **sizes)
+    image, text, positions = torch.randn(1, 4, 64), torch.randn(1, 4, 8), torch.randn(4, 3)
+    return compile(model)(image, text, text[:, 0], torch.ones(1), positions, positions + 1).sample
+
+
+@case(backend="aot_eager")
+@torch.no_grad()
+def stable_diffusions_unet(compile):
+    import diffusers
+
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+    model = diffusers.UNet2DConditionModel(block_out_channels=[32], cross_attention_dim=8, **blocks)
+    return compile(model)(torch.randn(1, 4, 4, 4), 3, torch.randn(1, 2, 8)).sample
 
 
 @case(slack=1e-3)

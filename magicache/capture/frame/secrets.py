@@ -29,10 +29,11 @@ class Secrets:
         for value, copy in reads.copies.values():
             if isinstance(value, torch.nn.Module):
                 self._names.update(*(copy.get(table, ()) for table in MEMBER_TABLES))
-            if not isinstance(value, dict) and isinstance(copy, dict):
+            is_dict = issubclass(type(value), dict)  # a proxy only says that it is one
+            if not is_dict and isinstance(copy, dict):
                 self._names.update(copy, [getattr(value, "__name__", "")] if isinstance(value, type) else [])
-            elif isinstance(value, dict) and not registries.name_of(value) and value is not ENVIRONMENT:
-                keys.update(_texts(copy))
+            elif is_dict and not registries.name_of(value) and value is not ENVIRONMENT:
+                keys.update(_texts((*copy, *dict.keys(value))))  # the copy of a subclass has only its attributes
         texts = set(_texts(value for value, _ in reads.values.values()))
         from_environment = {os.fsdecode(value) for value in reads.variables.values() if value}
         from_environment |= texts.intersection(os.environ.values())
