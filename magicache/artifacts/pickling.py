@@ -94,7 +94,8 @@ class _Pickler(pickle.Pickler):
         if not (function.__closure__ and home(function).startswith("torch.")):
             return NotImplemented
         parts = (function.__code__, function.__globals__, function.__defaults__, function.__kwdefaults__)
-        return rebuild_function, (*parts, list(cell_values(function.__closure__)))
+        names = {"__module__": function.__module__, "__name__": function.__name__}  # an FX graph calls it by these
+        return rebuild_function, (*parts, list(cell_values(function.__closure__))), (None, names)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_mkldnn:

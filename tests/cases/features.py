@@ -135,3 +135,16 @@ def pytrees_with_other_classes_registered(compile):
 @case
 def model_that_torch_has_compiled(compile):
     return compile(torch.compile(nn.Linear(4, 4), backend="eager") if compile(x) is not x else nn.Linear(4, 4))(x())
+
+
+@case(backend="eager")
+def function_of_torchs_that_was_renamed(compile):
+    return compile(nn.MaxPool2d(2))(torch.randn(1, 1, 4, 4))
+
+
+@case
+def graph_break_in_a_comprehension_over_zip(compile):
+    def step(x):
+        return [(left + right).tolist() for left, right in zip(x.sin(), x.cos(), strict=True)]
+
+    return [torch.tensor(row) for row in compile(step)(torch.randn(2, 2))]

@@ -74,7 +74,7 @@ def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: lis
         return records.GraphGlobal(held, dynamo.inlined_torch_functions(value, graph.run))
     if name.startswith(dynamo.RESUME):
         return _resume(value, frame)
-    if value is frame.f_globals or (isinstance(value, type) and reference(value)):
+    if value is frame.f_globals or (isinstance(value, type | types.BuiltinFunctionType) and reference(value)):
         return records.ObjectGlobal(value)
     if name.startswith(dynamo.RANDOM_VALUES):
         raise Unportable("it calls Python's random module")
