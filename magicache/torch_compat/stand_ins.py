@@ -112,6 +112,7 @@ IN_GUARDS: dict[str, Any] = {
     "___dataclass_fields": dataclasses.fields,
     "___namedtuple_fields": lambda value: value._fields,
     "___tuple_iterator_getitem": _tuple_iterator_item,
+    "___list_reverseiterator_backing_list": lambda iterator: iterator.__reduce__()[1][0],
     "___set_getitem": lambda items, index: list(items)[index],
     "___unwrap_async_collective_tensor": _plain_tensor,
     "___get_torch_function_mode_stack_at": torch._C._get_function_stack_at,

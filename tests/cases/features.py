@@ -145,6 +145,6 @@ def function_of_torchs_that_was_renamed(compile):
 @case
 def graph_break_in_a_comprehension_over_zip(compile):
     def step(x):
-        return [(left + right).tolist() for left, right in zip(x.sin(), x.cos(), strict=True)]
+        return [(left + right).tolist() for left, right in zip(x.sin(), reversed([*x.cos()]), strict=True)]
 
     return [torch.tensor(row) for row in compile(step)(torch.randn(2, 2))]

@@ -366,9 +366,13 @@ def set_that_is_only_passed_on_has_another_order(compile):
     numbers = frozenset([8, 0] if CHANGED else [0, 8])
     table, row = {"a": numbers}, [numbers]
 
+    class Holder:
+        def __init__(self, items):
+            self.items = items
+
     def step(x):
-        found = [table["a"], table.get("b", numbers), next(iter(row)), *row, *list(row), *tuple(reversed(row))]
-        found.append(numbers)
+        found = [table["a"], table.get("b", numbers), next(iter(row)), *row + row, *list(row), *tuple(reversed(row))]
+        found.append(Holder(numbers).items)
         for _, (each, _) in enumerate(zip(found, found, strict=True)):
             x = x + (8 in each)
         return x

@@ -4,9 +4,13 @@ Dynamo guards it for a loop, but not for `list(names)` or `[*names]`. A set of s
 order seldom hits, so one that is only searched gets none.
 """
 
+import functools
 import operator
+import typing
 from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import (
@@ -23,10 +27,20 @@ from magicache.torch_compat.compiler.reads import (
 # What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
 _BLIND_TO_ORDER = (
     *(len, bool, type, isinstance, id, hash, set, frozenset, sorted, min, max, any, all),
+    *(callable, object.__new__, functools.partial, typing.cast, torch.is_tensor),
     *(getattr, hasattr, setattr, delattr, operator.getitem, operator.delitem),
     *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
 )
-_ONE_LEVEL_DEEP = (list, tuple, iter, next, reversed, enumerate, zip)  # a set within a list stays as it is
+_ONE_LEVEL_DEEP = (
+    list,
+    tuple,
+    iter,
+    next,
+    reversed,
+    enumerate,
+    zip,
+    operator.add,
+)  # a set within a list stays as it is
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
