@@ -145,12 +145,10 @@ def _overload_definition(op: Any) -> list[object]:
 
 
 def is_released(module: str) -> bool:
-    """Whether a module belongs to an installed package that has a version."""
+    """Whether a module belongs to an installed package that has a version. A lazy one has it only when asked."""
     package = sys.modules.get(module.partition(".")[0], sys)
     folder = os.path.basename(os.path.dirname(os.path.dirname(vars(package).get("__file__") or "")))
-    return folder in ("site-packages", "dist-packages") and hasattr(
-        package, "__version__"
-    )  # a lazy one has to be asked
+    return folder in ("site-packages", "dist-packages") and hasattr(package, "__version__")
 
 
 def _python_kernel_keys(name: str) -> list[str]:

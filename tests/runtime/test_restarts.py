@@ -286,10 +286,12 @@ def test_a_packages_question_about_what_is_installed_is_asked_again(project):
     project.write("site-packages/probes/__init__.py", PROBES)
     project.write("main.py", USES_PROBES)
     assert project.run("main.py").report["got"] == [0, 0]
-    project.write("gains/one", "")
     warm = project.run("main.py").report
-    assert (warm["got"], warm["traced"]) == ([1, 1], 0)
+    assert (warm["got"], warm["traced"]) == ([0, 0], 0)
+    project.write("gains/one", "")
+    other = project.run("main.py").report
+    assert (other["got"], other["stats"]["misses"]) == ([1, 1], 1)
     project.write("site-packages/speedups.py", "")
     changed = project.run("main.py", MAGICACHE_LOG="info")
     assert changed.report["got"] == [2, 2]
-    assert "('speedups', otherwise=False)" in changed.stderr
+    assert "('speedups', otherwise=False)" in changed.stderr, changed.stderr

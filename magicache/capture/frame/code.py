@@ -33,6 +33,7 @@ from magicache.keys.names import (
     place_of,
     resolve,
 )
+from magicache.keys.values import tensor_digest
 from magicache.premises import objects
 from magicache.torch_compat import operators
 from magicache.torch_compat.compiler import dynamo
@@ -84,7 +85,7 @@ def require_source_files(table: TableBuilder, frame: Any) -> None:
 
 
 def fingerprint_before_call(function: Any) -> str | Unportable:
-    """None is taken of an installed package's. Those ask what else is installed, and their result says it all."""
+    """An installed package's function is judged by its result alone: most ask what else is installed."""
     try:
         return "" if is_library(home(function)) or operators.is_released(home(function)) else behaviour(function)
     except Unportable as error:
@@ -108,6 +109,8 @@ def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: 
             spelt = (f"{keyword}=" * bool(keyword) + guards.literal(value) for keyword, value in arguments)
             call = table.source(f"call_again({', '.join(['{0}', *spelt])})", sources[-1])
             table.require(call, "value", None, objects.fingerprint(result))
+            if isinstance(result, torch.Tensor) and not fingerprint:  # nothing else vouches for its values
+                table.require(call, "weights", None, f"#{tensor_digest(result)}")
             guards.results[id(result)] = call
 
 

@@ -31,16 +31,8 @@ _BLIND_TO_ORDER = (
     *(getattr, hasattr, setattr, delattr, operator.getitem, operator.delitem),
     *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
 )
-_ONE_LEVEL_DEEP = (
-    list,
-    tuple,
-    iter,
-    next,
-    reversed,
-    enumerate,
-    zip,
-    operator.add,
-)  # a set within a list stays as it is
+# They go through a set, but leave one within a list as it is.
+_ONE_LEVEL_DEEP = (list, tuple, iter, next, reversed, enumerate, zip, operator.add)
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
