@@ -52,6 +52,20 @@ def pairs():
     return groups[0]
 
 
+def compile_together():
+    """Torch's Python dispatcher, which is on during a compile, can deadlock two gloo collectives in a row."""
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._functorch import config, partitioners
+
+    agree = partitioners._sync_decision_cross_ranks
+
+    def agree_safely(*arguments):
+        with no_python_dispatcher():
+            return agree(*arguments)
+
+    config._sync_decision_cross_ranks, partitioners._sync_decision_cross_ranks = True, agree_safely
+
+
 def step(call, model, x):
     model.zero_grad()
     output = call(x)
@@ -64,9 +78,7 @@ def main():
     if asked("COLD"):
         os.environ["MAGICACHE_DIR"] += "-empty"
     if os.environ.get("JOB_TOGETHER"):
-        from torch._functorch import config
-
-        config._sync_decision_cross_ranks = True
+        compile_together()
     if asked("KILL"):  # dies with the lock held, half way through its compile
         from torch._functorch import aot_autograd
 
