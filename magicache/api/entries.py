@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from magicache.config import Options, Settings
-from magicache.keys.names import home, is_library
+from magicache.keys.names import home
+from magicache.keys.owners import is_library
 from magicache.runtime.call import dispatcher_for
 from magicache.torch_compat import frame_hook, tensors, torch_compile
 from magicache.torch_compat.trampoline import trampoline
@@ -38,7 +39,7 @@ def is_traced_from_the_top(target: object) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     path = function.__code__.co_filename
-    return not (torch_compile.is_skipped(path) if home(function).startswith("torch.") else is_library(home(function)))
+    return not (torch_compile.is_skipped(path) if home(function).startswith("torch.") else is_library(function))
 
 
 def name_of(target: object) -> str:

@@ -17,12 +17,12 @@ _ARGUMENT = re.compile(r"L\['(?!self'|_magicache_)")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 # Cause -> factors, kinds of premise and traits of a tensor. Any other factor is `config`, and any other kind `value`.
 _OF_CAUSE = {
-    "code": "code,function,source,registered,context,globals,method,protocol,behaviour,operator,patches,python kernels",
+    "code": "code,function,source,registered,context,globals,method,protocol,patches,overrides,inductor rules",
     "structure": "length,keys,hooks,has,contains,all keys,attributes,namespace,offers,definitions",
     "shape": "holds,marks,hints,size,stride",
     "placements": "spec,layout,placements",
-    "aliasing": "storage,same",
-    "ranks": "rank,ranks,process groups",
+    "aliasing": "storage,same,offsets",
+    "ranks": "rank,ranks,groups,all groups,process groups",
     "software": "format,torch,python,Triton,GPU toolkit",
     "machine": "machine,host,current device,gpu index,cpu,C libraries,num_threads",
     "state": "state",
@@ -36,7 +36,7 @@ _HASH_OF = {
     "weights": "the values that freezing put into the code",
     "hints": "the bounds or hints of its marked dims",
     "registered": "what is registered for it",
-    "operator": "its schema, fake or backward",
+    "definition": "its code or contents",
 }
 
 
@@ -106,7 +106,7 @@ def of_premise(table: Table, premise: Sequence[Any], now: Any, places: Mapping[s
     if kind == "state":
         return of_state(before, now)[0]
     expression, cause = table.expression(source), _CAUSES.get(kind, "value")
-    name = f"custom op {argument}" if kind == "operator" else readable(expression)
+    name = readable(expression)
     if isinstance(now, Missing):
         return _unreachable(name, kind, argument, now.error)._replace(cause=cause)
     if kind == "tensor":
@@ -118,7 +118,7 @@ def of_premise(table: Table, premise: Sequence[Any], now: Any, places: Mapping[s
     if kind in ("method", "protocol"):
         cls = next((seen for where, other, _, seen in table.premises if (where, other) == (source, "is")), name)
         function = f"{without_digests(cls)}.{argument or changed_names(before, now)[0]}"
-    elif is_code and kind not in ("operator", "behaviour") and without_digests(before) == without_digests(now):
+    elif is_code and without_digests(before) == without_digests(now):
         function = before.split()[1] if before.startswith("function ") else name.removesuffix(".__code__")
     if function:
         return Code.CODE("code", name=short_name(function), place=places.get(function, ""))
@@ -149,12 +149,15 @@ def _of_kind(name: str, kind: str, argument: Any, before: Any, now: Any) -> Reas
             name = f"global {attribute}" if kind == "globals" else f"{owner}.{attribute}"
             return (Code.ADDED if attribute in now else Code.REMOVED)(name=name)
         case "patches":
-            if (patched := changed_names(before, now)[0]) in before and patched in now:
+            if (patched := changed_names(before, now)[0]).endswith(".py") or "." not in patched:
+                return Code.HIDDEN(name=patched, trait="its source")
+            was, is_now = (str(found.get(patched)).startswith("patched") for found in (before, now))
+            if was and is_now:
                 return Code.HIDDEN(name=patched, trait="the function patched over it")
-            return (Code.IS_NOW if patched in now else Code.IS_NO_LONGER)(name=patched, trait="patched")
+            return (Code.IS_NO_LONGER if was or patched not in now else Code.IS_NOW)(name=patched, trait="patched")
         case "present":
             return (Code.IS_NO_LONGER if now else Code.IS_NOW)(name=name, trait="None")
-        case "secret" if before.startswith("#") and now.startswith("#"):
+        case "secret" | "read" if before.startswith("#") and now.startswith("#"):
             return Code.HIDDEN(name=name, trait="value")
         case "layout" | "spec":
             return _of_layout(name.removesuffix("._spec"), before, now)
@@ -162,14 +165,14 @@ def _of_kind(name: str, kind: str, argument: Any, before: Any, now: Any) -> Reas
             return Code.NEW_RANK(rank=now["rank"])
         case "gpu index":
             return Code.FACTOR(name="the current GPU, whose index it uses:", **_change(before, now))
-        case "machine" | "host" | "ranks":
+        case "machine" | "host" | "ranks" | "groups" | "all groups" | "inductor rules":
             return _of_factor(changed_names(before, now)[0], before, now, "")
-        case "python kernels":
+        case "offsets":
+            return Code.TRAIT(name="its inputs", trait="storage_offset()", **_change(before, now))
+        case "overrides":
             return Code.PYTHON_KERNEL(name=changed_names(before, now)[0])
         case "source":
             return Code.SOURCE(name=argument[0])
-        case "behaviour":
-            return Code.REACHED_CODE(name=name.removeprefix("global "))
         case "holds" | "marks" | "storage":
             return {"holds": Code.CONDITION, "marks": Code.MARKS, "storage": Code.SHARED_MEMORY}[kind](name=name)
         case "device":  # of the first release

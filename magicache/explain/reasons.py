@@ -37,7 +37,6 @@ class Code(enum.Enum):
     TRAIT = "{name}: {trait} {change}"
     HIDDEN = "{name}: {trait} changed"  # only a hash of it is stored
     CODE = "{name}{place}: code changed"
-    REACHED_CODE = "{name}: code changed, or something that it calls or reads"
     SOURCE = "the source of module {name} changed"
     NO_SOURCE = "the source of module {name} cannot be read"
     PYTHON_KERNEL = "the Python kernel of {name} changed"

@@ -16,9 +16,14 @@ _REWRITES = [
         (r"module\('([\w.]+)'\)", r"\1"),
         (r"getattr\(torch\.ops, '(\w+)'\)", r"torch.ops.\1"),
         (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
+        (r"^(?:[\w.]+\.)?environ(?:\._data)?(?:\[|\.get\()b?'([^']+)'[])]$", r"environment variable \1"),
+        (r"GIVEN\[(?:'([^']+)'|\"([^\"]+)\")\]|aten_rule\('([^']+)'\)", r"\1\2\3"),
+        (r"operator\('([\w:]+)'\)", r"custom op \1"),
+        (r"device_kernels\('([\w:]+)'\)", r"the kernels of \1"),
+        (r"imported\('([\w.]+)'[^()]*\)", r"\1"),
+        (r"^file\((.*)\)$", r"the file \1"),
         (r"^call_again\(([^,]+?)(?:, (.*))?\)$", r"\1(\2)"),
         (r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']+)'\]", r".\1"),
-        (r"^(?:[\w.]+\.)?environ(?:\._data)?(?:\[|\.get\()b?'([^']+)'[])]$", r"environment variable \1"),
         (r"^list\(inspect\.get_annotations\((.*)\)\.items\(\)\)$", r"\1's annotations"),
         (r"\.__closure__\[(\d+)\]\.cell_contents", r".<closure variable \1>"),
         (r"\.__defaults__\[(\d+)\]", r".<default argument \1>"),
@@ -31,10 +36,29 @@ _REWRITES = [
         (r"^self\.", ""),
     )
 ]
+# The calls that repeat a read of untraced code. They nest, so the innermost is spelt first.
+_LOOKUPS = [
+    (
+        re.compile(rf"\b{function}\(((?:(?!(?:attribute|item|definition|outcome)\()[^(),]|\([^()]*\))*?){rest}"),
+        replacement,
+    )
+    for function, rest, replacement in (
+        ("attribute", r", '(\w+)'\)", r"\1.\2"),
+        ("item", r", ((?:[^()]|\([^()]*\))*)\)", r"\1[\2]"),
+        ("definition", r"\)\.parts\[\d+\]", r"\1.<code in it>"),
+        ("definition", r"\)(?!\.parts)", r"\1"),
+        ("outcome", r"(?:, ((?:[^()]|\([^()]*\))*))?\)", r"\1(\2)"),
+    )
+]
 
 
 def readable(expression: str) -> str:
     """`L['self']._modules['norm']._parameters['weight']` is `norm.weight`."""
+    before = ""
+    while expression != before:
+        before = expression
+        for pattern, replacement in _LOOKUPS:
+            expression = pattern.sub(replacement, expression)
     for pattern, replacement in _REWRITES:
         expression = pattern.sub(replacement, expression)
     return expression

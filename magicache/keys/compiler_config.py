@@ -11,8 +11,9 @@ from typing import Any
 
 from magicache.config import STORED_BACKENDS
 from magicache.errors import Unportable
-from magicache.keys.behaviour import behaviour
-from magicache.keys.names import functions_in, home, is_library
+from magicache.keys.contents import definition
+from magicache.keys.names import functions_in, home
+from magicache.keys.owners import LIBRARIES, is_library, owner_of_module
 from magicache.keys.values import describe, digest
 from magicache.torch_compat import distributed, operators, settings
 from magicache.torch_compat.settings import is_relevant_setting, is_relevant_variable
@@ -23,34 +24,42 @@ def variables() -> dict[str, str]:
     return {f"${name}": f"#{digest(os.environ[name])}" for name in sorted(os.environ) if is_relevant_variable(name)}
 
 
-def backend(given: object) -> str:
-    """One of torch's three by its name, and any other by its code and state."""
-    if given in STORED_BACKENDS:
-        return str(given)
-    is_name = isinstance(given, str)
-    return f"{given} " * is_name + fingerprint("backend", settings.backend_named(given) if is_name else given)
+def backend(given: object) -> object:
+    """One of torch's three stands for itself by its name. Any other is known by its code."""
+    return (given, settings.backend_named(given)) if isinstance(given, str) and given not in STORED_BACKENDS else given
 
 
-def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str, str]:
+def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str, object]:
     """What the program changed, custom passes included, and the options of this compile."""
     found = settings.changed() | dict(_sharding_rules())
     if backend in ("aot_eager", "eager"):
         found = {name: value for name, value in found.items() if not settings.is_of_inductor(name)}
     else:
         found |= dict(_added_to_inductor())
+    for function, substitute in settings.substitutes().items():
+        if not is_library(substitute):
+            found[f"the substitute for {getattr(function, '__qualname__', 'a function')}"] = substitute
     found |= {
         f"options[{name!r}]": value for name, value in options.items() if is_relevant_setting(name.replace("-", "_"))
     }
-    return {name: fingerprint(name, value) for name, value in sorted(found.items())}
+    return dict(sorted(found.items()))
 
 
-def fingerprint(name: str, value: object) -> str:
-    if value is None or isinstance(value, bool | int | float | str):
-        return describe(value)
-    try:
-        return f"#{behaviour(value, pure=False)}"
-    except Unportable as error:
-        raise Unportable(f"{name} cannot be fingerprinted: {error}") from None
+def fingerprints(values: dict[str, object]) -> tuple[dict[str, str], dict[str, object]]:
+    """The factors, and those of the values that hold the program's code. See Note [Untraced code]."""
+    factors, with_code = {}, {}
+    for name, value in values.items():
+        if value is None or isinstance(value, bool | int | float | str):
+            factors[name] = str(value) if name == "backend" else describe(value)
+            continue
+        try:
+            found = definition([value])
+        except Unportable as error:
+            raise Unportable(f"{name} cannot be fingerprinted: {error}") from None
+        factors[name] = f"#{found.digest}"
+        if found.parts:
+            with_code[name] = value
+    return factors, with_code
 
 
 def _added_to_inductor() -> Iterator[tuple[str, object]]:
@@ -58,7 +67,9 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
     for name, table in settings.inductor_tables():
         for target, code in list(table.items()):
             module = getattr(getattr(code, "func", code), "__module__", None) or "torch"
-            if not is_library(module) and not (isinstance(target, operators.OPERATORS) and operators.is_custom(target)):
+            if owner_of_module(module) not in LIBRARIES and not (
+                isinstance(target, operators.OPERATORS) and operators.is_custom(target)
+            ):
                 yield f"{name}[{target}]", code
     for name, matcher in settings.pattern_passes():
         by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
@@ -69,14 +80,14 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
 def _sharding_rules() -> Iterator[tuple[str, object]]:
     for op, rule in settings.sharding_rules() if distributed.has_ranks() else ():
         parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
-        if users := [part for part in parts if not is_library(home(part))]:
+        if users := [part for part in parts if not is_library(part)]:
             yield f"DTensor's rule for {op}", users
 
 
 def _is_users_pattern(entry: Any) -> bool:
     if id(entry) not in _pattern_owners:
         functions = (function for part in vars(entry).values() for function in functions_in(part))
-        _pattern_owners[id(entry)] = (entry, any(home(f) and not is_library(home(f)) for f in functions))
+        _pattern_owners[id(entry)] = (entry, any(home(f) and not is_library(f) for f in functions))
     return _pattern_owners[id(entry)][1]
 
 

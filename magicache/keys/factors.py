@@ -8,6 +8,7 @@ the process groups, which are premises of only those frames that depend on them.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import field
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from magicache.keys import compiler_config, cpu, devices, machine, sources
 from magicache.keys.names import class_name, module_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.record import Record
-from magicache.torch_compat import distributed, operators, private, settings, trampoline
+from magicache.torch_compat import distributed, private, settings, trampoline
 
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
@@ -27,6 +28,9 @@ Factors = dict[str, str]
 
 class Key(Record):
     factors: Factors
+    given: dict[str, object] = field(
+        default_factory=dict, compare=False, repr=False
+    )  # factors' values with code in them
 
     @property
     def digest(self) -> str:
@@ -34,17 +38,20 @@ class Key(Record):
 
     def for_graph(self, graph: str) -> Key:
         """The key of a graph, which is the same whichever Python code it was traced from."""
-        return Key({name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME} | {"graph": graph})
+        factors = {name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME}
+        return Key(factors | {"graph": graph}, self.given)
 
 
 def frame_key(frame: Any, options: Options, cpu_level: str) -> Key:
     """Raises Unportable for a frame that must not use the store."""
-    factors = {"MAGICACHE_CPU": cpu.usable(cpu_level)}
+    chosen = {"backend": compiler_config.backend(options.backend)}
+    factors, given = compiler_config.fingerprints(chosen | compiler_config.overrides(options.options, options.backend))
+    factors |= compiler_config.variables() | {"MAGICACHE_CPU": cpu.usable(cpu_level)}
     for part in _PARTS:
         factors |= part(frame, options)
     if distributed.has_ranks() and (name := compiler_config.collective_switch(factors)):
         raise Unportable(f"{name} makes the ranks compile together, so a hit or a lock on one would strand the others")
-    return Key({name: text for name, text in factors.items() if text})
+    return Key({name: text for name, text in factors.items() if text}, given)
 
 
 def frame_name(frame: Any) -> str:
@@ -70,18 +77,12 @@ def _software(frame: Any, options: Options) -> Factors:
 
 def _arguments(frame: Any, options: Options) -> Factors:
     return {
-        "backend": compiler_config.backend(options.backend),
         "mode": options.mode or "",
         "dynamic": "" if options.dynamic is None else str(options.dynamic),
         "fullgraph": "True" if options.fullgraph else "",
         "dynamic_arg_dims": str(options.dynamic_arg_dims or ""),
         "extra_key": describe(options.extra_key) if options.extra_key else "",
     }
-
-
-def _compiler(frame: Any, options: Options) -> Factors:
-    operators.refuse_overrides()
-    return compiler_config.variables() | compiler_config.overrides(options.options, options.backend)
 
 
 def _buckets(frame: Any, options: Options) -> Factors:
@@ -105,12 +106,4 @@ def _tensors(frame: Any, options: Options) -> Factors:
     return factors
 
 
-_PARTS: tuple[Callable[[Any, Options], Factors], ...] = (
-    _frame,
-    _model,
-    _software,
-    _arguments,
-    _compiler,
-    _buckets,
-    _tensors,
-)
+_PARTS: tuple[Callable[[Any, Options], Factors], ...] = (_frame, _model, _software, _arguments, _buckets, _tensors)

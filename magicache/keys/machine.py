@@ -59,7 +59,7 @@ def traits(device: str) -> dict[str, str]:
     model = f"{name} ({architecture if torch.version.hip else f'sm_{major}{minor}'}, {processors} processors)"
     has_index = hasattr(runtime, "current_device")
     if place.type == "cuda":
-        settings.settle_attention_order()
+        settings.settle_attention_order(place)
     return {
         f"device {place}": model,
         **({"current device": str(runtime.current_device())} if device != "cuda" and has_index else {}),

@@ -1,4 +1,4 @@
-"""Whose code an object is, and how to find it again by name in another process."""
+"""Where an object is defined, and how to find it again by name in another process."""
 
 from __future__ import annotations
 
@@ -10,39 +10,9 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from magicache.torch_compat.private import TORCH_FOLDER, is_dynamo
+from magicache.torch_compat.private import is_dynamo
 
-# The key holds torch's build, and the others do not take part in what a graph computes.
-_LIBRARIES = frozenset({"torch", "functorch", "torchgen", "numpy", "sympy", "triton", "optree", "typing_extensions"})
-_NAMED_BY_TYPES = {
-    cls: name for name, cls in vars(types).items() if type(cls) is type and name[0] != "_"
-}  # as NoneType
-_STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
-
-
-def is_stdlib_file(path: str) -> bool:
-    if path.startswith(_STDLIB_FOLDER):
-        return "site-packages" not in path and "dist-packages" not in path
-    return path.startswith("<frozen ")
-
-
-def is_library_file(path: str) -> bool:
-    return path.startswith(TORCH_FOLDER) or is_stdlib_file(path)
-
-
-@functools.cache
-def is_stdlib(module: str) -> bool:
-    top = module.partition(".")[0]
-    if top not in sys.stdlib_module_names:
-        return False
-    path = getattr(sys.modules.get(top), "__file__", None)  # a user's module may shadow the name
-    return path is None or is_stdlib_file(path)
-
-
-@functools.cache
-def is_library(module: str) -> bool:
-    """Whether code in this module is pinned by a version, so that its name says what it does."""
-    return module.partition(".")[0] in _LIBRARIES or is_stdlib(module)
+_NAMED_BY_TYPES = {cls: name for name, cls in vars(types).items() if type(cls) is type and name[0] != "_"}
 
 
 def module_name(scope: Mapping[str, Any]) -> str:

@@ -1,46 +1,108 @@
-"""Code that a program has patched into torch's namespaces and operators, where Dynamo does not look."""
+"""What a program has changed in torch itself, where Dynamo does not look: functions, files and the rules of ops.
+
+Note [Patches to torch]
+A compile runs thousands of torch's functions, and a later process may have replaced any of them:
+
+    torch.nn._reduction.get_enum = always_sum    # F.mse_loss calls it, and no guard says so
+
+Looking through all of torch would take longer than a hit. So a compile lists the functions that ran, and a load looks
+only at those and their files. Calls of native functions cannot be listed, so their namespaces are looked through whole.
+"""
 
 from __future__ import annotations
 
+import functools
+import linecache
+import sys
 import types
-from operator import attrgetter
+from typing import Any
 
-import torch
+from magicache.keys.contents import definition
+from magicache.keys.edits import edited_files
+from magicache.keys.names import home
+from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of
+from magicache.torch_compat import kernels, operators, settings, source_layout
+from magicache.torch_compat.private import TORCH_FOLDER
 
-from magicache.keys.behaviour import behaviour
-from magicache.keys.names import home, is_library
-from magicache.torch_compat import operators, private
+Listing = dict[str, dict[str, str]]  # module -> class, or "" for the module itself -> names, with spaces between
 
-_PATCHABLE = ("nn.functional", "fft", "linalg", "special", "Tensor", "nn.Parameter")
-NAMESPACES = {"torch": torch, **private.NATIVE_NAMESPACES} | {f"torch.{n}": attrgetter(n)(torch) for n in _PATCHABLE}
-_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget", functools.partial: "func"}
+_WRAPPED |= {functools._lru_cache_wrapper: "__wrapped__", functools.partialmethod: "func", types.MethodType: "__func__"}
+_ROUTINES = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
+_NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
 
 
-def patches(names: list[str]) -> dict[str, str]:
-    """Fingerprint whatever stands under these names that is not torch's own function of that name."""
-    found = {}
-    for title, namespace in NAMESPACES.items():
-        attributes, prefix = vars(namespace), f"{title.rpartition('.')[2]}_"  # as in linalg_norm
-        for name in names:
-            value = attributes.get(name)
-            value = value.fget if isinstance(value, property) else value
-            if not callable(value) or isinstance(value, type):
-                continue
-            if not is_library(home(value)) or home(value) == "functools":
-                found[f"{title}.{name}"] = f"patched #{behaviour(value)}"
-            elif isinstance(value, (*_NATIVE, types.FunctionType)) and value.__name__.removeprefix(prefix) != name:
-                found[f"{title}.{name}"] = value.__name__
+def patches(library: str, listing: Listing) -> dict[str, str]:
+    """How the listed parts of a library differ from its release. See Note [Patches to torch]."""
+    found = edited_files(library, listing)
+    for module, owners in listing.items():
+        scope = getattr(sys.modules.get(module), "__dict__", None)
+        for owner, names in owners.items() if scope else ():
+            cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")  # type: ignore[union-attr]
+            if owner and is_patch(cls, module):
+                found[path] = f"patched #{definition(cls).digest}"
+            else:
+                found |= _changes(module, path, getattr(cls, "__dict__", {}) if owner else scope, names)
     return found
 
 
-def python_kernels(names: list[str] | None = None) -> dict[str, str]:
-    """Fingerprint what the program registered with `py_impl` for these ops of aten, or for any. Tracing runs that.
+def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
+    """`names` is `*` for a public namespace. There, one of torch's functions in place of another counts too."""
+    found = {}
+    for name in list(space) if names == "*" else names.split():
+        if is_patch(value := space.get(name), module):
+            found[f"{path}.{name}"] = f"patched #{definition([value]).digest}"
+        elif names == "*" and type(value) in _ROUTINES and value.__name__ != name:
+            found[f"{path}.{name}"] = value.__name__
+    return found
 
-    Looking at all of them would take a tenth of a hit's time, so a premise names only the ops that were traced.
-    """
+
+def function_behind(value: Any) -> Any:
+    """Through a descriptor, a partial, and the decorators of libraries."""
+    inner = getattr(value, _WRAPPED[type(value)]) if type(value) in _WRAPPED else value
+    if type(inner) is types.FunctionType and hasattr(inner, "__wrapped__") and owner_of(inner) in _NOT_PATCHES:
+        return function_behind(inner.__wrapped__)
+    return inner
+
+
+def is_patch(value: Any, module: str) -> bool:
+    """Whether an attribute of a library's module is the program's code, which the module has not imported itself."""
+    if type(value) is types.FunctionType:  # the usual cases first, as a hit asks this thousands of times
+        if value.__code__.co_filename.startswith(TORCH_FOLDER) and value.__module__ == module:
+            return False
+    elif type(value) in _ROUTINES or (type(value) is type and value.__module__ == module):
+        return False
+    inner = function_behind(value)
+    if not callable(inner) or owner_of(inner) in _NOT_PATCHES or source_layout.is_generated(inner):
+        return False
+    package, lines = home(inner).partition(".")[0], linecache.getlines(getattr(sys.modules[module], "__file__", ""))
+    return package == module.partition(".")[0] or not any(
+        line.lstrip().startswith((f"import {package}", f"from {package}")) for line in lines
+    )
+
+
+def aten_rules(names: list[str] | None) -> dict[str, object]:
+    """What the program has registered for these overloads of aten, or for any. Tracing runs that."""
+    rules = operators.added_to_aten(names)
+    return {f"{op} for {getattr(key, '__name__', key)}": rule for op, key, rule in rules if not _is_torchs(rule)}
+
+
+def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict[str, str]:
+    """Where Inductor's tables differ from `shipped` for these ops. A table that is not imported has not changed."""
     return {
-        f"{op} for {getattr(key, '__name__', key)}": f"#{behaviour(kernel, pure=False)}"
-        for op in operators.aten_overloads(names)
-        for key, kernel in (op.py_kernels | op.python_key_table).items()
-        if not is_library(home(getattr(kernel, "func", kernel)))
+        f"aten.{op} in Inductor's {table}": rules.get(op, "none")
+        for table, rules in settings.inductor_rules(ops).items()
+        for op in ops
+        if rules.get(op) != shipped[table].get(op)
     }
+
+
+def _is_torchs(rule: Any) -> bool:
+    return type(rule) is not list and is_library(getattr(rule, "func", rule))
+
+
+def overrides(names: list[str]) -> dict[str, str]:
+    """Fingerprint the program's rules for these overloads. Looking at all would take a tenth of a hit's time."""
+    found = {name: definition([rule]) for name, rule in aten_rules(names).items()}
+    native = {f"aten.{name} for {key}": kernels.NATIVE for name in names for key in kernels.native_overrides(name)}
+    return {name: f"#{rule.digest}" for name, rule in found.items() if rule.parts} | native

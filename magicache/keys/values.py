@@ -19,7 +19,8 @@ import xxhash
 
 from magicache.errors import Unportable
 from magicache.keys import devices
-from magicache.keys.names import class_name, home, is_library
+from magicache.keys.names import class_name, home
+from magicache.keys.owners import is_library
 from magicache.torch_compat import distributed, private
 
 LONGEST_TEXT = 24  # longer strings may be secrets
@@ -137,7 +138,7 @@ def describe_class(cls: type) -> str:
 def describe_function(function: types.FunctionType) -> str:
     module, code = home(function), function.__code__
     original = private.wrapped_by_dynamo(function) if private.is_dynamo(module) else None
-    if original is not None and is_library(home(original)):
+    if original is not None and is_library(original):
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]

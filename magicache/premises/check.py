@@ -27,6 +27,11 @@ class Checks(Record):
     accessors: CodeType  # gives a function for each template of a source
     recheck: list[CodeType]  # the check of later calls
 
+    @classmethod
+    def of(cls, table: Table, recheck: list[CodeType]) -> Checks:
+        lines = {f"{template!r}: lambda v, L: {template.format('v')},": None for template, _ in table.sources}
+        return cls(table, compile("\n".join(["{", *lines, "}"]), "<magicache sources>", "eval"), recheck)
+
     def to_bytes(self) -> bytes:
         return marshal.dumps((vars(self.table), self.accessors, self.recheck))
 
@@ -53,14 +58,14 @@ class Check:
         self.only_shapes = False  # nothing differs but sizes, integers and source files
 
 
-def check(checks: Checks, frame: Any) -> Check:
+def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:
     """Compare stored premises with a frame that is about to run."""
     result, table = Check(checks), checks.table
     if table.state and (state := portable_state(outline)) != table.state:
         result.difference = Difference(table, Premise(ROOT, "state", None, table.state), state, 0)
         return result
     with DisableTorchFunction(), one_check():
-        for difference in _differences(checks, frame, result.values):
+        for difference in _differences(checks, frame, given, result.values):
             result.only_shapes = _is_shape(difference.premise, difference.now)
             if result.difference is None or not result.only_shapes:
                 result.difference = difference
@@ -74,10 +79,10 @@ def check(checks: Checks, frame: Any) -> Check:
     return result
 
 
-def distance(checks: Checks, frame: Any) -> int:
+def distance(checks: Checks, frame: Any, given: dict[str, object]) -> int:
     """How many of the premises do not hold. An object that differs counts once, whatever lies in it."""
     with DisableTorchFunction(), one_check():
-        return sum(1 for _ in _differences(checks, frame, []))
+        return sum(1 for _ in _differences(checks, frame, given, []))
 
 
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
@@ -85,10 +90,10 @@ def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
     return [*map(firsts.setdefault, map(id, map(values.__getitem__, sources)), sources)]
 
 
-def _differences(checks: Checks, frame: Any, values: list[Any]) -> Iterator[Difference]:
+def _differences(checks: Checks, frame: Any, given: dict[str, object], values: list[Any]) -> Iterator[Difference]:
     """Fetch each source into `values` only after the premises of its parents held, as a getter may be user code."""
     table = checks.table
-    fetch, local_values, sources = eval(checks.accessors, scope_of(frame)), frame.f_locals, table.sources
+    fetch, local_values, sources = eval(checks.accessors, scope_of(frame, given)), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
     observers = {name: kind.observe for name, kind in KINDS.items()}
     memo: dict[str, dict[int, Any]] = {kind: {} for kind in _MEMOIZED}

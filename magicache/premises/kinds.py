@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from magicache.keys import hidden, machine, sources
-from magicache.keys.behaviour import behaviour, operator_behaviour
+from magicache.keys.contents import contents
 from magicache.keys.names import class_name, home
-from magicache.keys.patches import patches, python_kernels
+from magicache.keys.patches import inductor_changes, overrides, patches
 from magicache.keys.values import describe, describe_class, digest, outline, tensor_digest
-from magicache.premises import members, registries
+from magicache.premises import lookups, members, registries
 from magicache.premises.objects import fingerprint, prepare_state, tensor_traits
 from magicache.record import Record
 from magicache.torch_compat import distributed, tensors
@@ -112,10 +112,10 @@ KINDS: dict[str, Kind] = {
     "marks": Kind(tensors.marks_within, "not {v}.__dict__ or {c}({v}, {a})", lambda v, a: tensors.marks_within),
     "hints": Kind(tensors.dim_hints),
     "source": Kind(lambda v, a: sources.is_unchanged(*a)),
-    "subclass": Kind(lambda v, a: behaviour(v.__tensor_flatten__()[1]), "{c}({v})", _subclass_metadata),
+    "subclass": Kind(lambda v, a: contents(v.__tensor_flatten__()[1]), "{c}({v})", _subclass_metadata),
     "spec": Kind(lambda v, a: describe(v), distributed.SAME_SPEC, lambda v, a: copy.copy(v)),
     "layout": Kind(lambda v, a: distributed.layout(v), "{c}({v}) == {w}", lambda v, a: distributed.layout),
-    "contents": Kind(lambda v, a: f"#{behaviour(v)}", "{v} == {c}", lambda v, a: dict(v)),
+    "contents": Kind(lambda v, a: f"#{contents(v)}", "{v} == {c}", lambda v, a: dict(v)),
     "registered": Kind(registries.entry),
     "optimizer": Kind(prepare_state),
     "context": Kind(_context),
@@ -132,10 +132,16 @@ KINDS: dict[str, Kind] = {
     "closure": Kind(members.closure),
     "protocol": Kind(members.protocol),
     "code": Kind(lambda v, a: f"code #{digest(members.code_of(v))}"),
-    "behaviour": Kind(lambda v, a: f"code #{behaviour(v)}"),
-    "operator": Kind(lambda v, a: f"code #{operator_behaviour(a)}"),
-    "patches": Kind(lambda v, a: patches(a)),
-    "python kernels": Kind(lambda v, a: python_kernels(a)),
+    "reached": Kind(lambda v, a: True),
+    "read": Kind(lambda v, a: lookups.surface(v)),
+    "definition": Kind(lambda v, a: f"#{v.digest}"),
+    "kept": Kind(lambda v, a: hidden.remember_object(a, v)),
+    "patches": Kind(lambda v, a: patches(v, a)),
+    "overrides": Kind(lambda v, a: overrides(a)),
+    "inductor rules": Kind(lambda v, a: inductor_changes(*a)),
+    "groups": Kind(lambda v, a: distributed.groups(a)),
+    "all groups": Kind(lambda v, a: {"rank": distributed.rank(), **distributed.labels()}),
+    "offsets": Kind(lambda v, a: [tensor.storage_offset() if torch.is_tensor(tensor) else None for tensor in v]),
     "machine": Kind(lambda v, a: machine.traits(a)),
     "host": Kind(lambda v, a: machine.host(a)),
     "ranks": Kind(lambda v, a: distributed.place(a)),

@@ -10,7 +10,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from magicache.keys.names import captured, class_name, defaults_of, functions_in, home, is_library
+from magicache.keys.names import captured, class_name, defaults_of, functions_in
+from magicache.keys.owners import is_library
 from magicache.keys.values import LONGEST_TEXT, describe_function, digest, outline, text_digest
 from magicache.premises.objects import fingerprint, of_constant
 from magicache.torch_compat import private
@@ -59,7 +60,7 @@ def protocol(cls: type, _: None) -> dict[str, str]:
     special: set[str] = set()
     for base in cls.__mro__[:-1]:
         if (slot := (id(base), "special methods")) not in known:
-            own = () if is_library(home(base)) else vars(base).items()
+            own = () if is_library(base) else vars(base).items()
             known[slot] = _PROTOCOL.intersection(vars(base)), [n for n, v in own if n[:2] == "__" and callable(v)]
         defined.update(known[slot][0])
         special.update(known[slot][1])
@@ -85,7 +86,7 @@ def namespace(value: Any, _: None) -> list[str]:
         return [name if len(name) <= LONGEST_TEXT else f"<{outline(name)}>" for name in _plain_names(*vars(value))]
     if not isinstance(value, type):
         return _plain_names(*vars(value))
-    return _plain_names(*(name for base in value.__mro__ if not is_library(home(base)) for name in vars(base)))
+    return _plain_names(*(name for base in value.__mro__ if not is_library(base) for name in vars(base)))
 
 
 @functools.lru_cache(maxsize=256)  # the layers of a model have the same ones
@@ -103,7 +104,7 @@ def definitions(cls: type, names: set[str]) -> dict[str, str]:
     for base in reversed(cls.__mro__[:-1]):
         if (slot := (id(base), "")) not in known:
             # Importing Dynamo copies methods of torch's optimizers down to their subclasses.
-            owner = "a library's class" if is_library(home(base)) else base.__name__
+            owner = "a library's class" if is_library(base) else base.__name__
             known[slot] = {name: f"{_sort_of(base, name)} of {owner}" for name in names.intersection(vars(base))}
         found |= known[slot]
     return found
@@ -130,14 +131,14 @@ def constant(owner: Any, name: str) -> str:
 def _definition(attribute: Any, is_in_class: bool) -> str:
     value = attribute.__func__ if isinstance(attribute, staticmethod) else attribute
     # Dynamo wraps some of torch's methods when it is imported, and their code has premises of its own if it is traced.
-    is_method = is_library(home(value)) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")
+    is_method = is_library(value) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")
     return f"a {type(value).__name__}" if is_method and is_in_class and value is attribute else of_constant(value)
 
 
 def closure(owner: Any, name: str | None) -> str:
     """What a function holds, or with a name what every definition of a class's method does."""
     found = [vars(base)[name] for base in owner.__mro__ if name in vars(base)] if name else [owner]
-    functions = (f for attribute in found for f in functions_in(attribute) if not is_library(home(f)))
+    functions = (f for attribute in found for f in functions_in(attribute) if not is_library(f))
     return f"#{digest([[of_constant(value) for value in captured(f)] for f in functions])}"
 
 

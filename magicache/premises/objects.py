@@ -8,7 +8,7 @@ import torch
 
 from magicache.errors import Unportable
 from magicache.keys import devices
-from magicache.keys.behaviour import behaviour
+from magicache.keys.contents import contents
 from magicache.keys.names import class_name, functions_in, home
 from magicache.keys.values import describe, describe_class, digest
 from magicache.torch_compat import distributed, private, tensors
@@ -21,7 +21,7 @@ def fingerprint(value: Any) -> str:
     try:
         return describe(value)
     except Unportable:
-        return f"a {class_name(type(value))} #{behaviour(value)}"
+        return f"a {class_name(type(value))} #{contents(value)}"
 
 
 def of_constant(value: Any) -> str:

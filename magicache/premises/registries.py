@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from magicache.keys.behaviour import behaviour
+from magicache.keys.contents import contents
 from magicache.torch_compat.private import PYTREE_NODES
 
 _BY_CLASS = ("copyreg.dispatch_table", PYTREE_NODES)
@@ -29,4 +29,4 @@ def name_of(value: object) -> str | None:
 def entry(cls: type, name: str) -> str:
     if name in _BY_CLASS_NAME:  # Dynamo guards what it read of the entry
         return "registered" if dict.__contains__(table(name), str(cls)) else "not registered"
-    return f"registered #{behaviour(table(name)[cls])}" if cls in table(name) else "not registered"
+    return f"registered #{contents(table(name)[cls])}" if cls in table(name) else "not registered"

@@ -11,7 +11,12 @@ from typing import Any
 import torch
 
 from magicache.keys import hidden, names
+from magicache.keys.contents import definition
+from magicache.keys.patches import aten_rules
 from magicache.keys.values import outline
+from magicache.premises import lookups
+from magicache.record import Record
+from magicache.torch_compat import operators, private
 from magicache.torch_compat.stand_ins import IN_GUARDS
 
 
@@ -34,6 +39,15 @@ _HELPERS: dict[str, Any] = {
     "key_of": hidden.key_of,
     "has_key": hidden.has_key,
     "recall": hidden.recall,
+    **{
+        read.__name__: read
+        for read in (lookups.attribute, lookups.item, lookups.outcome, lookups.imported, lookups.file)
+    },
+    "definition": definition,
+    "operator": operators.find,
+    "device_kernels": operators.device_kernels,
+    "aten_rule": lambda name: aten_rules(None)[name],
+    "dispatch_mode": private.dispatch_mode_at,
     "call_again": _call_again,
     "signature": _signature,
     "torch": torch,
@@ -47,6 +61,13 @@ _HELPERS: dict[str, Any] = {
 }
 
 
-def scope_of(frame: Any) -> dict[str, Any]:
+class Roots(Record):
+    """Stands for a frame in the premises of a graph, which are about its inputs and the program's objects in it."""
+
+    f_locals: dict[str, Any]
+    f_globals = f_builtins = None
+
+
+def scope_of(frame: Any, given: dict[str, object] | None = None) -> dict[str, Any]:
     """Globals for sources. They get the frame's locals as `L`, which is an argument as it changes every call."""
-    return {**_HELPERS, "G": frame.f_globals, "B": frame.f_builtins}
+    return {**_HELPERS, "G": frame.f_globals, "B": frame.f_builtins, "GIVEN": given}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import time
 import uuid
 from collections.abc import Callable
@@ -18,27 +19,28 @@ from magicache.capture.graph.artifact import artifact_of
 from magicache.capture.graph.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph.identity import held_tensors, identify
 from magicache.capture.graph.lowering import Lowered, lower, lower_plainly
+from magicache.capture.graph.premises import require_graph
 from magicache.capture.graph.triton_kernels import save_when_tuned
+from magicache.capture.untraced import baseline
+from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.capture.untraced.roots import Watch
 from magicache.config import STORED_BACKENDS, Options, Settings
 from magicache.errors import CacheMissError, Unportable, is_fatal, log, plain, raise_if_fatal
 from magicache.explain.reasons import Code, Reason
-from magicache.keys import cpu, machine
-from magicache.keys.devices import current_gpu
+from magicache.keys import cpu
 from magicache.keys.factors import Key, frame_name
 from magicache.keys.values import digest
+from magicache.premises.check import Checks, check
+from magicache.premises.scope import Roots
 from magicache.replay.graph.load import load_graph
 from magicache.runtime.search import Search
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
-from magicache.store.records import Kind
-from magicache.torch_compat import distributed, private
+from magicache.store.records import Kind, Table
+from magicache.torch_compat import private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.shape_guards import ShapeGuards
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.operators import dispatched_operators
-from magicache.torch_compat.tensors import shared_storage
-
-_NOT_STORED = "its graph cannot be stored"
 
 
 class Job:
@@ -47,6 +49,7 @@ class Job:
     def __init__(self, search: Search) -> None:
         self.search, self.frame, self.bucket_bytes = search, frame_name(search.frame), bucket_bytes()
         self.trace = Trace()
+        self.watch = Watch(search.key.given if search.key else {})
         self.graphs: list[Graph] = []
         self.error: BaseException | None = None  # that must reach the user even if Dynamo is told to suppress errors
 
@@ -95,30 +98,47 @@ class CachingBackend:
             return lambda *values: loaded(*held, *values)
         started, counted = time.perf_counter(), key.digest if key else ""
         tag = counted or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
-        how = (lower, self._freezes()) if key and not graph.refusal else (lower_plainly, bool(key))
-        lower_one = functools.partial(how[0], self.backend, how[1], tag=tag, starting=lambda: self._starting(graph))
-        buckets = self.job.bucket_bytes
-        lowered = lower_in_buckets(buckets, lower_one, module, inputs) if buckets else lower_one(module, inputs)
-        seconds = time.perf_counter() - started
+        parts = graph.uses.parts if graph.uses else []
+        if key and not graph.refusal:
+            lower_one = functools.partial(lower, self.backend, self._freezes())
+        else:
+            lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches(key, parts))
+        lower_one = functools.partial(lower_one, tag=tag, starting=lambda: self._starting(graph))
+        if self.options.backend not in ("eager", "aot_eager"):
+            baseline.import_inductor()
+        with self.job.watch.apart(parts, [*held, *inputs]) as uses:
+            buckets = self.job.bucket_bytes
+            lowered = lower_in_buckets(buckets, lower_one, module, inputs) if buckets else lower_one(module, inputs)
+        seconds, reads = time.perf_counter() - started, uses.reads
         if not search.audited:
             self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
         if key and not graph.refusal:
             with faults_caught(self.store, None, search.tag) as faults:
                 try:
-                    self._save(graph, key, lowered, guards, [*held, *inputs], seconds)
+                    self._save(graph, key, lowered, guards, reads, [*held, *inputs], seconds)
                 except Unportable as error:
-                    graph.refusal = f"{_NOT_STORED}: {error}"
+                    graph.refusal, graph.was_tried = f"its graph cannot be stored: {error}", True
             if faults:
                 graph.refusal, graph.is_fault = faults[0].text, True
+        if graph.uses:
+            graph.premises, graph.roots = reads.table(), reads.roots.f_locals | {"inputs": graph.uses.sources}
         return lowered.run
+
+    def _stale_caches(self, key: Key | None, parts: list[Any]) -> list[str]:
+        """The patches that turn off those of torch's caches whose keys, with our tag, lack something of this graph."""
+        if key and not (parts or self.job.watch.has_roots):
+            return []
+        in_inductor = self.job.watch.has_roots or self.job.watch.trace.operators
+        return ["no AOTAutograd cache", "no graph cache"] if in_inductor else ["no AOTAutograd cache"]
 
     def _key(self, graph: Graph, module: fx.GraphModule) -> Key | None:
         if self.job.search.key is None:
             return None
         # What could not be stored before is left to torch's caches, which a compile for the store does not use.
-        earlier = (variant.details.get("refusal", "") for variant in self.job.search.holding)
-        if self.settings.mode != "refresh":
-            graph.refusal = next((refusal for refusal in earlier if refusal.startswith(_NOT_STORED)), "")
+        earlier = (variant.details.get("refusal") for variant in self.job.search.holding)
+        if self.settings.mode != "refresh" and (refusal := next(filter(None, earlier), "")):
+            graph.refusal, graph.was_tried = refusal, True
+        graph.refusal = next(iter(self.job.watch.trace.problems), graph.refusal)
         if self._freezes() and self._setting("freezing_discard_parameters"):
             graph.refusal = "freezing_discard_parameters has the compile erase the model's weights"
         try:
@@ -149,47 +169,45 @@ class CachingBackend:
         graph.compiled = True
 
     def _load(self, graph: Graph, key: Key, guards: ShapeGuards, inputs: list[Any]) -> Callable[..., Any] | None:
+        roots = Roots(named_roots(graph.uses.parts if graph.uses else []) | {"inputs": inputs})
         for variant in self.store.variants(key.digest):
             with faults_caught(self.store, variant, self.job.search.tag):
-                details = variant.details
-                labels, here = distributed.labels(), machine.host(details["host"])
-                has_groups = details["group names"].items() <= labels.items() and {*details["groups"]} <= {
-                    *labels.values()
-                }
-                if details["host"] != here or details["gpu"] not in (None, current_gpu()) or not has_groups:
+                if not guards.hold(variant.details["guards"]):
                     continue
-                if guards.hold(details["guards"]) and shared_storage(inputs, details["mutated"]) == details["storage"]:
-                    loaded = load_graph(self.store, self.settings, variant)
-                    guards.install(details["guards"])
-                    tier = self.store.used(variant)
-                    saved, tag = variant.compile_seconds, self.job.search.tag
-                    self.store.note(Event("graph_hit", tag, "", "", variant.key, variant.id, tier, saved))
-                    graph.variant = variant
-                    return loaded
+                premises = Table(**json.loads(self.store.read(variant, "graph premises")))
+                with private.no_dispatch_modes():
+                    if check(Checks.of(premises, []), roots, key.given).difference:
+                        continue
+                loaded = load_graph(self.store, self.settings, variant)
+                guards.install(variant.details["guards"])
+                tier = self.store.used(variant)
+                saved, tag = variant.compile_seconds, self.job.search.tag
+                self.store.note(Event("graph_hit", tag, "", "", variant.key, variant.id, tier, saved))
+                graph.variant, graph.premises = variant, premises
+                graph.roots = roots.f_locals | {"inputs": graph.uses.sources if graph.uses else []}
+                return loaded
         return None
 
-    def _save(self, graph: Graph, key: Key, lowered: Lowered, guards: ShapeGuards, inputs: Any, seconds: float) -> None:
-        live = graph.uses.live_objects() if graph.uses else {}
-        artifact = artifact_of(lowered, self.backend, len(inputs), live)
-        if Secrets(self.job.trace).are_in(artifact.contents.values()):
+    def _save(
+        self, graph: Graph, key: Key, lowered: Lowered, guards: ShapeGuards, reads: Reads, inputs: Any, seconds: float
+    ) -> None:
+        artifact = artifact_of(lowered, self.backend, len(inputs), reads.kept)
+        reads.check_unchanged()
+        if reads.problems:
+            raise Unportable(reads.problems[0])
+        require_graph(reads, lowered, artifact, inputs, graph.uses.devices if graph.uses else [])
+        contents = artifact.contents | {"graph premises": reads.table().to_json()}
+        if Secrets(self.job.trace).are_in(contents.values()):
             raise Unportable("it holds a value of the environment or a long key, which may be a secret")
-        if graph.uses and (changed := graph.uses.changed_code()):
-            raise Unportable(f"{changed}, or something that it reads, changed while it was compiled")
-        devices = graph.uses.devices if graph.uses else []
-        is_fixed = "cuda" in devices and not (artifact.is_movable and devices == ["cuda"])
-        conditions = {
-            "host": machine.host(artifact.host),
-            "gpu": current_gpu() if is_fixed else None,
-            "groups": artifact.groups,
-            "group names": {name: distributed.labels()[name] for name in artifact.fixed_names},
+        roles, graph.blobs = by_id(contents)
+        details = {
             "guards": guards.expression(),
-            "mutated": artifact.mutated,
-            "storage": shared_storage(inputs, artifact.mutated),
+            "path": artifact.path,
+            "indirect": artifact.indirect,
+            "live": bool(reads.kept),
         }
-        roles, graph.blobs = by_id(artifact.contents)
-        details = {**conditions, "path": artifact.path, "indirect": artifact.indirect, "ops": dispatched_operators()}
-        details["live"] = bool(live)
-        graph.variant = self.job.variant(key, digest(conditions), "graph", roles, seconds, details=details)
+        name = digest(roles["graph premises"], details["guards"])
+        graph.variant = self.job.variant(key, name, "graph", roles, seconds, details=details)
         if self.job.search.audited:
             return
         if guards.are_expressible():

@@ -33,7 +33,7 @@ from magicache.artifacts.faults import faults_caught
 from magicache.config import Options, Settings, is_tested
 from magicache.errors import Unportable, log, raise_if_fatal, warn_once
 from magicache.keys.factors import frame_key
-from magicache.keys.names import is_stdlib_file
+from magicache.keys.owners import Owner, owner_of_file
 from magicache.premises import binding
 from magicache.premises.check import Checks, check
 from magicache.replay.frame import load_frame
@@ -129,7 +129,7 @@ class Dispatcher:
             if (variant.id, variant.created) in search.failed:
                 continue
             with faults_caught(self.store, variant, search.tag) as faults:
-                result = check(Checks.from_bytes(self.store.read(variant, "checks")), frame)
+                result = check(Checks.from_bytes(self.store.read(variant, "checks")), frame, search.key.given)
                 if result.difference is not None:
                     result.values.clear()
                     search.others.append((variant, result))
@@ -203,4 +203,4 @@ class Dispatcher:
 
 def _is_plumbing(path: str) -> bool:
     """Code with nothing to compile, for which asking Dynamo would cost a hit seconds of imports."""
-    return (path.startswith(_PLUMBING) and path != trampoline.__file__) or is_stdlib_file(path)
+    return (path.startswith(_PLUMBING) and path != trampoline.__file__) or owner_of_file(path) is Owner.PYTHON

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from magicache.artifacts.faults import faults_caught
-from magicache.capture.frame.code import fingerprint_before_call
 from magicache.capture.frame.record import Record, frame_record, skip_record
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, log, warn_once
 from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
-from magicache.keys import compiler_config, pass_state
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
 from magicache.runtime.audit import audit
@@ -75,11 +74,9 @@ class FrameCompiler:
             for enter in self.dynamo.enter_exit_hooks:
                 stack.callback(enter())
             stack.enter_context(patched("all guards", *["whole graph under DDP"] * bool(job.bucket_bytes)))
-            if job.search.key is not None:
-                passes = pass_state.changes_discounted(self._passes)
-                stack.enter_context(passes)
+            stack.enter_context(job.watch.observing(sys._getframe()))
             job.trace = stack.enter_context(
-                observing(frame.f_code, fingerprint_before_call, lambda: self._starting(job))
+                observing(frame.f_code, job.watch.run_constant, lambda: self._starting(job))
             )
             try:
                 answer = self.dynamo.callback(frame, *dynamos_state)
@@ -91,12 +88,9 @@ class FrameCompiler:
             raise job.error
         return answer
 
-    def _passes(self) -> object:
-        backend = self.options.backend
-        return compiler_config.backend(backend), compiler_config.overrides(self.options.options, backend)
-
     def _starting(self, job: Job) -> None:
         """Dynamo has decided to trace the frame."""
+        job.watch.start_trace()
         if self.settings.on_miss == "strict" and not job.search.audited:
             job.refuse(why_missed(job.search, self.store), "traced", self.settings, self.store)
 
@@ -115,7 +109,7 @@ class FrameCompiler:
         if known and not search.aot:
             self.store.used(known)
             return None
-        record = frame_record(search.frame, job.trace, answer, job.graphs, search.aot)
+        record = frame_record(search.frame, job.trace, job.watch, answer, job.graphs, search.aot)
         record.fallback = refusal or record.fallback
         if record.fallback and not refusal:
             self._note_fallback(job, Code.TRACED_EACH_START, record.fallback)
@@ -144,7 +138,7 @@ class FrameCompiler:
         roles, blobs = by_id(record.contents)
         for graph in job.graphs[:1] if record.kind != "skip" else ():
             if graph.variant:
-                roles |= graph.variant.blobs
+                roles |= {role: blob for role, blob in graph.variant.blobs.items() if role != "graph premises"}
                 blobs |= graph.blobs
                 seconds += 0 if graph.compiled else graph.variant.compile_seconds
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": record.details}

@@ -63,10 +63,14 @@ def group_of(label: str) -> Any:
 
 
 def place(needed: dict[str, list[str]]) -> dict[str, str]:
-    """This rank's place in the job, which of the needed `groups` it has, and what the needed `names` stand for."""
+    """This rank's place in the job, and its `groups`."""
+    return {"rank": rank() or "none", "default group": next(iter(labels().values()), "none")} | groups(needed)
+
+
+def groups(needed: dict[str, list[str]]) -> dict[str, str]:
+    """Which of the needed `groups` this rank has, and what the needed `names` stand for."""
     known = labels()
-    found = {"rank": rank() or "none", "default group": next(iter(known.values()), "none")}
-    found |= {f"group {label}": "there" if label in known.values() else "missing" for label in needed["groups"]}
+    found = {f"group {label}": "there" if label in known.values() else "missing" for label in needed["groups"]}
     return found | {f"group {name!r}": known.get(name, "missing") for name in needed["names"]}
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import os
-import sys
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -13,8 +11,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops, simple_registry
 
-from magicache.errors import Unportable
-from magicache.torch_compat import settings
+from magicache.torch_compat import kernels, settings
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef)
 _TORCH_NAMESPACES = frozenset(
@@ -31,8 +28,7 @@ _OPERATOR_MODULES = (
     "torch.distributed.fsdp",
 )
 OF_THE_COMPILER = ("prims.inductor_", "streams.")  # importing Inductor or Dynamo defines these
-_KEYS_ABOVE_THE_GRAPH = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize")
-_KEYS_THAT_TRACING_RUNS = (*_KEYS_ABOVE_THE_GRAPH, "Meta", "FuncTorch")
+_KEYS_OF_CUSTOM_OP = ("Autograd", "Meta", "ADInplaceOrView")  # `custom_op` fills these from its own fields
 
 
 def name_of(op: Any) -> str:
@@ -43,7 +39,11 @@ def name_of(op: Any) -> str:
 
 
 def is_custom(op: Any) -> bool:
-    return name_of(op).partition("::")[0] not in _TORCH_NAMESPACES
+    return is_custom_namespace(name_of(op).partition("::")[0])
+
+
+def is_custom_namespace(name: str) -> bool:
+    return name not in _TORCH_NAMESPACES
 
 
 def load(name: str) -> Any:
@@ -82,23 +82,6 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def named_in(names: set[str]) -> Iterator[str]:
-    """The custom ops that code with these names could spell as `torch.ops.namespace.name`."""
-    candidates = sorted(name for name in names if name.isidentifier())
-    for namespace in candidates:
-        if namespace not in _TORCH_NAMESPACES:
-            spelt = (f"{namespace}::{name}" for name in candidates)
-            yield from (name for name in spelt if torch._C._jit_get_schemas_for_operator(name))
-
-
-def refuse_overrides() -> None:
-    """Tracing runs such a kernel in place of the op, under any other op too, and its code cannot be read back."""
-    for entry in [entry for entry in list(torch.library._impls) if not entry.endswith("/Meta")]:
-        namespace, name, key = entry.split("/")
-        if namespace == "aten" and (not key or key.startswith(_KEYS_ABOVE_THE_GRAPH)):
-            raise Unportable(f"aten::{name} is overridden by a Python kernel for {key or 'every dispatch key'}")
-
-
 def definition(op: Any) -> list[object]:
     """The parts of an op that tracing runs: its schema, fake, backward and dispatch rules.
 
@@ -106,54 +89,55 @@ def definition(op: Any) -> list[object]:
     """
     name = name_of(op)
     parts: list[object] = [str(op) if isinstance(op, torch._ops.OpOverload) else name]
-    if is_custom(op):
-        packet = find(name)
-        for overload in sorted(packet.overloads()):
-            parts += _overload_definition(getattr(packet, overload))
-        # All that can be seen of an op written in C++ is the release of the package that has its name.
-        parts.append(str(getattr(sys.modules.get(name.partition("::")[0]), "__version__", "")))
-    return parts
+    return parts + [_overload_definition(overload) for overload in (_overloads(name) if is_custom(op) else ())]
+
+
+def device_kernels(name: str) -> list[object]:
+    """Of a custom op. The compiler runs these only where it works out a constant."""
+    opdefs = (custom_ops.OPDEFS.get(op.name()) for op in _overloads(name))
+    own = [(opdef._init_fn, opdef._backend_fns, opdef._disabled_kernel) for opdef in opdefs if opdef]
+    return [own, *(kernels.registered(op, traced=False) for op in _overloads(name))]
+
+
+def _overloads(name: str) -> list[Any]:
+    return [getattr(find(name), overload) for overload in sorted(find(name).overloads())]
 
 
 def _overload_definition(op: Any) -> list[object]:
-    name = op.name()
-    entry = simple_registry.singleton.find(name)
-    fake = entry.fake_impl.kernel.func if entry.fake_impl.kernel else None
+    entry = simple_registry.singleton.find(op.name())
     parts: list[object] = [str(op._schema), sorted(map(str, op.tags))]
     parts.append(str(getattr(getattr(entry, "effect", None), "effect", None)))
     parts.append([torch._decomp.decomposition_table.get(op), {str(k): v for k, v in op.py_kernels.items()}])
-    added = (table.get(op) for _, table in settings.inductor_tables())
-    parts.append([code for code in added if not getattr(code, "__module__", "torch.").startswith("torch.")])
-    if opdef := custom_ops.OPDEFS.get(name):
-        autocast = {name: value for name, value in vars(opdef).items() if name.startswith("_autocast")}
+    parts += [list(op.python_key_table.items()), _lowerings_of(op), list(entry.torch_dispatch_rules._data.items())]
+    if opdef := custom_ops.OPDEFS.get(op.name()):
         rules = {mode.__qualname__: rule for mode, rule in opdef._torch_dispatch_fns.items()}
-        functions = [opdef._abstract_fn, opdef._backward_fn, opdef._setup_context_fn, opdef._vmap_fn]
-        return [*parts, *functions, autocast, rules]
-    backward = _registered_backward(op)
-    understood = {"Autograd"} if backward else set()
-    understood |= {"Meta"} if fake else set()
-    # The version of a package stands for the kernels of the ops that bear its name.
-    for key in () if is_released(op.namespace) else _python_kernel_keys(name):
-        if (not key or key.startswith(_KEYS_THAT_TRACING_RUNS)) and key not in understood:
-            raise Unportable(
-                f"{name} has a Python kernel for {key or 'every dispatch key'} that cannot be read back; "
-                "define the op with torch.library.custom_op, register_fake and register_autograd"
-            )
+        parts += [opdef._abstract_fn, opdef._backward_fn, opdef._setup_context_fn, opdef._vmap_fn, rules]
+        fakes = [kernel.func for kernel in entry.fake_impl.kernels[1:]]  # registered over its own
+        return [*parts, [*map(_fake_behind, fakes)], kernels.registered(op, traced=True, known=_KEYS_OF_CUSTOM_OP)]
+    fake, backward = fake_of(op.name()), _registered_backward(op)
+    known = tuple(key for key, is_known in (("Meta", fake), ("Autograd", backward)) if is_known)
+    return [*parts, fake, backward, kernels.registered(op, traced=True, known=known)]
+
+
+def has_lowerings(name: str) -> bool:
+    return any(map(_lowerings_of, _overloads(name)))
+
+
+def _lowerings_of(op: Any) -> list[object]:
+    """What the program has told Inductor to do with an op."""
+    added = (table.get(op) for _, table in settings.inductor_tables())
+    return [code for code in added if not getattr(code, "__module__", "torch.").startswith("torch.")]
+
+
+def fake_of(name: str) -> object:
+    entry = simple_registry.singleton._data.get(name)
+    return _fake_behind(entry.fake_impl.kernel.func) if entry and entry.fake_impl.kernel else None
+
+
+def _fake_behind(fake: Any) -> object:
     if getattr(fake, "__globals__", None) is vars(torch.library):  # a wrapper, which remembers whether it was called
-        fake = [value for value in _closure(fake) if not isinstance(value, bool)]
-    return [*parts, fake, backward, list(entry.torch_dispatch_rules._data.values())]
-
-
-def is_released(module: str) -> bool:
-    """Whether a module belongs to an installed package that has a version. A lazy one has it only when asked."""
-    package = sys.modules.get(module.partition(".")[0], sys)
-    folder = os.path.basename(os.path.dirname(os.path.dirname(vars(package).get("__file__") or "")))
-    return folder in ("site-packages", "dist-packages") and hasattr(package, "__version__")
-
-
-def _python_kernel_keys(name: str) -> list[str]:
-    prefix = name.replace("::", "/") + "/"
-    return sorted(entry.removeprefix(prefix) for entry in torch.library._impls if entry.startswith(prefix))
+        return [value for value in _closure(fake) if not isinstance(value, bool)]
+    return fake
 
 
 def _registered_backward(op: Any) -> list[object]:
@@ -176,12 +160,30 @@ def _closure(function: Any) -> list[Any]:
 
 
 def dispatched_operators() -> list[str]:
-    """The ops of aten for which any trace of this process has looked for a Python kernel."""
-    return sorted({op.overloadpacket.__name__ for op in aten_overloads(None) if op._dispatch_cache})
+    """The overloads of aten that any trace of this process has gone through, as in `add.Tensor`."""
+    return sorted(op.name().removeprefix("aten::") for op in aten_overloads(None) if op._dispatch_cache)
 
 
 def aten_overloads(names: list[str] | None) -> list[Any]:
-    """torch makes an op's object when it is first named, so one that is not there yet has no such kernel."""
+    """torch makes an op's object when it is first named, so one that is not there yet has nothing registered on it."""
     made = vars(torch.ops.aten)
-    packets = [made.get(name) for name in (made if names is None else names)]
+    packets = [made.get(name) for name in (made if names is None else {name.partition(".")[0] for name in names})]
     return [vars(p)[overload] for p in packets if type(p) is torch._ops.OpOverloadPacket for overload in p._dir]
+
+
+def added_to_aten(names: list[str] | None) -> Iterator[tuple[object, object, object]]:
+    """Each op among these overloads, or any, with a key and the Python code for it. Some of that is torch's own."""
+    for op in aten_overloads(names):
+        yield from ((op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items())
+        if op in torch._decomp.decomposition_table:
+            yield op, "decomposition", torch._decomp.decomposition_table[op]
+    for name in [name for name in simple_registry.singleton._data if name.startswith("aten::")]:
+        rules = simple_registry.singleton.find(name).torch_dispatch_rules._data
+        if (names is None or name.removeprefix("aten::") in names) and (fake_of(name) or rules):
+            yield name, "fake tensors and subclasses", [fake_of(name), list(rules.items())]
+    for name, key in kernels.python_keys_of_aten():
+        if names is None or name in names:
+            op = load(f"aten.{name}" if "." in name else f"aten.{name}.default")
+            kernel = kernels.python_kernel(op, key)
+            if not getattr(kernel[0], "__module__", "").startswith("torch._native"):
+                yield op, key, kernel

@@ -52,6 +52,22 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
         ("torch._dynamo.variables.dicts", "ConstDictVariable.install_dict_contains_guard", GIVEN),
         ("torch._dynamo.variables.dicts", "ConstDictVariable.getitem_const_raise_exception_if_absent", GIVEN),
     ],
+    "untraced code": [
+        ("torch._dynamo.utils", "run_node", GIVEN),
+        ("torch._dynamo.variables.functions", "PolyfilledFunctionVariable.call_function", GIVEN),
+        ("torch._subclasses.fake_tensor", "FakeTensorMode.from_tensor", GIVEN),
+        ("torch._subclasses.fake_tensor", "FakeTensorMode.dispatch", GIVEN),
+    ],
+    "untraced code in Inductor": [
+        ("torch._inductor.constant_folding", "ConstantFolder.call_function", GIVEN),
+        ("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN),
+        ("torch.fx.passes.graph_transform_observer", "GraphTransformObserver.apply_gm_pass", GIVEN),
+        ("torch.fx.passes.graph_transform_observer", "GraphTransformObserver.apply_graph_pass", GIVEN),
+    ],
+    "untraced code in AOTAutograd": [
+        ("torch._functorch.aot_autograd", "aot_stage2_compile", GIVEN),
+        ("torch._subclasses.functional_tensor", "FunctionalTensorMode.__torch_dispatch__", GIVEN),
+    ],
     # With our key in their tag, whatever made us miss makes torch's caches miss too.
     "tag": [("torch.compiler.config", "cache_key_tag", GIVEN)],
     "backward at once": [
@@ -64,6 +80,10 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     "no AOTAutograd cache": [
         ("torch._functorch.config", "enable_autograd_cache", False),
         ("torch._functorch.config", "enable_remote_autograd_cache", False),
+    ],
+    "no graph cache": [
+        ("torch._inductor.config", "fx_graph_cache", False),
+        ("torch._inductor.config", "fx_graph_remote_cache", False),
     ],
     "as the user set it": [
         ("torch._functorch.config", "bundled_autograd_cache", GIVEN),
@@ -137,4 +157,5 @@ def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs) if get_ident() == thread else original(*args, **kwargs)
 
+    replacement.__wrapped__ = original  # type: ignore[attr-defined]
     return type(old)(replacement) if isinstance(old, staticmethod | classmethod) else replacement

@@ -19,8 +19,12 @@ COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL, WRAPPED_MODULE_CALL = "_call_impl", "_wrapped_call_impl"  # `Module.compile` compiles the first
 PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"
-NATIVE_NAMESPACES = {"torch._C._nn": torch._C._nn}
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a graph
+# What Dynamo leaves on the functions, classes and modules that it has met.
+MARKS_OF_DYNAMO = (
+    *("___needs_generation_tag_patch", "___needs_mutation_patch", "_dynamo_marked_constant", "_dynamo_forbidden"),
+    *("_torchdynamo_orig_callable", "_torchdynamo_inline", "_torchdynamo_wrapper_id", "__dynamo_disable"),
+)
 
 OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
@@ -33,6 +37,9 @@ original_view_tracking = torch.autograd._force_original_view_tracking
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 current_transform = torch._C._functorch.peek_interpreter_stack
 function_mode_count = torch._C._len_torch_function_stack
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_mode_at = torch._C._get_dispatch_stack_at
+tree_leaves = torch.utils._pytree.tree_leaves
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 apply_view_steps = torch._C._functionalization.apply_view_meta_sequence
@@ -50,6 +57,18 @@ def is_dynamo(module: str) -> bool:
 
 def is_dynamo_file(path: str) -> bool:
     return path.startswith(f"{TORCH_FOLDER}_dynamo{os.sep}")
+
+
+def has_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def computes_for_real(arguments: list[Any]) -> bool:
+    """Whether an op would run its kernel on these: torch does so for fake tensors that are all known constants."""
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    if tensors and all(isinstance(tensor, FakeTensor) and tensor.constant is not None for tensor in tensors):
+        return True
+    return not has_fake_mode() and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
 def wrapped_by_dynamo(function: object) -> Any:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
+import os
+import re
+import sys
 from typing import Any
+
+import torch
 
 from magicache.errors import Unportable
 
@@ -11,9 +15,24 @@ from magicache.errors import Unportable
 _PURE = frozenset(
     """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
     hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct textwrap
-    threading traceback types typing warnings weakref __future__""".split()  # noqa: SIM905
+    threading thread traceback types unicodedata keyword typing warnings weakref __future__""".split()  # noqa: SIM905
 )
-IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__", "hash"})
+_IMPURE = frozenset(
+    {
+        "open",
+        "input",
+        "eval",
+        "exec",
+        "globals",
+        "__import__",
+        "hash",
+        "Thread",
+        "Timer",
+        "start_new_thread",
+        "get_ident",
+        "current_thread",
+    }
+)
 # Functions of torch's whose answer follows from their arguments, the graph so far, the key or the thread's state.
 PURE_IN_TORCH = frozenset(
     """_assert _autograd_grad _check _dispatch_keys _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
@@ -49,7 +68,13 @@ _PURE_PACKAGES = (
     *(
         "torch._tensor",
         "torch._subclasses",
+        "torch._inductor",
+        "torch._guards",
         "torch.utils._python_dispatch",
+        "torch.utils._sympy",
+        "torch.utils._ordered_set",
+        "torch.utils._contextlib",
+        "torch.utils._config_module",
         "triton",
         "sympy",
         "optree",
@@ -58,8 +83,17 @@ _PURE_PACKAGES = (
     ),
 )
 _QUESTIONS = ("is_", "get_", "are_", "has_", "current_", "device_count", "version")
-OPERATIONS_IN_PYTHON = ("torch.functional", "torch.nn.functional", "torch._tensor")
-NOT_FOLLOWED = frozenset({"_dynamo", "_inductor", "ops"})  # asking would import the first two; ops have their own
+SHOWING = ("torch._C._log_api_usage", "torch._logging", "torch.profiler", "torch.autograd.profiler")
+# A backend may give its example inputs to these, which look at no values.
+TAKE_EXAMPLES = (
+    *("torch._inductor", "torch._dynamo", "torch._functorch", "torch._subclasses", "torch._guards"),
+    *("torch.utils._pytree", "torch.fx.passes.fake_tensor_prop", "torch.fx.passes.regional_inductor"),
+)
+_PURE_OF_PATHS = frozenset(
+    """Path PurePath __truediv__ basename dirname fspath join joinpath normpath split splitext with_name
+    with_suffix""".split()  # noqa: SIM905
+)
+_RANDOM = re.compile(r"rand|bernoulli|multinomial|normal_?$|uniform|poisson|exponential_")
 # What the premise of a tensor already says of it, and so of every tensor that is computed from it.
 PURE_OF_TENSOR = frozenset(
     """shape size stride ndim dim ndimension numel nelement nbytes itemsize element_size dtype type is_floating_point
@@ -68,6 +102,7 @@ PURE_OF_TENSOR = frozenset(
     requires_grad placements device_mesh _spec __class__ __len__ __iter__ __contains__ __getitem__ __setitem__
     __torch_function__ __torch_dispatch__ register_hook backward tolist item""".split()  # noqa: SIM905
 )
+TRAITS_OF_TENSOR = PURE_OF_TENSOR - {"__iter__", "__contains__", "__getitem__", "tolist", "item", "type"}
 ASKED_OF_TENSOR = {  # where the answer itself has no fingerprint
     "grad_fn": "({0}.grad_fn is None)",
     "grad": "({0}.is_leaf and {0}.grad is None)",
@@ -81,23 +116,42 @@ def is_pure(module: str) -> bool:
     return module.partition(".")[0].lstrip("_") in _PURE or module in _PURE
 
 
-def answer_of(function: Any, name: str) -> object:
-    """For a function of torch or numpy that untraced code calls as `name`: what it says now, if that can vary.
+def is_pure_in_python(module: str, name: str) -> bool:
+    """For a function of the standard library that untraced code calls."""
+    if module.startswith(("pathlib", "posix")):
+        return name in _PURE_OF_PATHS
+    return is_pure(module) and not (module in ("builtins", "threading", "_thread") and name in _IMPURE)
 
-    Raises Unportable for one that is neither pure nor a question that can be asked again.
-    """
-    module, short = getattr(function, "__module__", None) or type(function).__module__, name.rpartition(".")[2]
-    is_operator = getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") and short != "from_file"
-    is_arithmetic = name == f"numpy.{short}" and short not in _NUMPY_FILES
-    if is_operator or is_arithmetic or module.startswith(_PURE_PACKAGES) or short.startswith(("_check", "sym_")):
-        return ""
-    if short in PURE_IN_TORCH | ABOUT_THE_GPU or (isinstance(function, type) and "random" not in name):
-        return ""
-    if inspect.ismethoddescriptor(function) or name.startswith(("torch.ops.", "torch.Tensor.")):
-        return ""
-    try:
-        if short.startswith(_QUESTIONS) or short.endswith("_enabled"):
-            return function()
-    except TypeError:
-        pass
-    raise Unportable(f"it uses {name}, whose result may differ in another process")
+
+def is_pure_in_torch(function: Any, module: str, name: str) -> bool:
+    """For a function of torch or numpy that untraced code calls."""
+    is_operator = getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") and name != "from_file"
+    is_arithmetic = module.startswith("numpy") and "random" not in module and name not in _NUMPY_FILES
+    if is_operator or is_arithmetic or module.startswith(_PURE_PACKAGES) or name.startswith(("_check", "sym_")):
+        return True
+    is_class = isinstance(function, type) and "random" not in module
+    return is_class or name in PURE_IN_TORCH | ABOUT_THE_GPU or name in vars(torch.Tensor) | vars(torch._C.TensorBase)
+
+
+def is_question(module: str, name: str) -> bool:
+    """Whether a function of torch's only tells of the process, so that a load can ask it again."""
+    is_answered = name in PURE_IN_TORCH | ABOUT_THE_GPU or module.startswith(_PURE_PACKAGES)
+    return not is_answered and (name.lstrip("_").startswith(_QUESTIONS) or name.endswith("_enabled"))
+
+
+def draws_random_numbers(name: str) -> bool:
+    return bool(_RANDOM.search(name)) and not name.startswith(("torch._inductor", "torch.fx", "numpy", "sympy"))
+
+
+def may_name_a_gpu(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call may read the index of a device, or spell one, as `x.to(0)` does."""
+    places = [kwargs.get("device"), *(args if name in ("to", "cuda", "device") else ())]
+    is_spelt = any(type(place) is int or (type(place) is str and ":" in place) for place in places)
+    return is_spelt or name in ("get_device", "current_device", "current_device_index", "current_stream")
+
+
+def hash_seed() -> str:
+    """The source of a premise on the order of a set of strings. Only with PYTHONHASHSEED can that hold again."""
+    if sys.flags.ignore_environment or not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        raise Unportable("it goes through a set of strings, whose order differs in each process; sort it")
+    return "hash('a string')"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import pathlib
 import re
 import sys
@@ -36,6 +37,7 @@ _REGISTRIES = {
     "torch._inductor.decomposition": "decompositions",
     "torch._inductor.codegen.common": "custom_backend_passes",
 }
+RULES_OF_INDUCTOR = ("torch._inductor.decomposition", "torch._inductor.lowering")
 _PASS_MODULES = ("split_cat", "pre_grad", "joint_graph", "post_grad", "freezing_patterns")  # each before its importers
 _SHARDING_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
 
@@ -109,20 +111,79 @@ def changed() -> dict[str, object]:
 
 def _differences_from_defaults() -> Iterator[tuple[str, object]]:
     unset = _config_module._UNSET_SENTINEL
+    variables = tuple((name, os.environ[name]) for name in os.environ if is_relevant_variable(name))
     for module_name in MODULES:
-        for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
+        entries = getattr(sys.modules.get(module_name), "_config", {})
+        fresh = _defaults_now(module_name, variables) if entries else {}
+        for name, entry in entries.items():
             value = entry.user_override
             if type(value).__name__ == "ContextVar":
                 value = value.get()
-            if value is unset or entry.env_value_force is not unset or not is_relevant_setting(name):
-                continue
-            default = entry.default if entry.env_value_default is unset else entry.env_value_default
-            if value is not default and value != default:
+            if value is unset or entry.env_value_force is not unset:
+                value = _default_of(entry)
+            default = fresh.get(name, _default_of(entry))
+            if value is not default and value != default and is_relevant_setting(name):
                 yield f"{module_name}.{name}", value
+
+
+def _default_of(entry: Any) -> object:
+    choices = (entry.env_value_force, entry.env_value_default, entry.default)
+    return next((value for value in choices if value is not _config_module._UNSET_SENTINEL), None)  # None for an alias
+
+
+class _WithoutInstalling(dict[str, Any]):
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, (lambda module: None) if value is _config_module.install_config_module else value)
+
+
+@functools.lru_cache(maxsize=64)
+def _defaults_now(module_name: str, variables: tuple[tuple[str, str], ...]) -> dict[str, object]:
+    """A config reads its variables when it is imported, and they may have changed since. So it is run again."""
+    module: Any = sys.modules[module_name]
+    scope = _WithoutInstalling(__name__=module_name, __package__=module.__package__, __file__=module.__file__)
+    exec(module.__spec__.loader.get_code(module_name), scope)
+    found = {}
+    for name, entry in module._config.items():
+        first, *rest = name.split(".")
+        value = functools.reduce(lambda owner, part: getattr(owner, part, None), rest, scope.get(first))
+        if isinstance(value, _config_module._Config):
+            value.value_type = entry.value_type  # installing takes it from the annotation
+            value = _default_of(type(entry)(*(value, name)[: type(entry).__init__.__code__.co_argcount - 1]))
+        if first in scope and type(value) in (bool, int, float, str, type(None)):
+            found[name] = value
+    return found
 
 
 def inductor_tables() -> list[tuple[str, dict[Any, Any]]]:
     return [(f"{module}.{name}", getattr(sys.modules.get(module), name, {})) for module, name in _REGISTRIES.items()]
+
+
+def inductor_rules(ops: list[str] | None) -> dict[str, dict[str, str]]:
+    """For each table that is imported, the names of its functions for these overloads of aten, or for all.
+
+    A fallback is left out, as Inductor itself adds one for each op that it meets without a lowering.
+    """
+    found = {}
+    for module in filter(sys.modules.__contains__, RULES_OF_INDUCTOR):
+        rules = getattr(sys.modules[module], _REGISTRIES[module], {}).items()
+        named = ((op._name.removeprefix("aten::"), rule) for op, rule in rules if type(op) is torch._ops.OpOverload)
+        found[_REGISTRIES[module]] = {
+            name: getattr(rule, "__name__", "a function")
+            for name, rule in named
+            if (ops is None or name in ops) and not hasattr(rule, "_is_fallback_handler")
+        }
+    return found
+
+
+def inductor_folder() -> str:
+    return importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir()
+
+
+def substitutes() -> dict[Any, Any]:
+    """What `substitute_in_graph` has registered, by the function that it stands in for."""
+    variable = getattr(sys.modules.get("torch._dynamo.variables.functions"), "PolyfilledFunctionVariable", None)
+    handlers = variable._get_polyfill_handlers() if variable else {}
+    return {function: getattr(handler, "__torch_dynamo_polyfill__", handler) for function, handler in handlers.items()}
 
 
 def pattern_passes() -> list[tuple[str, Any]]:
@@ -153,6 +214,11 @@ def backend_named(name: object) -> Any:
     return importlib.import_module("torch._dynamo").lookup_backend(name)
 
 
+def is_graph_pass(factor: str) -> bool:
+    """Inductor runs each of these settings through its `GraphTransformObserver`, under that name."""
+    return bool(re.search(r"(pre_grad_custom|(post_grad|joint)_custom_(pre|post))_pass('])?$", factor))
+
+
 def is_of_inductor(setting: str) -> bool:
     """Dynamo reads Inductor's `freezing` too."""
     return setting.startswith("torch._inductor.") and "freezing" not in setting
@@ -180,7 +246,7 @@ def attention_order() -> list[int]:
 
 
 @functools.cache
-def settle_attention_order() -> None:
+def settle_attention_order(device: torch.device) -> None:
     """Have torch choose an attention backend once. On some GPUs its first choice reorders them for good.
 
     A cold process would do that while it traces, and a warm one never, so their keys would part from there on.
@@ -189,7 +255,7 @@ def settle_attention_order() -> None:
     torch.backends.cuda.enable_math_sdp(True)  # so that there is something to choose
     try:
         with torch.utils._python_dispatch._disable_current_modes():
-            query = torch.empty(0, 1, 1, 8, device="cuda")
+            query = torch.empty(0, 1, 1, 8, device=device)
             torch._fused_sdp_choice(query, query, query)
     finally:
         torch.backends.cuda.enable_math_sdp(had_math)

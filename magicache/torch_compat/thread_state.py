@@ -36,7 +36,7 @@ def portable_state(outline: Callable[[object], str]) -> dict[str, Any]:
     state["annotations"] = sorted(f"{key}={outline(value)}" for key, value in (_annotations() or {}).items())
     state["forward AD level"] = torch.autograd.forward_ad._current_level
     state["torch.func transforms"] = torch._C._functorch.get_dynamic_layer_stack_depth()
-    state["dispatch modes"] = torch._C._len_torch_dispatch_stack()
+    state["dispatch modes"] = [*map(outline, _dispatch_modes())]
     state["traceable saved-tensor hooks"] = _has_traceable_hooks()
     state["global module hooks"] = _global_hooks()
     return state
@@ -66,9 +66,14 @@ def _rest() -> tuple[object, ...]:
         dict(_annotations() or ()),
         torch.autograd.forward_ad._current_level,
         torch._C._functorch.get_dynamic_layer_stack_depth(),
+        torch._C._len_torch_dispatch_stack() and _dispatch_modes(),
         _has_traceable_hooks(),
         _global_hooks(),
     )
+
+
+def _dispatch_modes() -> list[type]:
+    return [type(torch._C._get_dispatch_stack_at(index)) for index in range(torch._C._len_torch_dispatch_stack())]
 
 
 def _annotations() -> dict[str, Any] | None:

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.cases import assert_graph_hit, assert_hit, assert_right, assert_stored, names_in
 
-CHANGES = names_in("changed") + names_in("missing") + names_in("resolution") + names_in("reads")
+CHANGES = names_in("changed") + names_in("missing") + names_in("resolution") + names_in("reads") + names_in("untraced")
 
 
 def changes(project, **settings):
-    return project.cases("changed", **settings) | project.cases("missing,resolution,reads", **settings)
+    return project.cases("changed", **settings) | project.cases("missing,resolution,reads,untraced", **settings)
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def aot(new_project):
 @pytest.fixture(scope="module")
 def jit(new_project):
     project = new_project()
-    return [changes(project, RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2)]
+    return [changes(project, RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
     if fallback := first["facts"].get("fallback"):
         assert_right(back)
         assert [fallback in line for line in first["log"] if "at each start" in line] == [True]
-        assert first["stats"]["fallbacks"] == 1
+        assert first["stats"]["fallbacks"] >= 1
     else:
         assert_stored(first)
         assert any(first["facts"]["why"] in line.partition(" s: ")[2] for line in changed["log"]), changed["log"]
@@ -49,9 +49,13 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_jit_serves_no_stale_graph(jit, name):
-    for run in jit:
-        assert_right(run[name])
+def test_jit_serves_no_stale_graph(jit, aot, name):
+    """The hits of the third run show that the second one had stale graphs at hand."""
+    first, changed, back = (run[name] for run in jit)
+    for report in (first, changed, back):
+        assert_right(report)
+    assert changed["numbers"] == pytest.approx(aot[1][name]["numbers"])
+    assert back["stats"]["graph_hits"] or not back["traced"] or "fallback" in first["facts"], back["log"]
 
 
 @pytest.mark.slow

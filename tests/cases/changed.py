@@ -238,7 +238,7 @@ def written_input_comes_to_overlap_another(compile):
     return compile(lambda a, b: a.add_(1) + b)(memory[:4], memory[2:6] if CHANGED else torch.randn(8)[2:6])
 
 
-@case(why="storage_offset(): 1 → 2")
+@case(why="storage_offset() [1] → [2]")
 def input_that_is_restrided_starts_elsewhere(compile):
     return compile(lambda x: x.as_strided((2,), (2,), 2) * 2)(torch.randn(8)[RUN:][:4])
 
@@ -266,7 +266,7 @@ def _opaque_scale(x):
     return helper.scale(x)
 
 
-@case(why="_opaque_scale: code changed")
+@case(why="helper.scale: code changed")
 def allow_in_graph_function_calls_something_edited(compile):
     torch.compiler.allow_in_graph(_opaque_scale)
     return compile(lambda x: _opaque_scale(x) + 1)(x())
@@ -277,7 +277,7 @@ def _constant_gain():
     return helper.GAIN
 
 
-@case(why="_constant_gain: code changed")
+@case(why="_constant_gain(): 2 → 3")
 def constant_function_reads_something_changed(compile):
     return compile(lambda x: x * _constant_gain())(x())
 
@@ -304,7 +304,7 @@ _copy.register_fake(lambda x: torch.empty_like(x))
 _copy.register_autograd(lambda ctx, grad: helper.scale(grad))
 
 
-@case(why="custom op cases::copy")
+@case(why="helper.scale: code changed")
 def custom_op_backward_calls_something_edited(compile):
     model = nn.Linear(4, 4)
     return gradients(model, compile(lambda x: _copy(model(x)))(x()))
@@ -316,7 +316,7 @@ torch.library.register_fake("cases::twin", lambda x: torch.empty_like(x))
 torch.library.register_autograd("cases::twin", lambda ctx, grad: grad * GAIN)
 
 
-@case(why="custom op cases::twin")
+@case(why="changed.GAIN: 2 → 3")
 def defined_op_backward_reads_something_changed(compile):
     model = nn.Linear(4, 4)
     return gradients(model, compile(lambda x: torch.ops.cases.twin(model(x)))(x()))
@@ -330,7 +330,7 @@ def _repeat(x: torch.Tensor) -> torch.Tensor:
 _repeat.register_fake(lambda x: x.new_empty(GAIN * x.shape[0], x.shape[1]))
 
 
-@case(why="custom op cases::repeat")
+@case(why="changed.GAIN: 2 → 3")
 def custom_op_fake_changed(compile):
     return compile(lambda x: _repeat(x).mean(0) * _repeat(x).shape[0])(x())
 
@@ -352,7 +352,7 @@ def tensor_property_patched(compile):
         yield compile(lambda x: x.mT + 1)(x())
 
 
-@case(why="torch.nn.Parameter.sin")
+@case(why="Parameter.sin is now patched")
 def parameter_method_patched(compile):
     weight = nn.Parameter(x())
     with mock.patch.object(nn.Parameter, "sin", lambda x: x * 3, create=True) if CHANGED else contextlib.nullcontext():
@@ -533,18 +533,15 @@ def constant_function_makes_a_tensor(compile):
     return compile(lambda x: x * _constant_tensor())(x())
 
 
-# These cannot be stored whole. They must be right all the same, and say why they are not.
-
-
 @torch.compiler.assume_constant_result
 def _from_a_file():
-    with open(f"gain-{os.getpid()}") as file:
+    with open("gain") as file:
         return int(file.read())
 
 
-@case(fallback="may differ in another process")
+@case(why="_from_a_file(): 1 → 2")
 def constant_function_reads_a_file(compile):
-    with open(f"gain-{os.getpid()}", "w") as file:
+    with open("gain", "w") as file:
         file.write(str(RUN))
     return compile(lambda x: x * _from_a_file())(x())
 
@@ -554,16 +551,25 @@ _library.define("composite(Tensor x) -> Tensor")
 _library.impl("composite", lambda x: x * GAIN, "CompositeImplicitAutograd")
 
 
-@case(fallback="cases::composite has a Python kernel")
+@case(why="changed.GAIN: 2 → 3")
 def composite_op_changed(compile):
     return compile(lambda x: torch.ops.cases.composite(x))(x())
 
 
-@case(fallback="aten::square is overridden")
+@case(why="changed.GAIN: 2 → 3")
 def torchs_own_op_is_overridden(compile):
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("square", lambda x: x * GAIN, "CompositeImplicitAutograd")
         yield compile(lambda x: torch.square(x) + 1)(x())
+
+
+# These cannot be stored whole. They must be right all the same, and say why they are not.
+
+
+@case(fallback="random.random, whose result may differ")
+def constant_function_draws_from_pythons_random(compile):
+    draw = torch.compiler.assume_constant_result(lambda: 2 + (random.random() > 1))
+    return compile(lambda x: x * draw())(x())
 
 
 @case(fallback="random")

@@ -85,7 +85,7 @@ def tensor_that_untraced_code_holds_is_seen_to_change(compile):
     return first, call(x)
 
 
-@case(why="code changed, or something that it calls or reads")
+@case(why="its code or contents changed")
 def tensor_that_untraced_code_holds_differs(compile):
     gain = torch.full([3], 3.0 if CHANGED else 2.0)
 

@@ -1,4 +1,6 @@
-"""Inductor's custom passes. Each replaces an operator with one that depends on the run."""
+"""What Inductor does with an operator depends on the run, mostly through a custom pass."""
+
+from unittest import mock
 
 import torch
 from torch._inductor import config
@@ -47,31 +49,31 @@ def sine_and_slope(compile, forward=torch.sin, slope=torch.cos, **keywords):
     return y, x.requires_grad and torch.autograd.grad(y.sum(), x)[0]
 
 
-@case(backend="inductor", why="post_grad_custom_post_pass")
+@case(backend="inductor", why="passes.NEW: value changed")
 def post_grad_pass_with_one_uuid_in_the_backward(compile):
     with config.patch(post_grad_custom_post_pass=Swap(aten.cos.default)):
         return sine_and_slope(compile, slope=getattr(torch, NEW))
 
 
-@case(backend="inductor", why="joint_custom_pre_pass")
+@case(backend="inductor", why="passes.NEW: value changed")
 def joint_pass_in_options_without_a_uuid(compile):
     options = {"joint_custom_pre_pass": lambda graph: replace(graph, aten.cos.default, getattr(aten, NEW).default)}
     return sine_and_slope(compile, slope=getattr(torch, NEW), options=options)
 
 
-@case(backend="inductor", why="pre_grad_custom_pass")
+@case(backend="inductor", why="passes.NEW: value changed")
 def pre_grad_pass(compile):
     with config.patch(pre_grad_custom_pass=lambda graph: replace(graph, torch.sin, getattr(torch, NEW))):
         return sine_and_slope(compile, forward=getattr(torch, NEW))
 
 
-@case(backend="inductor", why="custom_partitioner_fn")
+@case(backend="inductor", why="passes.NEW: value changed")
 def partitioner(compile):
     with config.patch(custom_partitioner_fn=Partitioner()):
         return sine_and_slope(compile, slope=getattr(torch, NEW))
 
 
-@case(backend="inductor", why="post_grad_custom_pre_pass")
+@case(backend="inductor", why="passes.NEW: value changed")
 def pattern_matcher_pass(compile):
     from torch._inductor import pattern_matcher as matching
 
@@ -96,7 +98,7 @@ def whole_and_jit_models_keep_their_own_passes(compile):
     return whole, jit, compile(lambda x: torch.sin(x))(x)
 
 
-@case(backend="inductor", why="patterns added to Inductor's post_grad")
+@case(backend="inductor", why="passes.NEW: value changed")
 def pattern_added_to_inductors_own_pass(compile):
     from torch._inductor import pattern_matcher as matching
     from torch._inductor.fx_passes.post_grad import pass_patterns
@@ -111,3 +113,37 @@ def pattern_added_to_inductors_own_pass(compile):
         return sine_and_slope(compile, forward=getattr(torch, NEW))
     finally:
         pass_patterns[0].patterns["call_function", aten.sin.default].pop()
+
+
+@torch.library.custom_op("passes::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return getattr(x, NEW)()
+
+
+scaled.register_fake(torch.empty_like)
+
+
+@case(backend="inductor", why="passes.NEW: value changed")
+def kernel_is_folded_into_a_constant(compile):
+    with config.patch(always_keep_tensor_constants=True), config.patch(freezing=True), torch.no_grad():
+        return compile(lambda x: x + scaled(torch.tensor([1.0, 2.0, 3.0])))(torch.randn(3))
+
+
+@case(backend="inductor", why="aten.cosh in Inductor's lowerings")
+def op_is_made_a_fallback(compile):
+    from torch._inductor import lowering
+
+    with mock.patch.dict(lowering.lowerings):
+        if CHANGED:
+            lowering.make_fallback(aten.cosh)
+        return compile(lambda x: x.cosh())(torch.randn(3))
+
+
+@case(backend="inductor", why="aten.silu in Inductor's decompositions")
+def decomposition_is_removed(compile):
+    from torch._inductor import decomposition
+
+    with mock.patch.dict(decomposition.decompositions):
+        if CHANGED:
+            del decomposition.decompositions[aten.silu.default]
+        return compile(lambda x: torch.nn.functional.silu(x))(torch.randn(3))

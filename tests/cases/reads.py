@@ -7,6 +7,7 @@ import dataclasses
 import importlib.metadata
 import importlib.util
 import inspect
+import logging
 import numbers
 import os
 import sys
@@ -231,17 +232,17 @@ def in_graph(compile, function):
     return compile(lambda x: function(x) + 1)(x())
 
 
-@case(why="code changed, or something that it calls or reads")
+@case(why="reads.GAIN: its code or contents changed")
 def allow_in_graph_function_reads_a_context_variable(compile):
     return in_graph(compile, by_context)
 
 
-@case(why="code changed, or something that it calls or reads")
+@case(why="helper.gain_now")
 def allow_in_graph_function_reads_a_module_by_a_computed_name(compile):
     return in_graph(compile, by_computed_name)
 
 
-@case(why="code changed, or something that it calls or reads")
+@case(why="torch.is_warn_always_enabled(): False → True")
 def allow_in_graph_function_asks_torch(compile):
     torch.set_warn_always(CHANGED)
     try:
@@ -250,13 +251,13 @@ def allow_in_graph_function_asks_torch(compile):
         torch.set_warn_always(False)
 
 
-@case(why="code changed, or something that it calls or reads")
+@case(why="torch.erf")
 def allow_in_graph_function_calls_something_patched_into_torch(compile):
     with mock.patch.object(torch, "erf", torch.tanh) if CHANGED else contextlib.nullcontext():
         yield in_graph(compile, by_patched_function)
 
 
-@case(fallback="numpy.random.rand")
+@case(fallback="numpy.random")
 def allow_in_graph_function_draws_from_numpy(compile):
     return in_graph(compile, by_chance)
 
@@ -280,12 +281,14 @@ def hint_of_a_marked_dim_changed(compile):
     return summed(compile, hint_override=4096 * RUN)
 
 
-@case(why="the Python kernel of aten.lgamma.default", like_eager=False, new_graph=True)
+@case(why="reads.RUN: 1 → 2", like_eager=False, new_graph=True)
 def python_kernel_for_one_of_torchs_ops_is_edited(compile):
-    op, key = torch.ops.aten.lgamma.default, torch.DispatchKey.CompositeImplicitAutograd
+    op, key = torch.ops.aten.lgamma.default, torch.DispatchKey.AutogradCPU
     op.py_impl(key)(lambda x: x * (RUN + 1))
     try:
-        yield compile(lambda x: x.lgamma())(x())
+        compiled = compile(plain := lambda x: x.lgamma())
+        assert compiled is plain or compiled(torch.ones(1)) == RUN + 1
+        yield x()
     finally:
         del op.py_kernels[key]
         op._dispatch_cache.clear()
@@ -311,7 +314,9 @@ def while_compiling(compile, change, read):
     if CHANGED:
         change()
     original = OutputGraph.call_user_compiler
-    with mock.patch.object(OutputGraph, "call_user_compiler", lambda *given: change() or original(*given)):
+    logger = logging.Logger("racing")  # what a handler does is not observed, as what another thread does is not
+    logger.addFilter(lambda record: change() and False)
+    with mock.patch.object(OutputGraph, "call_user_compiler", lambda *given: logger.error("") or original(*given)):
         result = compile(lambda x: x * read())(torch.ones(1))
     assert result.item() == 3 or not CHANGED
     return result

@@ -6,7 +6,7 @@ from magicache.keys import compiler_config
 
 
 def factors(**options):
-    return compiler_config.variables() | compiler_config.overrides(options)
+    return compiler_config.variables() | compiler_config.fingerprints(compiler_config.overrides(options))[0]
 
 
 def test_the_fingerprint_is_the_same_before_and_after_the_compiler_is_imported_and_used(project):

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import json
 import os
+import re
 import sys
 import types
 from collections import defaultdict
@@ -15,6 +16,7 @@ import torch
 
 from magicache.capture.frame import recheck
 from magicache.capture.frame.secrets import Secrets
+from magicache.capture.untraced.reads import escaped
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
 from magicache.keys.names import cell_values, reference
@@ -26,21 +28,19 @@ from magicache.store.records import ROOT, Premise, Source, Table
 from magicache.torch_compat import distributed
 
 _OF_CODE = ("is", "function", "equals", "value")
+_ROOT = re.compile(r"L\['\w+'\]")
 _OF_CONTAINERS = ("length", "keys", "all keys", "contains")
 
 
-def escaped(text: str) -> str:
-    """Text as part of a source's template."""
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 class TableBuilder:
-    def __init__(self, frame: Any, secrets: Secrets, copies: dict[int, tuple[Any, Any]]) -> None:
+    def __init__(
+        self, frame: Any, secrets: Secrets, copies: dict[int, tuple[Any, Any]], given: dict[str, object]
+    ) -> None:
         """`copies` has containers as they were when the trace read them."""
         self.secrets, self._copies = secrets, copies
         self.values: list[Any] = []
         self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
-        self._scope, self._locals = scope_of(frame), frame.f_locals
+        self._scope, self._locals = scope_of(frame, given), frame.f_locals
         self._table = Table({}, [], [], [], [], {})
         self._accessors: dict[str, Any] = {}
         self._indices: dict[Source, int] = {}
@@ -68,19 +68,34 @@ class TableBuilder:
         # Many sources lead to one class or module. A premise says that each still does, so its contents need one check.
         parent = parent if parent == ROOT else self._definitions.get(id(self.values[parent]), parent)
         template = self._without_secrets(template, parent)
+        is_new = (template, parent) not in self._indices
+        index = self._added(template, parent)
+        if is_new:
+            self._firsts.setdefault(id(self.values[index]), index)
+            if isinstance(self.values[index], type | types.ModuleType):
+                self._definitions.setdefault(id(self.values[index]), index)
+                self.require(index, "is")
+        return index
+
+    def _added(self, template: str, parent: int) -> int:
         source = (sys.intern(template), parent)
         if source not in self._indices:
             if template not in self._accessors:
                 self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)
-            value = self._accessors[template](None if parent == ROOT else self.values[parent], self._locals)
-            index = self._indices[source] = len(self.values)
+            self.values.append(self._accessors[template](None if parent == ROOT else self.values[parent], self._locals))
+            self._indices[source] = len(self._table.sources)
             self._table.sources.append(source)
-            self.values.append(value)
-            self._firsts.setdefault(id(value), index)
-            if isinstance(value, type | types.ModuleType):
-                self._definitions.setdefault(id(value), index)
-                self.require(index, "is")
         return self._indices[source]
+
+    def adopt(self, table: Table, roots: dict[str, list[int]]) -> None:
+        """Take over the premises of a graph, or of untraced code. `roots` has our sources for each of its `L[name]`."""
+        spelt = {f"L[{name!r}]": escaped(self.expression(sources[0])) for name, sources in roots.items()}
+        indices: list[int] = []
+        for template, parent in table.sources:
+            template = _ROOT.sub(lambda match: spelt[match[0]], template)
+            indices.append(self._added(template, ROOT if parent == ROOT else indices[parent]))
+        for source, kind, argument, observed in table.premises:
+            self.require(indices[source], kind, argument, observed)
 
     def _without_secrets(self, template: str, parent: int) -> str:
         for key in self.secrets.keys:
@@ -192,15 +207,13 @@ class TableBuilder:
             self._pairs[min(first, second), max(first, second)] = None
 
     def finish(self, state: dict[str, Any]) -> Checks:
-        self.require(self.source("True"), "holds")  # the last source, so that a check fetches them all
+        self.require(self.source("True"), "reached")  # the last source, so that a check fetches them all
         paired = {source for pair in self._pairs for source in pair}
         objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
         premises = sorted((premise[:] for premise in self._premises.values()), key=itemgetter(0))  # as plain tuples
         firsts = first_occurrences(objects, self.values)
         table = self._table.replace(state=state, premises=premises, objects=objects, firsts=firsts)
-        lines = [f"{template!r}: lambda v, L: {template.format('v')}," for template in self._accessors]
-        accessors = compile("{\n" + "\n".join(lines) + "\n}", "<magicache sources>", "eval")
-        return Checks(table, accessors, recheck.generate(table, list(self._pairs)))
+        return Checks.of(table, recheck.generate(table, list(self._pairs)))
 
 
 def _has_identity(value: object) -> bool:

@@ -17,7 +17,8 @@ import torch
 from magicache.capture.frame.builder import TableBuilder, escaped
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
-from magicache.keys.names import home, is_library, is_stdlib, reference
+from magicache.keys.names import home, reference
+from magicache.keys.owners import Owner, is_library, owner_of_module
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
 from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized
@@ -72,7 +73,7 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
                 _repeat_on(table, guards, argument, _OF_REAL_OBJECTS[function])
     elif any(function is other for other in _QUESTIONS):
         # `inspect.unwrap` asks for the recursion limit, which Inductor raises. Its result does not depend on that.
-        if not (is_stdlib(call.caller) and is_pure(call.caller)):
+        if not (owner_of_module(call.caller) is Owner.PYTHON and is_pure(call.caller)):
             _repeat(table, guards, call, function)
     elif getattr(function, "__name__", "") in ABOUT_THE_GPU:
         table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
@@ -99,7 +100,7 @@ def _is_pure(callee: Any, function: Any) -> bool:
         return True
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     module = getattr(function, "__module__", None) or (home(owner) if owner is not None else home(function))
-    if is_stdlib(module):
+    if owner_of_module(module) is Owner.PYTHON:
         return is_pure(module)
     if is_a(callee, variables.LambdaVariable):  # Dynamo's stand-in for a method of an object that has its own premise
         return True
@@ -149,7 +150,7 @@ def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, 
         except NotImplementedError:
             kind = type(real_object(subject))
         is_by_type = type(cls).__instancecheck__ is abc.ABCMeta.__instancecheck__
-        if is_library(home(cls)) and is_library(home(kind)) and (is_by_type or not has_source):
+        if is_library(cls) and is_library(kind) and (is_by_type or not has_source):
             continue
         against = escaped(table.expression(table.locate(cls)[0]))
         if has_source and not is_by_type:

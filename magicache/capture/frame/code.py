@@ -17,25 +17,13 @@ import torch
 
 from magicache.capture.frame.builder import TableBuilder, escaped
 from magicache.capture.frame.guards import GuardTranslator
-from magicache.capture.graph.identity import Dependencies
 from magicache.errors import Unportable
 from magicache.keys import sources
-from magicache.keys.behaviour import behaviour
-from magicache.keys.names import (
-    captured,
-    codes_in,
-    functions_in,
-    home,
-    is_immutable,
-    is_library,
-    is_stdlib_file,
-    module_name,
-    place_of,
-    resolve,
-)
-from magicache.keys.values import tensor_digest
+from magicache.keys.names import captured, codes_in, functions_in, home, is_immutable, module_name, place_of, resolve
+from magicache.keys.owners import Owner, is_library, owner_of, owner_of_module
+from magicache.keys.values import outline, tensor_digest
 from magicache.premises import objects
-from magicache.torch_compat import operators
+from magicache.store.records import Table
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.private import is_dynamo_file
@@ -45,12 +33,12 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registri
     """Add a premise for each function that was traced, and give their files and lines by qualified name."""
     traced = {id(code): code for code in trace.code if not is_dynamo_file(code.co_filename)}
     covered = list(codes_in(frame.f_code))
-    closures = {function for function in trace.closures if not is_library(home(function)) and captured(function)}
+    closures = {function for function in trace.closures if not is_library(function) and captured(function)}
     places = {}
     for value in table.guarded_code():
         code = getattr(value, "__code__", value)
         covered += codes_in(code)
-        if isinstance(value, types.FunctionType) and not is_library(home(value)):
+        if isinstance(value, types.FunctionType) and not is_library(value):
             places[f"{home(value)}.{code.co_qualname}"] = place_of(code)
     for cls, source in _classes(table).items():
         with table.covering(cls.__qualname__):
@@ -64,7 +52,7 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registri
                     covered += codes_in(function.__code__)
                     if function in closures:
                         table.require(source, "closure", name)
-                    if not is_library(home(function)):
+                    if not is_library(function):
                         places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
     known = set(map(id, covered))
     for code in traced.values():
@@ -79,37 +67,27 @@ def require_source_files(table: TableBuilder, frame: Any) -> None:
     classes = [base for cls in _classes(table) for base in cls.__mro__]
     modules = {module_name(frame.f_globals), *map(home, [*table.values, *classes])}
     last = table.source("'source files'")
-    for name in sorted(name for name in modules if not is_library(name) and not name.startswith("magicache.")):
+    for name in sorted(name for name in modules if owner_of_module(name) in (Owner.PACKAGE, Owner.USER)):
         if fingerprints := sources.module_fingerprints(name):
             table.require(last, "source", [name, *fingerprints])
-
-
-def fingerprint_before_call(function: Any) -> str | Unportable:
-    """An installed package's function is judged by its result alone: most ask what else is installed."""
-    try:
-        return "" if is_library(home(function)) or operators.is_released(home(function)) else behaviour(function)
-    except Unportable as error:
-        return error
 
 
 def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
     """Add premises for the `assume_constant_result` functions, whose results are in the graph.
 
-    A load calls each again: the program's own only once its fingerprint shows that it reads no file, clock or the like.
+    A load calls each again, so the user's own must have been seen to read no clock or the like, and to change nothing.
     """
-    for function, arguments, fingerprint, result in trace.constant_calls:
+    for function, arguments, problem, result in trace.constant_calls:
         with table.covering(f"{getattr(function, '__qualname__', function)} (assume_constant_result)"):
-            if arguments is None:
-                raise Unportable("its result depends on arguments that are no constants")
-            if isinstance(fingerprint, Unportable):
-                raise fingerprint
+            if problem or arguments is None:
+                raise Unportable(problem or "its result depends on arguments that are no constants")
             sources = table.locate(function)
-            for source in sources if fingerprint else ():
-                table.require(source, "behaviour", None, f"code #{fingerprint}")
-            spelt = (f"{keyword}=" * bool(keyword) + guards.literal(value) for keyword, value in arguments)
+            for source in sources:
+                table.require(source, "code")
+            spelt = (f"{keyword}={guards.literal(value)}".lstrip("=") for keyword, value in arguments)
             call = table.source(f"call_again({', '.join(['{0}', *spelt])})", sources[-1])
             table.require(call, "value", None, objects.fingerprint(result))
-            if isinstance(result, torch.Tensor) and not fingerprint:  # nothing else vouches for its values
+            if isinstance(result, torch.Tensor):
                 table.require(call, "weights", None, f"#{tensor_digest(result)}")
             guards.results[id(result)] = call
 
@@ -130,24 +108,28 @@ def require_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
             table.require(table.locate(frame.f_globals[name]())[0], "optimizer")
 
 
-def require_graph(table: TableBuilder, guards: GuardTranslator, uses: Dependencies, mutated: list[int]) -> None:
-    """Add premises for the code that the backend ran, with the fingerprints that it had before that."""
-    for value, fingerprint in uses.code:
-        is_operator = isinstance(value, operators.OPERATORS)
-        with table.covering(operators.name_of(value) if is_operator else getattr(value, "__qualname__", repr(value))):
-            if is_operator:
-                table.require(table.nowhere(), "operator", operators.name_of(value), f"code #{fingerprint}")
+def require_untraced(table: TableBuilder, guards: GuardTranslator, reads: Table, roots: dict[str, Any]) -> None:
+    """Take over the premises of a graph or of untraced code. `roots` has a list of Dynamo's sources as `inputs`."""
+    located, known = {}, len(table.problems)
+    for name, root in roots.items():
+        if not any(f"L[{name!r}]" in template for template, _ in reads.sources):
+            continue
+        with table.covering(
+            getattr(root, "__qualname__", "the inputs of its graph" if name == "inputs" else outline(root))
+        ):
+            if name == "inputs":
+                spelt = (
+                    table.expression(guards.source(each)) if each and guards.is_outside(each) else "None"
+                    for each in root
+                )
+                located[name] = [table.source(escaped(f"[{', '.join(spelt)}]"))]
             else:
-                for source in table.locate(value):
-                    table.require(source, "behaviour", None, f"code #{fingerprint}")
-    with table.covering("a function patched into torch"):
-        table.require(table.nowhere(), "patches", uses.torch_names)
-    for source, _ in table.instances(torch.Tensor) if uses.uses_offsets else ():
-        table.require(table.source("{0}.storage_offset()", source), "fact")
-    if mutated:
-        with table.covering("inputs that the graph writes to"):
-            inputs = [table.expression(guards.source(source)) if source else "None" for source in uses.sources]
-            table.require(table.source(escaped(f"({', '.join(inputs)},)")), "storage", mutated)
+                located[name] = table.locate(root)
+                for source in located[name]:
+                    table.require_same(source, located[name][0])
+    if len(table.problems) == known:
+        with table.covering("what its untraced code read"):
+            table.adopt(reads, located)
 
 
 def _classes(table: TableBuilder) -> dict[type, int]:
@@ -158,7 +140,7 @@ def _classes(table: TableBuilder) -> dict[type, int]:
         if cls not in found and not is_immutable(cls) and cls not in (torch.Tensor, torch.nn.Parameter):
             known = table.class_source(cls)
             found[cls] = table.type_of(index) if known is None else known
-            if not is_library(home(type(cls))):
+            if not is_library(type(cls)):
                 found.setdefault(type(cls), table.type_of(found[cls]))
     return found
 
@@ -181,6 +163,6 @@ def _require_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool
                 for kind in ("code", "closure") if with_cells else ("code",):
                     table.require(table.source(f"resolve({name!r}, {path!r})"), kind)
                 return found
-    if is_stdlib_file(code.co_filename):  # Dynamo chose it, as when it traces the Python version of a C function
+    if owner_of(code) is Owner.PYTHON:  # Dynamo chose it, as when it traces the Python version of a C function
         return []
     raise Unportable("this function was traced, and no name leads to it")

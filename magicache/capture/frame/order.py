@@ -7,11 +7,13 @@ order seldom hits, so one that is only searched gets none.
 import functools
 import operator
 import typing
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
 
+from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import (
     Call,
@@ -43,12 +45,47 @@ def ordered_sets(reads: Reads) -> list[Any]:
     return [*dict.fromkeys(variable.source for variable in sets if variable.source)]
 
 
+def uses_order_of_own_set(reads: Reads, codes: list[CodeType]) -> bool:
+    """Whether the trace went through a set that it made, in an order that follows from this process's hashes.
+
+    Dynamo keeps such a set in the order in which it was filled. So that is only where it was filled from a real set.
+    """
+    real: list[Any] = [value for value, _ in reads.values.values() if type(value) in (set, frozenset)]
+    real += [value for code in codes for value in code.co_consts if type(value) is frozenset]
+    natives = [call for call in reads.calls if not call.is_traced and call.result is not None]
+    real += [
+        _members(call.result) for call in natives if is_set(call.result) and [*sets_in([*call.args, *_owner(call)])]
+    ]
+    unordered = {member for members in real for member in members}
+    given = [(variable, True) for variable in reads.unpacked]
+    for call in (call for call in reads.calls if not private.is_dynamo(call.caller)):  # not within its polyfills
+        if not (call.is_traced and is_a(call.callee, variables.functions.BaseUserFunctionVariable)):
+            keeps_order = call.is_traced or any(real_object(call.callee) is function for function in _ONE_LEVEL_DEEP)
+            given += [(variable, keeps_order) for variable in _read_in_order(call)]
+    for variable, keeps_order in given:
+        members = _members(variable) if is_set(variable) and not realized(variable).source else []
+        if sum(member in unordered or not keeps_order for member in members) > 1:
+            return True
+    return False
+
+
+def _members(variable: Any) -> list[object]:
+    """Those whose hash may differ between processes."""
+    members = (real_object(key.vt, default=0) for key in vars(realized(variable))["items"])
+    return [member for member in members if type(member) not in (bool, int, float) and isinstance(member, Hashable)]
+
+
+def _owner(call: Call) -> list[Any]:
+    return [*(native_method(call) or ())[:1]]
+
+
 def _read_in_order(call: Call) -> Iterable[Any]:
     """A call that is not known here may go through any set in its arguments, as `dict([pair])` does."""
     function, (owner, name) = real_object(call.callee), native_method(call) or (None, "")
     arguments = (*call.args, *call.kwargs.values())
-    if owner is not None and is_set(owner):
-        return [owner] * (name == "pop")
+    is_unbound = owner is not None and any(real_object(owner) is cls for cls in (set, frozenset))
+    if is_unbound or (owner is not None and is_set(owner)):
+        return (call.args[:1] if is_unbound else [owner]) if name in ("pop", "__iter__", "__repr__") else ()
     if name in _PASSING_ON and _is_builtin_container(owner):
         return ()
     if not call.kwargs and any(function is blind for blind in _BLIND_TO_ORDER):

@@ -11,7 +11,9 @@ import torch
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.graph import Graph
 from magicache.keys.devices import is_current_gpu
-from magicache.keys.names import codes_in, home, is_library_file
+from magicache.keys.names import codes_in, home
+from magicache.keys.owners import is_library
+from magicache.store.records import Table
 from magicache.torch_compat import distributed
 from magicache.torch_compat.compiler.reads import native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
@@ -20,19 +22,23 @@ _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at l
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
 
 
-def require_ranks(table: TableBuilder, trace: Trace, bytecode: types.CodeType, graphs: list[Graph]) -> str:
+def require_ranks(
+    table: TableBuilder, trace: Trace, untraced: Table, bytecode: types.CodeType, graphs: list[Graph]
+) -> str:
     """Gives the rank, if it became a premise. See Note [Group labels]."""
-    stored = [graph.variant.details for graph in graphs if graph.variant]
-    used = {label for details in stored for label in details["groups"]}
-    if not (used or any(graph.uses and graph.uses.knows_ranks for graph in graphs) or _asks_for_ranks(trace)):
+    stored = [needed for graph in graphs for needed in graph.arguments_of("groups")]
+    used = {label for needed in stored for label in needed["groups"]}
+    is_asked = any(kind == "all groups" for _, kind, _, _ in untraced.premises)
+    is_asked |= any(graph.arguments_of("all groups") or (graph.uses and graph.uses.knows_ranks) for graph in graphs)
+    if not (used or is_asked or _asks_for_ranks(trace)):
         return ""
     # A name may differ only where the group came from an object, whose premise has its label.
     labels, values = distributed.labels(), [value for value, _ in trace.reads.values.values()]
     of_objects = {*list(labels)[:1], *(name for value in values for name in distributed.group_names_of(value))}
-    fixed = {name for details in stored for name in details["group names"]}
+    fixed = {name for needed in stored for name in needed["names"]}
     fixed |= {name for name, label in labels.items() if label in used and name not in of_objects}
     fixed |= labels.keys() & set(_texts(trace, bytecode))
-    if any("group_name" in code.co_names and not is_library_file(code.co_filename) for code in trace.code):
+    if any("group_name" in code.co_names and not is_library(code) for code in trace.code):
         fixed |= of_objects
     table.require(table.nowhere(), "ranks", {"groups": sorted(used), "names": sorted(fixed)})
     return distributed.rank()
@@ -65,7 +71,7 @@ def _texts(trace: Trace, bytecode: types.CodeType) -> Iterator[str]:
     for source, (value, _) in trace.reads.values.items():
         if type(value) is str and getattr(source, "member", "") != "group_name" and not source.is_dict_key():
             yield value
-    users = (code for traced in trace.code if not is_library_file(traced.co_filename) for code in codes_in(traced))
+    users = (code for traced in trace.code if not is_library(traced) for code in codes_in(traced))
     for constant in (constant for code in (bytecode, *users) for constant in code.co_consts):
         yield from (text for text in (constant if type(constant) is tuple else [constant]) if type(text) is str)
 
@@ -77,8 +83,7 @@ def require_gpu_index(table: TableBuilder, trace: Trace, graphs: list[Graph]) ->
         *dict(table.instances(torch.device)).values(),
     ]
     if any(g.uses and "cuda" in g.uses.devices for g in graphs) or any(map(is_current_gpu, values)):
-        in_graph = any(g.variant and g.variant.details["gpu"] is not None for g in graphs)
-        in_graph |= any(g.uses and (g.uses.knows_gpu or g.uses.uses_streams) for g in graphs)
+        in_graph = any(g.uses and (g.uses.knows_gpu or g.uses.uses_streams) for g in graphs)
         if in_graph or table.spells("index=") or _reads_an_index(trace):
             table.require(table.nowhere(), "gpu index")
 

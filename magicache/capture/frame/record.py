@@ -13,6 +13,7 @@ from magicache.capture.frame.guards import GuardTranslator
 from magicache.capture.frame.secrets import Secrets
 from magicache.capture.frame.values import require_reads, require_resolution
 from magicache.capture.graph import Graph
+from magicache.capture.untraced.roots import Watch
 from magicache.errors import Unportable
 from magicache.explain import changes
 from magicache.explain.spelling import readable
@@ -24,7 +25,6 @@ from magicache.store.records import Kind, Table
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo, shapes
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.operators import dispatched_operators
 from magicache.torch_compat.private import DisableTorchFunction
 from magicache.torch_compat.thread_state import is_storable, portable_state
 
@@ -43,7 +43,7 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
     actions = frame_hook.skip_of(answer)
     if actions is None or dynamo.has_dispatch_modes() or dynamo.config.suppress_errors:
         return None
-    builder = TableBuilder(frame, Secrets(trace), {})
+    builder = TableBuilder(frame, Secrets(trace), {}, {})
     if trace.started:
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=False)
@@ -62,20 +62,22 @@ def _contents(checks: Checks) -> dict[str, bytes]:
     return {"premises": checks.table.to_json(), "checks": checks.to_bytes()}
 
 
-def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot: bool) -> Record:
+def frame_record(frame: Any, trace: Trace, watch: Watch, answer: Any, graphs: list[Graph], aot: bool) -> Record:
     """The record of a compiled frame: whole if `aot` and it can be. Else its premises only serve to explain misses."""
     state, secrets = portable_state(outline), Secrets(trace)
     # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.
     has_optimizer = any(name.startswith(dynamo.OPTIMIZER) for name in trace.installed)
-    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies)
+    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies, watch.given)
     builder.problems += [graph.refusal for graph in graphs if graph.refusal]
+    watch.trace.check_unchanged()
+    builder.problems += watch.trace.problems
     if len(graphs) > 1:
         builder.problems.append("it was split into several graphs")
     if not is_storable(state):
         builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
     with DisableTorchFunction():
         host = _require_machine(builder, answer.guarded_code.code, graphs)
-        rank = placement.require_ranks(builder, trace, answer.guarded_code.code, graphs)
+        rank = placement.require_ranks(builder, trace, watch.trace.table(), answer.guarded_code.code, graphs)
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
         require_reads(builder, guards, trace)
@@ -87,10 +89,15 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         placement.require_gpu_index(builder, trace, graphs)
         if aot:
             code.require_source_files(builder, frame)
+        watch.trace.require_libraries(*([] if any(graph.variant for graph in graphs) else ["torch"]))
+        code.require_untraced(builder, guards, watch.trace.table(), watch.trace.roots.f_locals)
+        for graph in graphs:
+            if graph.premises:
+                code.require_untraced(builder, guards, graph.premises, graph.roots)
         checks = builder.finish(state)
     if secrets.are_in((contents := _contents(checks)).values()):
         builder.problems.append("a premise would spell out a long key, which may be a secret")
-        contents = _contents(checks := TableBuilder(frame, secrets, {}).finish(state))
+        contents = _contents(checks := TableBuilder(frame, secrets, {}, {}).finish(state))
     table = checks.table
     contents["history"] = shapes.history(frame, lambda name: secrets.scrubbed(name) == name)
     recheck = None
@@ -98,18 +105,18 @@ def frame_record(frame: Any, trace: Trace, answer: Any, graphs: list[Graph], aot
         with builder.covering("its bytecode"):
             blob = frame_blob(answer.guarded_code.code, frame, guards, graphs[0] if graphs else None, held)
         with builder.covering("its premises"):
-            recheck = _verified(Checks.from_bytes(contents["checks"]), frame, trace)
+            recheck = _verified(Checks.from_bytes(contents["checks"]), frame, trace, watch.given)
         if not builder.problems:
             contents["frame"] = blob
     stored = [graph.variant.details for graph in graphs if graph.variant]
     details: dict[str, Any] = {"places": places, "inputs": _signature(table), "host": host, "rank": rank}
-    details["refusal"] = next((graph.refusal for graph in graphs if graph.refusal), "")
+    details["refusal"] = next((graph.refusal for graph in graphs if graph.was_tried), "")
     details["graphs"] = [graph.variant.key for graph in graphs if graph.variant]
     details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
     details["live"] = any(of["live"] for of in stored)
     fallback = builder.problems[0] if aot and builder.problems else ""
     details["dynamic"] = any(None in sizes for sizes, _ in trace.static_sizes.values()) or any(
-        kind == "holds" and table.sources[source][0] != "True" for source, kind, _, _ in table.premises
+        kind == "holds" for _, kind, _, _ in table.premises
     )
     return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
 
@@ -124,19 +131,14 @@ def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Gra
         devices.append(str(torch.accelerator.current_accelerator()))
     for device in devices:
         builder.require(builder.nowhere(), "machine", device)
-    host = {name: text for graph in graphs if graph.variant for name, text in graph.variant.details["host"].items()}
+    host = {name for graph in graphs for names in graph.arguments_of("host") for name in names}
     return builder.require(builder.nowhere(), "host", sorted(host)) if host else {}
 
 
 def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
-    """Add the premises of a graph, and give the sources of the tensors that it holds."""
+    """Require the tensors that a graph holds, and give their sources."""
     held: list[int] = []
-    if graph.variant:
-        with builder.covering("a Python kernel for one of torch's ops"):
-            ops = sorted({*graph.variant.details["ops"], *dispatched_operators()})
-            builder.require(builder.nowhere(), "python kernels", ops)
     if graph.uses:
-        code.require_graph(builder, guards, graph.uses, graph.variant.details["mutated"] if graph.variant else [])
         for index, source in enumerate(graph.uses.sources[: len(graph.held)]):
             with builder.covering("a tensor that is baked into its graph"):
                 if source is not None and guards.is_outside(source):
@@ -149,9 +151,9 @@ def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph:
     return held
 
 
-def _verified(checks: Checks, frame: Any, trace: Trace) -> frame_hook.Recheck:
+def _verified(checks: Checks, frame: Any, trace: Trace, given: dict[str, object]) -> frame_hook.Recheck:
     """Check the premises as a later process will. One that fails here would never hit."""
-    result = check(checks, frame)
+    result = check(checks, frame, given)
     if result.difference is not None:
         raise Unportable(f"they change while it compiles: {changes.of_premise(*result.difference[:3], {}).text}")
     recheck = binding.bind(checks, result.values, frame, [n for n in trace.installed if n.startswith(dynamo.GRAPH)])

@@ -9,12 +9,13 @@ import torch
 from magicache.capture.frame.builder import TableBuilder, escaped
 from magicache.capture.frame.calls import require_calls, require_tensor_fact
 from magicache.capture.frame.guards import GuardTranslator
-from magicache.capture.frame.order import ordered_sets
+from magicache.capture.frame.order import ordered_sets, uses_order_of_own_set
 from magicache.errors import Unportable
-from magicache.keys.behaviour import reached_from
-from magicache.keys.names import captured, home, is_immutable, is_library, is_library_file, is_stdlib_file
+from magicache.keys.contents import reached_from
+from magicache.keys.names import captured, home, is_immutable
+from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import outline
-from magicache.torch_compat import private, trampoline
+from magicache.torch_compat import private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
@@ -42,7 +43,7 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
                 if guards.is_outside(source) and not guards.is_incidental_key(source):
                     _require_value(table, guards.source(source), value, variable)
             except AttributeError:  # Dynamo gives its own helpers sources that lead nowhere, as it never follows them
-                if not (callable(value) and is_library(home(value))):
+                if not (callable(value) and is_library(value)):
                     raise
     attributes = reads.attributes + require_calls(table, guards, trace)
     for attribute in attributes:
@@ -56,9 +57,12 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
         with table.covering(source.name):
             if guards.is_outside(source):
                 guards.all_keys(guards.source(source))
+    if uses_order_of_own_set(reads, trace.code):
+        with table.covering("a set that it makes"):
+            table.require(table.source(purity.hash_seed()), "fact")
     for scope, names in reads.builtins.values():
         with table.covering(f"the builtin {min(names)}"):
-            if not is_library(scope.get("__name__") or "") and scope is not vars(trampoline):
+            if owner_of_module(scope.get("__name__") or "") not in LIBRARIES and scope is not vars(trampoline):
                 table.require(table.globals_source(scope), "globals", sorted(names))
     trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
 
@@ -134,13 +138,13 @@ def _require_presence(table: TableBuilder, source: int | None, holder: Any, name
 def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
     """Of a class, a function or a module whose attribute Dynamo took for a constant."""
     is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
-    if is_data or not is_library(home(holder)):
+    if is_data or not is_library(holder):
         table.require(table.locate(holder)[0], "constant", name)
 
 
 def _is_plumbing(value: object) -> bool:
     """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
-    return home(value).startswith("torch") or (is_library(home(value)) and hasattr(type(value), "__get__"))
+    return home(value).startswith("torch") or (is_library(value) and hasattr(type(value), "__get__"))
 
 
 def _is_covered(trace: Trace, value: object) -> bool:
@@ -163,15 +167,12 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     table.require_names("attributes", names, [source for source, value in objects if not isinstance(value, type)])
     table.require_names("definitions", names, classes)
     # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
-    users = {name for code in trace.code if not is_library_file(code.co_filename) for name in code.co_names}
-    for_users = {name for code in trace.code if is_stdlib_file(code.co_filename) for name in code.co_names}
+    users = {name for code in trace.code if not is_library(code) for name in code.co_names}
+    for_users = {name for code in trace.code if owner_of(code) is Owner.PYTHON for name in code.co_names}
     if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
         for source, value in objects:
-            if not is_library(home(value)) if isinstance(value, type) else type(value).__dictoffset__:
+            if not is_library(value) if isinstance(value, type) else type(value).__dictoffset__:
                 table.require(source, "namespace")
-    with table.covering("a function patched into torch"):
-        # A property such as `x.mT`, or a method that Dynamo answers itself, leaves no name in the graph.
-        table.require(table.nowhere(), "patches", sorted((users | trace.names).intersection(dir(torch.Tensor))))
 
 
 def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:
@@ -191,6 +192,6 @@ def _has_attributes(value: object) -> bool:
         return not is_immutable(value) and not issubclass(value, torch.Tensor)
     if isinstance(value, types.ModuleType | torch.Tensor):
         return False
-    if is_library(home(value)) and (callable(value) or isinstance(value, dict)):
+    if is_library(value) and (callable(value) or isinstance(value, dict)):
         return isinstance(value, torch.nn.Module)  # on its functions and operators, a library caches what it likes
     return bool(type(value).__dictoffset__ or hasattr(type(value), "__slots__"))

@@ -5,6 +5,7 @@ from typing import Any
 
 from magicache.capture.graph.identity import Dependencies
 from magicache.store import Variant
+from magicache.store.records import Table
 
 
 @dataclass
@@ -14,8 +15,15 @@ class Graph:
     run: Any = None
     uses: Dependencies | None = None
     held: list[Any] = field(default_factory=list)  # tensors that it has as attributes
+    premises: Table | None = None
+    roots: dict[str, Any] = field(default_factory=dict)  # of its premises, with Dynamo's sources as `inputs`
     variant: Variant | None = None
     blobs: dict[str, bytes] = field(default_factory=dict)  # by id; empty if they came from the store
     compiled: bool = False
     refusal: str = ""  # why it cannot be stored
+    was_tried: bool = False  # the refusal showed only after a compile, so the next process need not try
     is_fault: bool = False  # the refusal is a fault of ours or of the store, which has had its warning
+
+    def arguments_of(self, kind: str) -> list[Any]:
+        """Of its premises of that kind."""
+        return [argument for _, other, argument, _ in self.premises.premises if other == kind] if self.premises else []

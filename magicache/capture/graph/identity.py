@@ -4,7 +4,6 @@ Nodes are counted, not named, so a retrace that renames them gives the same fing
 hash has the names in it, and refuses graphs with a custom autograd function or a pass without a uuid.
 """
 
-import functools
 import operator
 import types
 from dataclasses import dataclass, field
@@ -15,12 +14,12 @@ from torch import fx
 
 from magicache.errors import Unportable
 from magicache.keys import machine
-from magicache.keys.behaviour import behaviour, operator_behaviour, tensors_in, user_parts
+from magicache.keys.contents import contents, definition
 from magicache.keys.devices import spelt
-from magicache.keys.names import codes_in, functions_in, home, is_library
-from magicache.keys.patches import NAMESPACES, patches, python_kernels
-from magicache.keys.values import describe, digest, outline, tensor_digest
-from magicache.torch_compat import distributed, operators, private, purity
+from magicache.keys.names import home
+from magicache.keys.values import digest, outline, tensor_digest
+from magicache.keys.walk import is_triton_kernel
+from magicache.torch_compat import distributed, operators, private
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.thread_state import portable_state
 
@@ -35,31 +34,13 @@ class Dependencies:
     """What a graph depends on that no guard of its frame covers."""
 
     digest: str = ""
-    code: list[tuple[object, str]] = field(default_factory=list)  # what the backend will run, with fingerprints
-    torch_names: list[str] = field(default_factory=list)  # through which it will call torch
+    parts: list[Any] = field(default_factory=list)  # the program's objects in it. See Note [Untraced code]
     devices: list[str] = field(default_factory=list)
-    uses_offsets: bool = False  # of its inputs in their storage, which Dynamo does not guard
     uses_streams: bool = False  # or other objects that the bytecode leaves in a table of Dynamo's
     knows_ranks: bool = False  # it has a collective, a group or a DTensor
     knows_gpu: bool = False  # it spells out the index of a device
     weights: list[str] = field(default_factory=list)  # with freezing, fingerprints of the held tensors' values
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
-
-    def live_objects(self) -> dict[str, Any]:
-        """What the graph may keep of the program's, by the names under which a load finds it again."""
-        found: dict[str, Any] = {name: value for value, name in self.code if isinstance(value, types.FunctionType)}
-        for name, tensor in (item for value, _ in self.code for item in tensors_in(value).items()):
-            if found.setdefault(name, tensor) is not tensor:
-                raise Unportable("two functions that the compiler runs hold tensors that cannot be told apart")
-        return found
-
-    def changed_code(self) -> str:
-        """The name of something in `code` that no longer has its fingerprint."""
-        for value, fingerprint in self.code:
-            name = operators.name_of(value) if isinstance(value, operators.OPERATORS) else ""
-            if (operator_behaviour(name) if name else behaviour(value)) != fingerprint:
-                return name or getattr(value, "__qualname__", type(value).__qualname__)
-        return ""
 
 
 def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
@@ -71,36 +52,28 @@ def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     reader = _Reader()
     held = held_tensors(module)
     parts = [reader.graph(module), [reader.example(tensor) for tensor in held.values()]]
-    names = sorted(reader.names)
     devices = sorted(reader.devices - {"cpu", "meta"})
     known = dynamo.sources_of_attributes(module)
     sources = [known.get(name) for name in held]
     for node in module.graph.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(dynamo.source_of(node) if is_tensor else None)
-    context: list[object] = [patches(names), [machine.traits(device) for device in devices], portable_state(outline)]
-    context.append(sorted(python_kernels().items()))
-    # A batch is often a slice of a larger tensor, and where it starts must not matter unless it has to.
-    context.append([offset if reader.uses_offsets or isinstance(offset, str) else 0 for offset in reader.offsets])
-    code = list(reader.code.values())
+    context: list[object] = [[machine.traits(device) for device in devices], portable_state(outline), reader.offsets]
     streams = reader.uses_streams or len(dynamo.graph_bytecode_inputs.index_to_external_object_weakref) > 1
     weights = [tensor_digest(tensor) for tensor in held.values()] if freezes else []
     named = {name: label for name, label in distributed.labels().items() if name in reader.texts}
     context += [weights, [distributed.rank(), named] if reader.knows_ranks or named else None]
     knows = (reader.knows_ranks or bool(named), reader.knows_gpu or any(t.startswith("cuda:") for t in reader.texts))
-    return Dependencies(
-        digest(parts, context), code, names, devices, reader.uses_offsets, streams, *knows, weights, sources
-    )
+    return Dependencies(digest(parts, context), [*reader.parts.values()], devices, streams, *knows, weights, sources)
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.code: dict[object, tuple[object, str]] = {}
-        self.names: set[str] = set()
+        self.parts: dict[int, object] = {}
         self.devices: set[str] = set()
         self.offsets: list[object] = []
         self.texts: set[str] = set()
-        self.uses_offsets = self.uses_streams = self.knows_ranks = self.knows_gpu = False
+        self.uses_streams = self.knows_ranks = self.knows_gpu = False
         self._objects: dict[int, tuple[object, str]] = {}
 
     def graph(self, module: fx.GraphModule) -> list[object]:
@@ -126,13 +99,9 @@ class _Reader:
                 return self.graph(value)
             is_held = isinstance(value, torch.Tensor)
             return list(held_tensors(module)).index(node.target) if is_held else self.object(value)
-        self.uses_offsets |= "as_strided" in str(node.target)
         self.uses_streams |= _is_about_streams(node)
         self.knows_gpu |= _spells_a_gpu(node)
-        if node.op == "call_method":
-            self.names |= {node.target, *_names_reached(vars(torch.Tensor).get(node.target))}
-        elif node.op == "call_function":
-            self.names |= _names_reached(node.target)
+        if node.op == "call_function":
             return self.object(node.target), self.triton_kernel(node)
         return node.target
 
@@ -172,7 +141,8 @@ class _Reader:
             raise Unportable("it takes a sparse or nested tensor")
         self.devices.add(spelt(value.device))
         geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride())]
-        self.offsets.append(self.value(value.storage_offset(), {}))
+        offset = self.value(value.storage_offset(), {})
+        self.offsets.append(offset if isinstance(offset, str) else 0)  # a fixed one is a premise, if the graph uses it
         flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
         traits = [
             str(value.dtype),
@@ -196,12 +166,11 @@ class _Reader:
 
     def _fingerprint(self, value: Any) -> str:
         try:
-            for part in user_parts(value):
-                if isinstance(part, operators.OPERATORS):
-                    self.code[operators.name_of(part)] = (part, operator_behaviour(operators.name_of(part)))
-                else:
-                    self.code[id(part)] = (part, behaviour(part))
-            return behaviour(value)
+            if not (callable(value) or is_triton_kernel(value)):
+                return contents(value)
+            found = definition([value])
+            self.parts |= {id(part): part for part in found.parts}
+            return digest(found.digest, [[*self.parts].index(id(part)) for part in found.parts])
         except Unportable as error:
             is_named = isinstance(value, type | types.FunctionType)
             name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
@@ -220,23 +189,3 @@ def _spells_a_gpu(node: fx.Node) -> bool:
     devices = [node.kwargs.get("device"), *(node.args[1:2] if node.target in ("to", "cuda") else ())]
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return any(type(device) is int for device in devices) or "device" in name
-
-
-def _names_reached(target: Any) -> set[str]:
-    """The names in torch's namespaces that calling `target` may look up."""
-    if getattr(target, "__module__", None) == operator.add.__module__:
-        name = describe(target).rpartition(".")[2].strip("_")
-        return {f"__{name}__", f"__r{name}__"}
-    return set(_names_in(target)) if isinstance(target, types.FunctionType) and is_library(home(target)) else set()
-
-
-@functools.cache
-def _names_in(function: types.FunctionType) -> frozenset[str]:
-    names: set[str] = set()
-    pending = list(functions_in(function))
-    while pending:
-        fresh = {name for code in codes_in(pending.pop().__code__) for name in code.co_names} - names
-        names |= fresh
-        named = (vars(space).get(name) for space in NAMESPACES.values() for name in fresh)
-        pending += [f for value in named for f in functions_in(value) if home(f) in purity.OPERATIONS_IN_PYTHON]
-    return frozenset(n for n in names if hasattr(torch.Tensor, n) or any(n in vars(s) for s in NAMESPACES.values()))

@@ -83,14 +83,16 @@ def lower(
 
 
 def lower_plainly(
-    backend: Any, is_known: bool, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
+    backend: Any,
+    caches_off: list[str],
+    module: fx.GraphModule,
+    inputs: list[Any],
+    tag: str,
+    starting: Callable[[], None],
 ) -> Lowered:
-    """For a graph that will not be stored: as torch.compile does, with torch's caches.
-
-    AOTAutograd's cache is right only if the graph `is_known`, so that `tag` covers what torch's own key lacks.
-    """
+    """For a graph that will not be stored: as torch.compile does, with the patches `caches_off`."""
     starting()
-    with patched("tag", *["no AOTAutograd cache"] * (not is_known), cache_key_tag=_tagged(tag)):
+    with patched("tag", *caches_off, cache_key_tag=_tagged(tag)):
         return Lowered(module, run=backend(module, inputs))
 
 

@@ -12,7 +12,6 @@ from torch._dynamo.exc import ObservedException
 from torch._dynamo.guards import convert_to_concrete_values
 from torch._dynamo.variables import UserFunctionVariable
 
-from magicache.errors import Unportable
 from magicache.torch_compat.compiler.reads import Reads, hooks_for
 from magicache.torch_compat.patches import patched
 
@@ -22,7 +21,7 @@ class ConstantCall(NamedTuple):
 
     function: Any
     arguments: list[tuple[str, Any]] | None  # each with its keyword, if it has one; None unless all are constants
-    fingerprint: str | Unportable  # of all that it can reach, just before it ran
+    problem: str  # why it must not be called again
     result: object
 
 
@@ -57,9 +56,9 @@ class Trace:
 
 @contextlib.contextmanager
 def observing(
-    code: CodeType, fingerprint: Callable[[Any], str | Unportable], starting: Callable[[], None]
+    code: CodeType, run_constant: Callable[..., tuple[object, str]], starting: Callable[[], None]
 ) -> Iterator[Trace]:
-    """`fingerprint` is asked about each `assume_constant_result` function just before that runs."""
+    """`run_constant` calls an `assume_constant_result` function, and gives its result and a problem, if it has one."""
     trace = Trace()
 
     def on_guards(finish_guards: Any, self: Any, builder: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,11 +100,10 @@ def observing(
         given = [*(("", argument) for argument in args), *kwargs.items()]
         constant = all(argument.is_python_constant() for _, argument in given)
         arguments = [(keyword, argument.as_python_constant()) for keyword, argument in given] if constant else None
-        before = fingerprint(function)
 
         def recorded(*values: Any, **keywords: Any) -> Any:
-            result = function(*values, **keywords)
-            trace.constant_calls.append(ConstantCall(function, arguments, before, result))
+            result, problem = run_constant(function, values, keywords)
+            trace.constant_calls.append(ConstantCall(function, arguments, problem, result))
             return result
 
         return call_once(tx, recorded, name, args, kwargs)

@@ -1,0 +1,35 @@
+"""What a compiled graph relies on besides its key. A frame that holds the graph takes these premises over."""
+
+from typing import Any
+
+from magicache.capture.graph.artifact import Artifact
+from magicache.capture.graph.lowering import Lowered
+from magicache.capture.untraced import baseline
+from magicache.capture.untraced.reads import Reads
+from magicache.errors import Unportable
+from magicache.torch_compat import kernels, operators
+
+# These nodes hold the place of a view in its storage, which for a view of an input has the input's own offset in it.
+_WITH_OFFSETS = ("as_strided", "auto_functionalized", "storage_offset", "set_.")
+
+
+def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, inputs: list[Any], devices: list[str]) -> None:
+    """`reads` has the premises of the untraced code that ran while it was compiled."""
+    reads.roots.f_locals["inputs"] = inputs
+    if artifact.host:
+        reads.require_here("host", sorted(artifact.host))
+    if "cuda" in devices and not (artifact.is_movable and devices == ["cuda"]):
+        reads.require_here("gpu index")
+    if artifact.groups or artifact.fixed_names:
+        reads.require_here("groups", {"groups": artifact.groups, "names": artifact.fixed_names})
+    if artifact.mutated:
+        reads.require(reads.source("L['inputs']"), "storage", artifact.mutated)
+    if any(word in row["code"] for row in lowered.forward + lowered.backward for word in _WITH_OFFSETS):
+        reads.require(reads.source("L['inputs']"), "offsets")
+    ops = operators.dispatched_operators()
+    for name, found in reads.require_here("overrides", ops).items():
+        if found == kernels.NATIVE:
+            raise Unportable(f"{name} is overridden by a C++ kernel, and what that does cannot be seen")
+    if lowered.outputs:
+        reads.require_here("inductor rules", [ops, baseline.shipped_rules(ops)])
+    reads.require_libraries("torch")

@@ -1,0 +1,286 @@
+"""Untraced code calls a function. One that is not observed is pure, is repeated at load, or is refused."""
+
+import abc
+import builtins
+import collections
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import logging
+import os
+import pathlib
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from magicache.capture.untraced.reads import CONSTANTS, has_library_state, is_programs
+from magicache.capture.untraced.uses import DICTS, Uses
+from magicache.errors import Unportable
+from magicache.keys.names import home, is_immutable
+from magicache.keys.owners import Owner, owner_of, owner_of_module
+from magicache.keys.patches import function_behind
+from magicache.torch_compat import distributed, operators, private, purity
+
+
+class Call(NamedTuple):
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    is_result_unused: bool
+    caller: str
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+
+Rule = Callable[[Uses, Call], bool | None]
+_CONTAINERS = (*DICTS, list, tuple, set, frozenset, collections.deque)
+_ADDING = ("append", "appendleft", "add", "extend", "update")
+_SHOWING = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "write", "writelines", "flush")
+
+
+def call(uses: Uses, made: Call) -> bool:
+    """Says whether the call is repeated at load, or only shows something. Then the code under it does not count."""
+    function = made.function
+    if isinstance(function, functools.partial):
+        return call(
+            uses,
+            made._replace(
+                function=function.func, args=[*function.args, *made.args], kwargs=function.keywords | made.kwargs
+            ),
+        )
+    if isinstance(function, types.MethodType):
+        return call(uses, made._replace(function=function.__func__, args=[function.__self__, *made.args]))
+    if isinstance(function, types.BuiltinFunctionType | types.MethodWrapperType) and (method := _unbound(function)):
+        return call(uses, made._replace(function=method, args=[function.__self__, *made.args]))
+    if isinstance(function, functools._lru_cache_wrapper):
+        return _cached(uses, made)
+    if isinstance(function, operators.OPERATORS):
+        return _operator(uses, made)
+    if isinstance(function, types.FunctionType) and is_programs(function_behind(function)):
+        return False  # it is observed. A library's decorator around it only passes the arguments on
+    if is_programs(function) and not isinstance(function, types.BuiltinFunctionType):
+        return _object_or_class(uses, made)
+    return bool(_RULES.get(id(function), _library)(uses, made))
+
+
+def _unbound(method: Any) -> Any:
+    """The method of a built-in class that this is bound from. `__self__` may also be a module or a class."""
+    found = getattr(type(method.__self__), method.__name__, None)
+    is_method = isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType)
+    return found if is_method and not isinstance(method.__self__, types.ModuleType | type) else None
+
+
+def _object_or_class(uses: Uses, made: Call) -> bool:
+    """Its methods are observed, but for those that it inherits from a library."""
+    function = made.function
+    cls = function if isinstance(function, type) else type(function)
+    uses.reads.path_to(cls)
+    method = getattr(cls, "__init__" if cls is function else "__call__", None)
+    if is_immutable(cls):
+        raise Unportable(f"it calls a {cls.__name__}, which is native code")
+    if has_library_state(cls) and not is_programs(method):
+        uses.hand_over([function, *made.values], opens_instances=False)
+    return False
+
+
+def _cached(uses: Uses, made: Call) -> bool:
+    """An `lru_cache` may answer with what an earlier call read. So it is the answer that counts."""
+    inner = made._replace(function=made.function.__wrapped__)
+    if not (uses.reads.has_path(made.function) and is_programs(inner.function)):
+        return call(uses, inner)
+    if any(type(value).__hash__ is None or isinstance(value, torch.SymInt) for value in _flat(made.values)):
+        return False  # it raises
+    return _repeat(uses, made)
+
+
+def _operator(uses: Uses, made: Call) -> bool:
+    uses.hand_over([made.function, *made.values], opens_instances=True)
+    if operators.is_custom(made.function) and private.computes_for_real(_flat(made.values)):
+        uses.reads.add_device_kernels(made.function)
+    _refuse_chance(uses, str(made.function))
+    return False
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    return [
+        leaf for value in values for leaf in (_flat([*value]) if type(value) in (list, tuple, torch.Size) else [value])
+    ]
+
+
+def _refuse_chance(uses: Uses, name: str) -> None:
+    if purity.draws_random_numbers(name) and not (uses.may_draw or private.has_fake_mode()):
+        raise Unportable(f"it draws real random numbers with {name}")
+
+
+def _library(uses: Uses, made: Call) -> bool | None:
+    function, first = made.function, made.args[0] if made.args else None
+    module, name = _place_of(function)
+    if id(function) in _BLIND:
+        return None
+    if isinstance(function, _METHODS) and type(first) in _CONTAINERS:
+        _of_container(uses, made, name)
+        return None
+    if first is os.environ and name in ("get", "__getitem__", "__contains__"):
+        return _variable(uses, made._replace(args=made.args[1:]))
+    if isinstance(first, logging.Logger | logging.LoggerAdapter | io.IOBase) and hasattr(type(first), name):
+        return _of_output(uses, made, name)
+    if owner_of_module(module) in (Owner.TORCH, Owner.DEPENDENCY):
+        return _of_torch(uses, made, module, name)
+    if module == "logging" and name in _SHOWING:
+        return True
+    is_pure = owner_of_module(module) is Owner.PYTHON and purity.is_pure_in_python(module, name)
+    if not (is_pure or owner_of_module(module) is Owner.MAGICACHE or (name, made.caller) == ("hash", "__hash__")):
+        raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+    uses.go_through(made.values, in_order=id(function) not in _UNORDERED)
+    if id(function) in _SHALLOW:
+        uses.hand_over(filter(callable, made.values), opens_instances=False)
+    else:
+        takes_apart = module != "builtins" or name in ("vars", "dir", "format")
+        uses.hand_over([function, *made.values], opens_instances=takes_apart)
+    return None
+
+
+def _place_of(function: Any) -> tuple[str, str]:
+    """The module and the name of a function, or of the class of a callable object."""
+    if isinstance(function, types.FunctionType | type):
+        return home(function), function.__name__
+    if not isinstance(function, (*_METHODS, types.BuiltinFunctionType, types.MethodWrapperType)):
+        return home(function), getattr(function, "__name__", None) or type(function).__name__
+    holder = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    return getattr(function, "__module__", None) or home(holder), function.__name__
+
+
+def _of_container(uses: Uses, made: Call, name: str) -> None:
+    container, *rest = made.args
+    if name in ("get", "__contains__") and rest and type(container) in (*DICTS, set):
+        uses.membership(container, rest[0])
+        if name == "get" and uses.reads.has_path(container) and rest[0] in container:
+            uses.item(container, rest[0])
+    elif name in _ADDING and made.is_result_unused:
+        uses.add_to(container)
+        uses.go_through(rest if name in ("extend", "update") else (), in_order=name == "extend")
+    else:
+        uses.go_through([container], in_order=name == "pop")
+        uses.go_through(rest if name in ("extend", "update", "union", "intersection", "difference") else ())
+
+
+def _of_output(uses: Uses, made: Call, name: str) -> bool:
+    """A method of a logger or of a file. What is read from a file that was opened in the compile has a premise."""
+    if name in ("isEnabledFor", "getEffectiveLevel"):
+        uses.reads.read(
+            f"module('logging').getLogger({made.args[0].name!r}).{name}({', '.join(map(repr, made.args[1:]))})"
+        )
+    elif name not in _SHOWING and uses.reads.has_path(made.args[0]):
+        raise Unportable(
+            f"it uses `{name}` of a {type(made.args[0]).__name__}, whose result may differ in another process"
+        )
+    return True
+
+
+def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
+    """Or of a library that torch needs, such as numpy."""
+    function, values = made.function, _flat(made.values)
+    if f"{module}.{name}".startswith(purity.SHOWING):
+        return True
+    if distributed.knows_ranks(module):
+        uses.reads.require_here("all groups")
+    if purity.may_name_a_gpu(name, made.args, made.kwargs):
+        uses.use_gpu_index()
+    if name in purity.ABOUT_THE_GPU:
+        uses.reads.require_here("machine", str(torch.accelerator.current_accelerator()))
+    if owner_of_module(module) is Owner.DEPENDENCY:
+        uses.reads.libraries.add(module.partition(".")[0])
+    _refuse_chance(uses, f"{module}.{name}")
+    works_on_torchs = any(
+        (type(value) not in CONSTANTS and owner_of(type(value)) is Owner.TORCH) or isinstance(value, torch.Tensor)
+        for value in values
+    )
+    if purity.is_question(module, name) and not works_on_torchs:
+        return _repeat(uses, made)
+    is_instance = not isinstance(function, _NAMED) and "random" not in module
+    if not (works_on_torchs or is_instance or purity.is_pure_in_torch(function, module, name)):
+        raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+    takes_examples = module.startswith(purity.TAKE_EXAMPLES) or name in purity.TRAITS_OF_TENSOR
+    uses.hand_over([function, *made.values], opens_instances=False, takes_examples=takes_examples)
+    uses.hand_over([value for value in values if not callable(value)], opens_instances=True, takes_examples=True)
+    return None
+
+
+def _repeat(uses: Uses, made: Call, is_path: bool = False) -> bool:
+    spelt = functools.partial(uses.reads.spelt, is_path=is_path)
+    arguments = [
+        *map(spelt, [made.function, *made.args]),
+        *(f"{name}={spelt(value)}" for name, value in made.kwargs.items()),
+    ]
+    template = f"outcome({', '.join(arguments)})"
+    if uses.reads.has_path(result := uses.reads.read(template)):
+        uses.hand_over([result], opens_instances=True)  # the program may get another one, which has no path
+    return True
+
+
+def _attribute(uses: Uses, made: Call) -> bool:
+    return len(made.args) > 1 and type(made.args[1]) is str and uses.attribute(*made.args[:2])
+
+
+def _variable(uses: Uses, made: Call) -> bool:
+    uses.item(os.environ, made.values[0])
+    return True
+
+
+def _open(uses: Uses, made: Call) -> bool:
+    path, mode = made.values[0], made.kwargs.get("mode", made.args[1] if len(made.args) > 1 else "r")
+    if made.function in (pathlib.Path.read_text, pathlib.Path.read_bytes) or "r" in mode or "+" in mode:
+        if not isinstance(path, str | pathlib.Path) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise Unportable("it reads from something that is not a plain file")
+        uses.reads.read(f"file({uses.reads.spelt(os.fspath(path), is_path=True)})")
+    return True
+
+
+def _subclass(uses: Uses, made: Call) -> None:
+    """A class's fingerprint has its bases, but not what was registered with an ABC."""
+    for cls in _flat(made.args[1:]):
+        if type(cls) is abc.ABCMeta and is_programs(cls) and uses.reads.has_path(made.args[0]):
+            _repeat(uses, made._replace(args=[made.args[0], cls]))
+
+
+def _by_id(rule: Rule, *functions: object) -> dict[int, Rule]:
+    return dict.fromkeys(map(id, functions), rule)
+
+
+_NAMED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+)
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_BLIND = frozenset(
+    map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial, builtins.__build_class__))
+)  # type: ignore[attr-defined]
+_UNORDERED = frozenset(map(id, (len, bool, set, frozenset, any, all)))
+_SHALLOW = _UNORDERED | set(map(id, (list, tuple, dict, iter, next, enumerate, zip, reversed, map, filter)))
+_Path = pathlib.Path
+_RULES: dict[int, Rule] = {
+    **_by_id(_attribute, getattr, hasattr, object.__getattribute__),
+    **_by_id(lambda uses, made: uses.store(made.args[0], made.args[1], False), setattr, delattr, object.__setattr__),
+    **_by_id(_subclass, isinstance, issubclass),
+    **_by_id(_variable, os.getenv),
+    **_by_id(_open, open, _Path.open, _Path.read_text, _Path.read_bytes),
+    **_by_id(
+        lambda uses, made: True, print, warnings.warn, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes
+    ),
+    **_by_id(lambda uses, made: _repeat(uses, made, is_path=True), os.path.exists, os.path.isfile, os.path.isdir),
+    **_by_id(lambda uses, made: _repeat(uses, made, is_path=True), _Path.exists, _Path.is_file, _Path.is_dir),
+    **_by_id(_repeat, importlib.util.find_spec, importlib.metadata.version, logging.getLogger, sys.getrecursionlimit),
+    **_by_id(lambda uses, made: uses.imported(made.args[0], ()) or True, importlib.import_module),  # type: ignore[func-returns-value]
+}

@@ -1,0 +1,81 @@
+"""List the functions of a library that have run, and those that were replaced. See Note [Patches to torch]."""
+
+import gc
+import itertools
+import operator
+import sys
+import types
+from typing import Any
+
+from magicache.capture.untraced.events import has_run
+from magicache.keys.patches import Listing, function_behind, is_patch
+from magicache.torch_compat import private, source_layout
+
+Place = tuple[str, str]  # a class, as in a Listing, and an attribute
+_code_of = operator.attrgetter("__code__")
+
+
+class _Module:
+    """Looking through a module takes long, so the result is kept until the module or one of its classes changes."""
+
+    def __init__(self, name: str) -> None:
+        scope = getattr(sys.modules.get(name), "__dict__", {})
+        classes = {
+            own: cls for own, cls in list(scope.items()) if issubclass(type(cls), type) and cls.__module__ == name
+        }
+        spaces = {"": scope} | {own: gc.get_referents(vars(cls))[0] for own, cls in classes.items()}  # behind the proxy
+        self._spaces = list(spaces.values())
+        self._versions, self._members = [*map(private.dict_version, self._spaces)], self._members_now()
+        self.patched: list[Place] = []
+        functions: dict[Place, types.FunctionType] = {}
+        for owner, space in spaces.items():
+            for attribute, value in list(space.items()):
+                if is_patch(value, name):
+                    self.patched.append((owner, attribute))
+                elif type(function := function_behind(value)) is types.FunctionType:
+                    functions[owner, attribute] = function
+        self._functions = list(functions.values())
+        self._codes = [*map(_code_of, self._functions)]
+        self._places = list(functions)
+
+    def _members_now(self) -> list[Any]:
+        members = (value for space in self._spaces for value in list(space.values()))
+        return [value for value in members if callable(value) or hasattr(type(value), "__get__")]
+
+    def is_current(self) -> bool:
+        """Our own patches change the versions of a few modules at each compile, and leave them as they were."""
+        if (versions := [*map(private.dict_version, self._spaces)]) != self._versions:
+            if [*map(id, self._members_now())] != [*map(id, self._members)]:
+                return False
+            self._versions = versions
+        return all(map(operator.is_, map(_code_of, self._functions), self._codes))
+
+    def listed(self) -> dict[str, str]:
+        places = sorted([*itertools.compress(self._places, map(has_run, self._codes)), *self.patched])
+        groups = itertools.groupby(places, key=operator.itemgetter(0))
+        return {owner: " ".join(name for _, name in group) for owner, group in groups}
+
+
+_modules: dict[str, _Module] = {}
+
+
+def _modules_of(library: str, rechecks: bool) -> dict[str, _Module]:
+    names = sorted(name for name in list(sys.modules) if source_layout.takes_part(name, library))
+    stale = [name for name in names if name not in _modules or (rechecks and not _modules[name].is_current())]
+    _modules.update({name: _Module(name) for name in stale})
+    return {name: _modules[name] for name in names}
+
+
+def listing(library: str) -> Listing:
+    """For torch, `patched_code` has been called when the compile began."""
+    modules = _modules_of(library, rechecks=library != "torch").items()
+    found = {name: listed for name, module in modules if (listed := module.listed())}
+    for name, owners in source_layout.PUBLIC_NAMESPACES.items() if library == "torch" else ():
+        found[name] = found.get(name, {}) | dict.fromkeys(owners, "*")
+    return found
+
+
+def patched_code() -> list[tuple[str, str]]:
+    """The module and the path of each attribute of torch that holds the program's code."""
+    modules = _modules_of("torch", rechecks=True).items()
+    return [(name, ".".join(place).lstrip(".")) for name, module in modules for place in module.patched]

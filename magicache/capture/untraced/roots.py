@@ -1,0 +1,220 @@
+"""Where torch holds the program's code, and so when a compile has to be observed. See Note [Untraced code].
+
+A compile with no such code is not observed at all. In others, observing pauses where only torch's code is known to run.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from magicache.capture.untraced import listing
+from magicache.capture.untraced.events import Switch, listening
+from magicache.capture.untraced.instructions import Observer
+from magicache.capture.untraced.reads import Reads, is_programs
+from magicache.capture.untraced.uses import Uses
+from magicache.keys import compiler_config, patches
+from magicache.keys.contents import definition
+from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.keys.patches import function_behind
+from magicache.keys.values import outline
+from magicache.torch_compat import operators, private, settings, source_layout
+from magicache.torch_compat.patches import patched
+
+
+class Watch:
+    """Observes one frame's compile. `trace` has what was read while Dynamo traced."""
+
+    def __init__(self, given: dict[str, object]) -> None:
+        """`given` has the values behind those factors of the key that hold the program's code."""
+        self.given, self._patches = given, listing.patched_code()
+        self._roots = [f"resolve{place!r}" for place in self._patches]
+        self._roots += [f"aten_rule({name!r})" for name in patches.aten_rules(None)]
+        self._roots += [f"dispatch_mode({index})" for index in range(private.dispatch_mode_count())]
+        self._is_anywhere = bool(self._roots) or any(name.startswith("DTensor") for name in given)
+        self._roots += [f"GIVEN[{name!r}]" for name in given]
+        self._has_only_passes = all(map(settings.is_graph_pass, given))
+        self.has_roots = bool(self._roots)
+        self._parts: dict[int, tuple[object, list[Any]]] = {}  # by id of a node's target
+        self._switch: Switch
+        self._is_on = False
+        self._observer = Observer(Reads(given))
+        self.trace = self._observer.reads
+
+    @contextlib.contextmanager
+    def observing(self, base: FrameType) -> Iterator[None]:
+        hooks = {"run_node": self._on_node, "from_tensor": self._on_input, "dispatch": self._on_fake_op}
+        hooks |= {"call_function": self._on_substitute}
+        self._observer.base = base
+        in_dynamo = any(private.is_dynamo(module) for module, _ in self._patches)
+        self._observer.follows_only_roots = in_dynamo
+        with listening(self._observer) as self._switch, patched("untraced code", **hooks), self._switched(in_dynamo):
+            yield
+
+    def start_trace(self) -> None:
+        """Dynamo starts over at a graph break."""
+        with self._switched(False):
+            self._observer.uses = Uses(self._new_reads(()))
+        self.trace = self._observer.reads
+
+    def _new_reads(self, parts: Iterable[object]) -> Reads:
+        reads = Reads(self.given)
+        for part in parts:
+            with reads.covering(_name_of(part)):
+                reads.add_root(part)
+        for root in self._roots:
+            with reads.covering(root):
+                reads.add_path(root)
+        return reads
+
+    @contextlib.contextmanager
+    def apart(self, parts: list[Any], inputs: Iterable[object] = ()) -> Iterator[Uses]:
+        """Observe a backend, or one function, into `reads` of its own. `parts` are the program's objects in it."""
+        with self._switched(False):
+            observer, uses = self._observer, Uses(self._new_reads(parts))
+        uses.examples = {id(value) for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
+        outer = observer.uses, observer.follows_only_roots
+        observer.uses, observer.follows_only_roots = uses, False
+        hooks = {"call_function": self._on_folding, "__torch_dispatch__": self._on_traced_op}
+        hooks |= dict.fromkeys(("aot_stage2_compile", "fx_codegen_and_compile"), self._on_compiler)
+        hooks |= dict.fromkeys(("apply_gm_pass", "apply_graph_pass"), self._on_pass)
+        is_needed = bool(parts or self.has_roots or self.trace.operators)
+        groups = ["untraced code in Inductor"] if is_needed and source_layout.INDUCTOR in sys.modules else []
+        groups += ["untraced code in AOTAutograd"] if is_needed and "backend" not in self.given else []
+        try:
+            with patched(*groups, **hooks), self._switched(is_needed):
+                yield uses
+        finally:
+            observer.uses, observer.follows_only_roots = outer
+
+    def run_constant(self, function: Any, args: Any, kwargs: Any) -> tuple[object, str]:
+        """An installed package's `assume_constant_result` function is not observed: most ask what else is installed."""
+        if owner_of(function_behind(function)) is not Owner.USER:
+            with self._switched(False):
+                return function(*args, **kwargs), ""
+        with self.apart(self._parts_of(function)) as uses:
+            uses.may_draw = True  # a load calls it with the generator as it is, and puts that back
+            result = function(*args, **kwargs)
+        uses.reads.check_unchanged()
+        return result, next(iter(uses.reads.problems), "").partition(", and ")[2]
+
+    @contextlib.contextmanager
+    def _switched(self, is_on: bool) -> Iterator[None]:
+        was_on, self._is_on = self._is_on, is_on
+        try:
+            if is_on != was_on:
+                self._switch(is_on)
+            yield
+        finally:
+            self._is_on = was_on
+            if is_on != was_on:
+                self._switch(was_on)
+
+    def _with_roots(self, parts: list[Any], call: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (parts or self._is_anywhere):
+            return call(*args, **kwargs)
+        with self._switched(False):
+            for part in parts:
+                with self._observer.reads.covering(_name_of(part)):
+                    self._observer.reads.add_root(part)
+        outer, self._observer.follows_only_roots = self._observer.follows_only_roots, False
+        try:
+            with self._switched(True):
+                return call(*args, **kwargs)
+        finally:
+            self._observer.follows_only_roots = outer
+
+    def _on_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
+        parts: list[Any] = []
+        for value in private.tree_leaves([node.target, args, kwargs]):
+            if isinstance(value, torch.Tensor):
+                parts += _subclasses_in(value)
+            elif callable(value):
+                parts += self._parts_of(value)
+        return self._with_roots(parts, run, tracer, node, args, kwargs, module)
+
+    def _parts_of(self, target: object) -> list[Any]:
+        if id(target) not in self._parts:
+            self._parts[id(target)] = (target, [])
+            with self._observer.reads.covering(_name_of(target)):
+                if not isinstance(target, torch.fx.GraphModule):  # a subgraph, whose nodes have been run
+                    self._parts[id(target)] = (target, definition([target]).parts)
+        return self._parts[id(target)][1]
+
+    def _on_input(self, make_fake: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._with_roots(_subclasses_in(tensor), make_fake, mode, tensor, *args, **kwargs)
+
+    def _on_substitute(self, call: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Given constants, Dynamo may run the function itself in place of its `substitute_in_graph`."""
+        is_run = (
+            not is_library(variable.fn)
+            and variable.can_constant_fold_through()
+            and all(arg.is_python_constant() for arg in [*args, *kwargs.values()])
+        )
+        if is_run and (parts := self._parts_of(variable.fn)):
+            return self._with_roots(parts, call, variable, tx, args, kwargs)
+        return call(variable, tx, args, kwargs)
+
+    def _on_fake_op(self, dispatch: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, private.OpOverload) and operators.is_custom(op):
+            self._note_kernels(op, private.tree_leaves([args, kwargs]))
+            return self._with_roots([op], dispatch, mode, op, types, args, kwargs or {})
+        if not self._is_on or not self._may_pause() or not isinstance(op, private.OpOverload):
+            return dispatch(mode, op, types, args, kwargs or {})
+        with self._switched(False):
+            return dispatch(mode, op, types, args, kwargs or {})
+
+    def _on_folding(self, call: Any, folder: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(op, operators.OPERATORS) and operators.is_custom(op):
+            self._note_kernels(op, [])
+            return self._with_roots([op], call, folder, op, args, kwargs)
+        return call(folder, op, args, kwargs)
+
+    def _note_kernels(self, op: Any, values: list[Any]) -> None:
+        if not values or (any(map(torch.is_tensor, values)) and private.computes_for_real(values)):
+            with self._switched(False), self._observer.reads.covering(_name_of(op)):
+                self._observer.reads.add_device_kernels(op)
+
+    def _on_traced_op(self, dispatch: Any, mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        is_torchs = isinstance(op, private.OpOverload) and not operators.is_custom(op)
+        with self._switched(self._is_on and not (is_torchs and self._may_pause() and self._has_only_passes)):
+            return dispatch(mode, op, *args, **kwargs)
+
+    def _on_compiler(self, compile_graph: Any, *args: Any, **kwargs: Any) -> Any:
+        """A custom backend may have added hooks of its own by now, so the settings are looked at again."""
+        with self._switched(False):
+            hooks = compiler_config.fingerprints(compiler_config.overrides({}))[1].keys() | self.given.keys() - {
+                "backend"
+            }
+            may_pause = self._may_pause() and all(map(settings.is_graph_pass, hooks))
+            may_pause = may_pause and not any(map(operators.has_lowerings, self._observer.reads.operators))
+        with self._switched(not may_pause):
+            return compile_graph(*args, **kwargs)
+
+    def _on_pass(self, apply: Any, observer: Any, run_pass: Any) -> Any:
+        with self._switched(self._is_on or "custom" in observer.passname):
+            return apply(observer, run_pass)
+
+    def _may_pause(self) -> bool:
+        """Whether the program's code is only in the graph, the backend and Inductor's settings."""
+        return not (self._is_anywhere or self._observer.uses.has_patched)
+
+
+def _subclasses_in(tensor: Any) -> list[type]:
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter, private.FakeTensor):
+        return []
+    inner = vars(tensor).values() if private.is_traceable_wrapper_subclass(tensor) else ()
+    found = [cls for value in inner if isinstance(value, torch.Tensor) for cls in _subclasses_in(value)]
+    return [type(tensor), *found] if is_programs(type(tensor)) else found
+
+
+def _name_of(part: object) -> str:
+    return (
+        operators.name_of(part)
+        if isinstance(part, operators.OPERATORS)
+        else getattr(part, "__qualname__", outline(part))
+    )

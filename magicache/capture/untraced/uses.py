@@ -1,0 +1,254 @@
+"""The ways in which untraced code uses an object, and the premises that each needs. See Note [Untraced code].
+
+Note [State of a pass]
+A hit does not run a pass, so it does not change the pass's state either. That does no harm to state that is only
+written, or that is written before it is read. Any other change keeps the graph from being stored:
+
+    self.calls += 1          # stored
+    if self.calls > 1: ...   # not stored
+"""
+
+import collections
+import inspect
+import os
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from magicache.capture.untraced.reads import CONSTANTS, Reads, escaped, has_library_state, is_programs
+from magicache.errors import Unportable
+from magicache.keys.names import home
+from magicache.keys.owners import Owner, owner_of_module
+from magicache.premises import lookups
+from magicache.torch_compat import operators, private, purity, source_layout
+
+DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter, types.MappingProxyType)
+_ITEMS = (list, tuple, set, frozenset, collections.deque)
+_OWN_STATE = "it decides by state that it changes itself"
+
+
+class Uses:
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.examples: set[int] = set()  # ids of the real tensors that the backend was given
+        self.may_draw = False  # torch's random numbers
+        self.has_patched = False  # one of torch's modules or classes
+        self._written: set[tuple[int, object]] = set()  # id of an owner, and a name or a key
+        self._updated: set[object] = set()  # names and keys whose new value follows from one that was not required
+        self._changed: set[int] = set()  # ids of objects that were written to
+
+    def load(self, owner: Any, name: str, is_update: bool) -> Any:
+        """An attribute, a cell's contents, or a global of a module or of a dict."""
+        source = self.reads.path_to(owner)
+        if source is None or is_update or (id(owner), name) in self._written:
+            return None
+        if name in self._updated:
+            raise Unportable(f"{_OWN_STATE} ({name})")
+        return self.reads.read(
+            f"{'item' if type(owner) is dict else 'attribute'}({{0}}, {escaped(repr(name))})", source
+        )
+
+    def store(self, owner: object, name: str, is_update: bool) -> None:
+        self.has_patched |= isinstance(owner, type | types.ModuleType) and not is_programs(owner)
+        if (source := self.reads.path_to(owner)) is not None:
+            self._changed.add(id(owner))
+            if is_update and not self.reads.has_read(f"attribute({{0}}, {escaped(repr(name))})", source):
+                self._updated.update([] if (id(owner), name) in self._written else [name])
+            else:
+                self._written.add((id(owner), name))
+
+    def attribute(self, owner: Any, name: str, is_update: bool = False) -> bool:
+        """Says whether the premise repeats a getter, whose own reads then do not count."""
+        cls = type(owner)
+        if cls in CONSTANTS or cls in _ITEMS or cls in DICTS:
+            if cls is torch.device and name == "index":
+                self.use_gpu_index()
+            return False
+        if id(owner) in self.examples and hasattr(torch.Tensor, name) and name not in purity.TRAITS_OF_TENSOR:
+            raise Unportable(f"it reads `{name}` of an example input")
+        if cls is super:
+            self.inherited(owner.__self__, name)
+        elif cls is private.OpNamespace:
+            if operators.is_custom_namespace(owner.name):
+                self.reads.read(f"hasattr(torch.ops.{owner.name}, {name!r})")
+        elif issubclass(cls, types.ModuleType):
+            if not (
+                source_layout.is_of_the_compiler(home(owner))
+                or source_layout.is_of_the_compiler(f"{home(owner)}.{name}")
+            ):
+                return self._by_getter(owner, name, is_update)
+        elif self.reads.path_to(owner) is not None:
+            return self._by_getter(owner, name, is_update)
+        elif is_programs(cls) and (issubclass(cls, type) or not _is_own_attribute(owner, name)):
+            self.load(cls, name, is_update)
+        return False
+
+    def _by_getter(self, owner: Any, name: str, is_update: bool) -> bool:
+        found = inspect.getattr_static(owner, name, lookups.MISSING)
+        if not is_programs(type(owner)) and isinstance(found, types.MethodDescriptorType):
+            return False
+        value = self.load(owner, name, is_update)
+        is_computed = value is not None and value is not found and not _is_programs_getter(owner, name, value)
+        if is_computed and self.reads.has_path(value) and lookups.attribute(owner, name) is not value:
+            self.reads.use_whole(value)  # the program gets another one, which has no path
+        return is_computed
+
+    def inherited(self, owner: object, name: str) -> None:
+        for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+            if is_programs(base):
+                self.load(base, name, False)
+
+    def item(self, container: Any, key: Any, is_update: bool = False) -> None:
+        if container is os.environ:
+            self._variable(key)
+        elif not self._is_keyed(container, key):
+            self.go_through([container])
+            self.hand_over([key], opens_instances=False)
+            if id(container) in self.examples:
+                raise Unportable("it reads values of an example input")
+        elif not is_update and not self._is_written(container, key):
+            self._by_key("item({{0}}, {})", container, key)
+
+    def membership(self, container: Any, key: Any) -> None:
+        if container is os.environ:
+            self._variable(key)
+        elif type(container) in (list, tuple) or not self._is_keyed(container, key):
+            self.go_through([container])
+        elif not self._is_written(container, key):
+            self._by_key("({} in {{0}})", container, key)
+
+    def store_item(self, container: Any, key: Any, is_update: bool) -> None:
+        if container is os.environ or self._is_keyed(container, key):
+            self._changed.add(id(container))
+            if is_update and (id(container), key) not in self._written:
+                self._updated.add((id(container), key))
+            else:
+                self._written.add((id(container), key))
+        elif type(container) in DICTS or type(container) in _ITEMS:
+            self.add_to(container)
+        else:
+            self.go_through([container])
+
+    def add_to(self, container: object) -> None:
+        """Nothing that is in it counts, and so it may not be read afterwards."""
+        if self.reads.has_path(container):
+            self._changed.add(id(container))
+            self._updated.add(id(container))
+
+    def _variable(self, name: str) -> None:
+        if not self._is_written(os.environ, name):
+            self.reads.read_variable(name)
+
+    def _is_keyed(self, container: object, key: object) -> bool:
+        is_plain = type(container) in DICTS or type(container) in (list, set)
+        return is_plain and self.reads.has_path(container) and type(key).__hash__ is not None and type(key) is not slice
+
+    def _is_written(self, container: object, key: object) -> bool:
+        if id(container) in self._updated or (id(container), key) in self._updated:
+            raise Unportable(_OWN_STATE)
+        return (id(container), key) in self._written
+
+    def _by_key(self, template: str, container: object, key: object) -> None:
+        try:
+            spelt = self.reads.spelt(key)
+        except Unportable:
+            self.go_through([container])
+        else:
+            self.reads.read(template.format(spelt), self.reads.path_to(container) or 0)
+
+    def imported(self, name: str, members: Iterable[str]) -> None:
+        if owner_of_module(name) is not Owner.TORCH:
+            self.reads.read(f"imported{(name, *members)!r}")
+
+    def go_through(self, values: Iterable[Any], in_order: bool = False) -> None:
+        """Python looks at these objects and their items, but not inside the items."""
+        for value in values:
+            cls = type(value)
+            if (
+                in_order
+                and cls in (set, frozenset)
+                and len(value) > 1
+                and any(type(item) in (str, bytes) for item in value)
+            ):
+                self.reads.read(purity.hash_seed())
+            if self.reads.has_path(value) and _is_opaque(value):
+                self._whole(value)
+
+    def hand_over(self, values: Iterable[Any], opens_instances: bool, takes_examples: bool = False) -> None:
+        """Unobserved code gets these objects, and may look at all that is in them."""
+        pending, seen = [*values], set()
+        while pending:
+            cls = type(value := pending.pop())
+            if cls in CONSTANTS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if id(value) in self.examples and not takes_examples:
+                raise Unportable("it uses the values of an example input")
+            if issubclass(cls, operators.OPERATORS):
+                self.reads.add_operator(value)
+            elif value is os.environ:
+                raise Unportable("it uses the whole environment")
+            elif cls in (types.FunctionType, types.BuiltinFunctionType):
+                self._refuse_if_impure(value)
+            elif issubclass(cls, type | types.ModuleType):
+                pending += self._members(value) if self.reads.path_to(value) is not None and opens_instances else ()
+            elif self.reads.has_path(value):
+                pending += [*self._whole(value), cls] if _is_opaque(value) or opens_instances else ()
+            elif issubclass(cls, (dict, *_ITEMS)):
+                pending += [*dict.keys(value), *dict.values(value)] if issubclass(cls, dict) else _items_of(value)
+            elif cls is types.MethodType:
+                pending += [value.__func__, value.__self__]
+            elif is_programs(cls):
+                self.reads.path_to(cls)
+                is_opened = opens_instances and not issubclass(cls, torch.Tensor)
+                pending += [*getattr(value, "__dict__", {}).values(), cls] if is_opened else ()
+
+    def _members(self, owner: Any) -> list[Any]:
+        """Of a class or a module of the program's."""
+        if not is_programs(owner):
+            return []
+        source = self.reads.path_to(owner) or 0
+        names = self.reads.read("[name for name in dir({0}) if name[0] != '_']", source)
+        self.reads.use_whole(names)
+        found = (self.load(owner, name, False) for name in names if not callable(lookups.attribute(owner, name)))
+        return [value for value in found if not isinstance(value, types.ModuleType | property)]
+
+    def _whole(self, value: object) -> list[Any]:
+        if id(value) in self._changed:
+            raise Unportable(_OWN_STATE)
+        return self.reads.use_whole(value)
+
+    def _refuse_if_impure(self, function: Any) -> None:
+        """A library may call it, as `map` does."""
+        module = getattr(function, "__module__", None) or "builtins"
+        if owner_of_module(module) is Owner.PYTHON and not purity.is_pure_in_python(module, function.__name__):
+            raise Unportable(f"it uses {module}.{function.__name__}, whose result may differ in another process")
+
+    def use_gpu_index(self) -> None:
+        """See Note [The current GPU]."""
+        if torch.cuda.is_initialized():
+            self.reads.require_here("gpu index")
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether operators on it run code that is not observed."""
+    return (
+        has_library_state(type(value)) or not is_programs(type(value))
+        if not isinstance(value, type | types.FunctionType | types.ModuleType)
+        else False
+    )
+
+
+def _is_own_attribute(owner: object, name: str) -> bool:
+    return bool(type(owner).__dictoffset__) and name in object.__getattribute__(owner, "__dict__")
+
+
+def _is_programs_getter(owner: object, name: str, value: object) -> bool:
+    return value is inspect.getattr_static(type(owner), "__getattr__", None)
+
+
+def _items_of(value: Any) -> list[Any]:
+    base = next(base for base in _ITEMS if isinstance(value, base))
+    return [*base.__iter__(value)]

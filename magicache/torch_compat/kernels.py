@@ -1,0 +1,120 @@
+"""Read back what a program has registered in torch's dispatcher.
+
+Note [Reading a kernel back]
+The dispatcher holds a Python kernel in C++, and gives it to nobody. So the kernel is called with empty arguments,
+and stopped before its first instruction:
+
+    library.impl("scale", scaled_by(2), "CompositeImplicitAutograd")
+    python_kernel(torch.ops.app.scale.default, "CompositeImplicitAutograd")    # [the closure, its bound arguments]
+
+What a C++ kernel does cannot be seen at all. A graph is not stored if its compile ran one that is not torch's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+
+from magicache.errors import Unportable
+from magicache.torch_compat import interpreter
+
+NATIVE = "a C++ kernel"
+# Tracing runs the kernels for these keys. It leaves those for a device to the compiled graph, which calls them by name.
+_TRACED_KEYS = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize", "FuncTorch", "Meta", "ADInplaceOrView")
+_ASKED_OF_ATEN = {
+    name: torch._C._parse_dispatch_key(name)
+    for name in ("AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "Functionalize", "FuncTorchBatched")
+}
+_KERNEL = re.compile(r"^([A-Z]\w+)(?:\[alias\])?( \(inactive\))?: (fallthrough )?(registered at .*)", re.MULTILINE)
+_OTHER_NATIVE_SOURCE = re.compile(r"registered at (?!.*(aten/src/ATen/|torch/csrc/|/dev/null|\.py:|>:))")
+_EMPTY: dict[str, object] = {"int": 0, "float": 0.0, "bool": False, "str": "", "number": 0, "Device": "cpu"}
+
+
+def is_traced(key: str) -> bool:
+    return key.startswith(_TRACED_KEYS)
+
+
+def registered(op: Any, traced: bool, known: tuple[str, ...] = ()) -> dict[str, object]:
+    """The kernels of a custom op's overload that tracing runs, or else the others. It leaves out the `known` keys."""
+    rows = _KERNEL.findall(torch._C._dispatch_dump(op.name()))
+    replaced, prefix = {key for key, is_inactive, _, _ in rows if is_inactive}, op.name().replace("::", "/")
+    found: dict[str, object] = {}
+    for key, is_inactive, falls_through, place in rows:
+        if is_inactive or is_traced(key) != traced or (key in known and key not in replaced):
+            continue
+        spellings = {f"{prefix}/{key}", f"{prefix}/"} if key == "CompositeImplicitAutograd" else {f"{prefix}/{key}"}
+        if falls_through:
+            found[key] = "falls through"
+        elif not spellings.isdisjoint(torch.library._impls):
+            found[key] = python_kernel(op, key)
+        elif _OTHER_NATIVE_SOURCE.search(place):
+            raise Unportable(f"{op.name()} has a C++ kernel for {key}, and what that does cannot be seen")
+    return found
+
+
+def python_keys_of_aten() -> list[tuple[str, str]]:
+    """Overloads and keys that have a Python kernel. Those for Meta are torch's own."""
+    entries = (
+        entry.split("/") for entry in list(torch.library._impls) if entry[:5] == "aten/" and entry[-5:] != "/Meta"
+    )
+    keys = ((name, key or "CompositeImplicitAutograd") for _, name, key in entries)
+    return sorted((name, key) for name, key in keys if is_traced(key) or key.startswith(("CPU", "CUDA", "Composite")))
+
+
+def native_overrides(name: str) -> list[str]:
+    """The keys for which tracing would run another library's kernel for this overload of aten."""
+    found = []
+    for key, parsed in _ASKED_OF_ATEN.items():
+        if key == "AutogradCPU" or torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", parsed):
+            with contextlib.suppress(RuntimeError):  # an op of TorchScript's, which the dispatcher does not know
+                kernel = repr(torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{name}", parsed))
+                found += [key] if _OTHER_NATIVE_SOURCE.search(kernel) else []
+    return found
+
+
+def python_kernel(op: Any, key: str) -> list[object]:
+    """The function, and the arguments that were bound to it. See Note [Reading a kernel back]."""
+    found: list[object] = []
+
+    def call() -> None:
+        given = {argument: _empty(argument.type) for argument in op._schema.arguments}
+
+        def stop(frame: FrameType, event: str, _: object) -> None:
+            if event == "call":
+                names = {argument.name for argument in given}
+                code, values = frame.f_code, frame.f_locals
+                bound = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+                own = [values[name] for name in bound if name not in names and not torch.is_tensor(values[name])]
+                found.extend([interpreter.function_of(frame), own])
+                raise StopIteration
+
+        args = [value for argument, value in given.items() if not argument.kwarg_only]
+        keywords = {argument.name: value for argument, value in given.items() if argument.kwarg_only}
+        parsed = torch._C._parse_dispatch_key(key)
+        try:
+            sys.setprofile(stop)
+            op._op_dk(parsed, *args, **keywords)
+        except Exception:
+            return
+        finally:
+            sys.setprofile(None)
+
+    if interpreter.IS_KNOWN:
+        thread = threading.Thread(target=call)  # which has none of this one's modes and hooks
+        thread.start()
+        thread.join()
+    if not found:
+        raise Unportable(f"{op.name()} has a kernel for {key} that cannot be read back")
+    return found
+
+
+def _empty(kind: Any) -> object:
+    if isinstance(kind, torch.ListType):
+        return []
+    return torch.empty(0) if isinstance(kind, torch.TensorType) else _EMPTY.get(str(kind))

@@ -1,0 +1,178 @@
+"""The premises of observed code hold for equal code and state, and for no change that the code could see."""
+
+import importlib.util
+import sys
+import types
+
+import pytest
+
+from magicache.capture.untraced.events import listening
+from magicache.capture.untraced.instructions import Observer
+from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.keys.contents import definition
+from magicache.premises.check import Checks, check
+from magicache.premises.scope import Roots
+
+
+def observed(function):
+    observer = Observer(reads := Reads({}))
+    observer.base = sys._getframe()
+    reads.add_root(function)
+    with listening(observer) as switch:
+        switch(True)
+        function()
+        switch(False)
+    reads.check_unchanged()
+    return reads
+
+
+def holds(reads, function):
+    assert reads.problems == []
+    return check(Checks.of(reads.table(), []), Roots(named_roots([function])), {}).difference is None
+
+
+def load(source):
+    module = sys.modules["subject"] = types.ModuleType("subject")
+    exec(source, vars(module))
+    return module.f
+
+
+@pytest.fixture(autouse=True)
+def no_subject_left():
+    yield
+    sys.modules.pop("subject", None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(): return VALUE",
+        "K = VALUE\ndef f(): return K",
+        "def g(k=VALUE): return k\ndef f(): return g()",
+        "def make(k): return lambda: k\nf = make(VALUE)",
+        "T = {'a': [1, {VALUE}]}\ndef f(): return [str(T) for _ in (0,)]",
+        "T = {'a': VALUE}\ndef f(): return dict(**T)",
+        "T = ([VALUE], 0)\ndef f():\n a, b = T\n return a[0]",
+        "T = [0, VALUE]\ndef f(): return max(*T)",
+        "class C: k = VALUE\nT = [C()]\ndef f(): return [*map(lambda c: c.k, T)]",
+        "class C: pass\nc = C()\nc.k = VALUE\ndef f(): return vars(c)['k']",
+        "import operator\nclass C: pass\nc = C()\nc.k = VALUE\ndef f(): return operator.attrgetter('k')(c)",
+        "import copy\nclass C: pass\nc = C()\nc.k = VALUE\ndef f(): return copy.copy(c).k",
+        "class C:\n def __getattr__(self, name): return K\nK = VALUE\nc = C()\ndef f(): return c.k",
+        "import functools\nclass C:\n k = functools.cached_property(lambda self: [K])\n"
+        "K = VALUE\nc = C()\ndef f(): return c.k[0]",
+        "import collections\nT = collections.ChainMap({}, {'k': VALUE})\ndef f(): return T['k']",
+        "import collections\nT = collections.namedtuple('T', 'k')(VALUE)\ndef f(): return T.k",
+        "import argparse\nT = argparse.Namespace(k=VALUE)\ndef f(): return T.k",
+        "import numpy\nT = numpy.full(1, VALUE)\ndef f(): return numpy.sum(T)",
+        "import contextlib\nK = VALUE\n@contextlib.contextmanager\ndef c(): yield K\n"
+        "def f():\n with c() as k: return k",
+        "import functools\n@functools.singledispatch\ndef g(x): return 0\n"
+        "g.register(int, lambda x: VALUE)\ndef f(): return g(0)",
+        "K = VALUE\ndef f():\n try: 1 / 0\n except ZeroDivisionError: return K",
+        "K = VALUE\ndef f():\n class C: k = K\n return C.k",
+        "class C: k = VALUE\ndef f():\n match C:\n  case type(k=1): return 1",
+        "K = VALUE\ndef f(): return [" + "".join(f"f.__name__ or a{i}, " for i in range(300)) + "K]",
+        "class C:\n k = VALUE\n def __call__(self): return self.k\nf = C()",
+        "class B:\n def m(self): return VALUE\nclass C(B): pass\ndef f(): return C().m()",
+        "class C:\n __slots__ = ('k',)\n def __call__(self): return self.k\nf = C()\nf.k = VALUE",
+        "import functools\nf = functools.partial(max, VALUE, 0)",
+        "import functools\n@functools.cache\ndef g(): return VALUE\ndef f(): return g()",
+        "import types\nm = types.ModuleType('m')\nm.k = VALUE\ndef f(): return m.k",
+        "import types\nm = types.ModuleType('m')\nm.k = VALUE\ndef f(): return getattr(m, 'k')",
+        "K = VALUE\ndef f():\n import subject\n return subject.K",
+        "import torch\nK = VALUE\n@torch.no_grad()\ndef f(): return K",
+        "import enum\nclass E(enum.Enum):\n A = VALUE\ndef f(): return E.A.value",
+        "import dataclasses\n@dataclasses.dataclass\nclass D:\n k: int\nd = D(VALUE)\ndef f(): return d == D(1)",
+        "import torch\nT = torch.full([1], VALUE)\ndef f(): return T",
+        "def f(): return f.k\nf.k = VALUE",
+        "def f(n=1): return g(n) + VALUE\ndef g(n): return n and f(n - 1)",
+    ],
+)
+def test_a_change_to_what_was_read_is_noticed_and_a_comment_is_not(source):
+    reads = observed(load(source.replace("VALUE", "1")))
+    assert holds(reads, load("#\n" + source.replace("VALUE", "1")))
+    assert not holds(reads, load(source.replace("VALUE", "2")))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "K = VALUE\ndef g(): return K\ndef f(): return 0 and g()",
+        "T = {'read': 1, 'other': VALUE}\ndef f(): return T['read']",
+        "class C: read = 1\nc = C()\nc.other = VALUE\ndef f(): return c.read",
+        "N = VALUE\ndef f():\n global N\n N += 1",
+        "LOG = [0] * VALUE\ndef f(): LOG.append(1)",
+        "import collections\nN = collections.Counter(a=VALUE)\ndef f(): N['a'] += 1",
+        "class C: pass\nc = C()\nc.k = VALUE\ndef f():\n c.k = 5\n return c.k",
+        "import logging\nlog = logging.Logger('log', VALUE)\ndef f(): log.debug('ran')",
+    ],
+)
+def test_what_was_not_read_or_only_written_does_not_count(source):
+    assert holds(observed(load(source.replace("VALUE", "1"))), load(source.replace("VALUE", "2")))
+
+
+@pytest.mark.parametrize("read", ["os.environ['K']", "os.environ.get('K', '')", "os.getenv('K')", "'K' in os.environ"])
+def test_a_named_environment_variable_counts_and_no_other(read, monkeypatch):
+    monkeypatch.setenv("K", "1")
+    reads = observed(function := load(f"import os\ndef f(): return {read}"))
+    monkeypatch.setenv("OTHER", "1")
+    assert holds(reads, function)
+    monkeypatch.delenv("K")
+    assert not holds(reads, function)
+
+
+def test_no_premise_spells_out_a_secret(monkeypatch):
+    monkeypatch.setenv("TOKEN", "dummysecret")
+    source = "import os\nCOPY = os.environ['TOKEN']\nT = {COPY: 1, 'x' + COPY: 2}\n"
+    reads = observed(load(source + "def f(): return T[COPY] + T['x' + os.getenv('TOKEN')]"))
+    assert reads.problems == [] and b"dummysecret" not in reads.table().to_json()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import os\ndef f(): return os.environ.copy()",
+        "import os\ndef f(): return [*map(os.getenv, 'AB')]",
+        "import os\ndef f(): return os.listdir()",
+        "import pathlib\ndef f(): return pathlib.Path.cwd()",
+        "import torch\ndef f(): return torch.rand(1)",
+        "import torch\ndef f(): return torch.initial_seed()",
+        "import threading\ndef f(): threading.Thread(target=int).start()",
+        "def f(): return eval('1')",
+        "def f(): return [*{'a', 'b'}]",
+        "N = 0\ndef f():\n global N\n N += 1\n return N",
+        "SEEN = []\ndef f():\n SEEN.append(1)\n return len(SEEN)",
+        "MEMO = {}\ndef f(): return MEMO.setdefault(1, 2)",
+        "import sys\ndef f(): sys.settrace(None)",
+        "import time\ndef f(): return time.time()",
+        "from random import random\ndef f(): return random()",
+        "import itertools\nC = itertools.count()\ndef f(): return next(C)",
+    ],
+)
+def test_what_cannot_be_known_is_refused(source, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    assert observed(load(source)).problems
+
+
+def test_a_triton_kernel_is_known_by_its_source_and_constants(tmp_path):
+    pytest.importorskip("triton")
+    text = """import triton, triton.language as tl
+GAIN = tl.constexpr({})
+@triton.jit
+def inner(x): return x * GAIN + {}
+@triton.jit
+def kernel(pointer): tl.store(pointer, inner(tl.load(pointer)))
+"""
+    prints = []
+    for number, values in enumerate([(2, 0), (2, 0), (3, 0), (2, 1)]):
+        (tmp_path / f"{number}.py").write_text(text.format(*values))
+        spec = importlib.util.spec_from_file_location("subject", tmp_path / f"{number}.py")
+        module = sys.modules["subject"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        reads = Reads({})
+        reads.add_root(module.kernel)
+        assert definition([module.kernel]).parts == [module.kernel]
+        prints.append(str(reads.table().premises))
+    assert prints[0] == prints[1]
+    assert len(set(prints)) == 3
