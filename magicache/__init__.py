@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from magicache.store.counters import stats
     from magicache.store.prometheus import metrics
 
+__version__ = "0.2.0"
 __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "install", "magi_compile", "metrics", "stats"]
 
 _HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
