@@ -29,7 +29,8 @@ def bind(checks: Checks, values: list[Any], frame: Any, graphs: list[str]) -> Re
         """An object that a premise is about has died, so it can never hold again."""
         scope.clear()
         for name in graphs:
-            frame_globals.pop(name, None)
+            if name in frame_globals:  # Dynamo deletes the names that it made, and fails if one is gone
+                frame_globals[name] = None
 
     scope["version_of"] = _version_of
     for part in checks.recheck:
