@@ -71,6 +71,7 @@ class Plan(Record):
     written_after: list[tuple[int, bool, bool, bool]]  # input, its data changes, its shape changes, it is a leaf
     outputs: int
     views: list[tuple[int, str, int, bool, Any]]  # output, kind of base, base, requires grad, view steps
+    adds_offset_of_base: bool  # to a view that was computed on a copy of its base
     dynamic_dims: list[tuple[int, set[int]]]  # output, dims: a hint for the frame after a graph break
     dynamic_mark: str
     grad_mode_after: bool | None
@@ -84,12 +85,15 @@ class Training(Record):
     saved: slice
     saved_unchecked: slice  # tensors that may be written to before backward
     saved_sizes: slice
+    detached_if_view: list[int]  # among the saved tensors of both kinds
+    dynamic_dims_of_saved: list[tuple[int, set[int]]]
     hidden: list[int]  # returns that autograd must not see, as they only describe a view
     unsafe_views: list[int]
     constant: list[int]  # returns with no gradient
     tangents: list[tuple[int, Any, Any, Any]]  # return, and the memory format or size and stride of its gradient
     deterministic: bool | None
     backward_writes_inputs: bool
+    always_refuses_double_backward: bool  # else only if an input of the backward requires grad
     generators: list[int]  # the CUDA device of each random op that backward recomputes
 
 
@@ -166,6 +170,14 @@ class ObjectGlobal(Record):
 Global = GraphGlobal | ResumeGlobal | ModuleGlobal | SourceGlobal | ObjectGlobal
 
 
+class Lines(Record):
+    """Where the instructions of a traced function were in its file."""
+
+    source: int | None  # that leads to the function or its code; None for the frame's own
+    file: str
+    tables: list[tuple[int, bytes]]  # co_firstlineno and co_linetable, of its code and of the code inside that
+
+
 class StoredFrame(Record):
     """The blob `frame`."""
 
@@ -173,5 +185,4 @@ class StoredFrame(Record):
     globals: dict[str, Global]
     orders: dict[str, list[object]]  # the keys that each of the libraries' registries had
     uses_streams: bool
-    file: str
-    line: int
+    lines: list[Lines]  # of the functions that its code was made from

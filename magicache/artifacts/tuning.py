@@ -8,6 +8,9 @@ A kernel with several configurations picks one when it first runs, which is afte
 
 So the choices are records of their own, under a key that follows from the graph. A kernel that no
 process has run yet is tuned by the first one that does, and that process stores the choice.
+
+A backward runs in a thread whose current GPU is the one that its tensors are on, whatever the program's is. So the
+functions here are given the `gpu` that was current when the graph was compiled or loaded, and never ask for it.
 """
 
 from __future__ import annotations
@@ -20,7 +23,6 @@ from magicache.artifacts import pickling
 from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, kernel_role
 from magicache.errors import Unportable
-from magicache.keys.devices import current_gpu
 from magicache.keys.values import digest
 from magicache.store import Store, Variant, blob_id, by_id
 
@@ -31,7 +33,7 @@ def tuning_key(graph: Variant) -> str:
     return digest("tuning", graph.blobs["graph"])
 
 
-def first_choice(tuner: Any, cubins: dict[str, bytes], *caches: str) -> tuple[Choice, str]:
+def first_choice(tuner: Any, cubins: dict[str, bytes], gpu: int | None, *caches: str) -> tuple[Choice, str]:
     """A tuner's first candidate, and why only Triton can launch it, if so. Its cubin is added to `cubins`."""
     from magicache.torch_compat.compiler.triton import launch_of
 
@@ -40,13 +42,13 @@ def first_choice(tuner: Any, cubins: dict[str, bytes], *caches: str) -> tuple[Ch
         cubin, how = launch_of(tuner, *caches)
     except Unportable as error:
         return Choice(config, None), str(error)
-    if how["device"] == current_gpu():
+    if how["device"] == gpu:
         how["device"] = None
     cubins[kernel_role(blob_id(cubin))] = cubin
     return Choice(config, Launch(blob_id(cubin), **how)), ""
 
 
-def save_choices(tuners: Tuners, store: Store, graph: Variant, *caches: str) -> None:
+def save_choices(tuners: Tuners, store: Store, graph: Variant, gpu: int | None, *caches: str) -> None:
     """Store what the tuners have chosen, and take those out. One in a branch that was not taken stays."""
     done = {source: tuner for source, tuner in list(tuners.items()) if len(tuner.launchers) == 1}
     if not done:
@@ -55,7 +57,7 @@ def save_choices(tuners: Tuners, store: Store, graph: Variant, *caches: str) -> 
         tuners.pop(source, None)
     with faults_caught(store, None, graph.tag):
         contents: dict[str, bytes] = {}
-        choices = {source: first_choice(tuner, contents, *caches)[0] for source, tuner in done.items()}
+        choices = {source: first_choice(tuner, contents, gpu, *caches)[0] for source, tuner in done.items()}
         contents["choices"] = pickling.dumps(choices)
         roles, blobs = by_id(contents)
         roles["graph"] = graph.blobs["graph"]  # so that it is exported and removed with its graph

@@ -15,6 +15,7 @@ from magicache.keys.devices import current_gpu
 from magicache.keys.names import load_module
 from magicache.keys.values import code_digest
 from magicache.premises import registries
+from magicache.replay import lines
 from magicache.replay.graph.load import load_graph
 from magicache.store import Store, Variant
 from magicache.torch_compat import distributed, frame_hook, private
@@ -23,7 +24,7 @@ from magicache.torch_compat.stand_ins import DynamoModule
 _bindings = itertools.count()
 _graphs: dict[tuple[object, ...], Callable[..., Any]] = {}
 # Variants that break at one place share the code that resumes there, and so its compiled entries.
-_resumes: dict[tuple[int, str, str], types.CodeType] = {}
+_resumes: dict[tuple[object, ...], types.CodeType] = {}
 
 
 def load_frame(
@@ -31,17 +32,14 @@ def load_frame(
 ) -> tuple[types.CodeType, list[str]]:
     """The code to run in place of `frame`, and the globals that hold its graph. `values` are of the sources."""
     stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals)
-
-    def placed(code: types.CodeType) -> types.CodeType:
-        return _moved(code, stored.file, frame.f_code.co_filename, frame.f_code.co_firstlineno - stored.line)
-
+    moves = lines.moves(stored.lines, frame.f_code, values)
     installed: dict[str, object] = {}
     for name, record in stored.globals.items():
         match record:
             case GraphGlobal(held, inlined):
                 installed[name] = _entry(_graph(store, settings, variant), tuple(values[i] for i in held), inlined)
             case ResumeGlobal(code, form, scope, imports):
-                installed[name] = _resume(placed(code), form, scope, imports)
+                installed[name] = _resume(lines.moved(code, moves), form, scope, imports)
             case SourceGlobal(source):
                 installed[name] = values[source]
             case ModuleGlobal(module) if private.is_dynamo(module):
@@ -54,7 +52,7 @@ def load_frame(
     # Dynamo's names are counters of the process that made them, and would collide with this one's.
     prefix = f"__magicache_{next(_bindings)}"
     frame.f_globals.update({prefix + name: value for name, value in installed.items()})
-    code = placed(stored.code)
+    code = lines.moved(stored.code, moves)
     graphs = [prefix + name for name, record in stored.globals.items() if isinstance(record, GraphGlobal)]
     return code.replace(co_names=tuple(prefix + n if n in installed else n for n in code.co_names)), graphs
 
@@ -89,7 +87,7 @@ def _entry(graph: Callable[..., Any], held: tuple[Any, ...], inlined: list[str])
 
 def _resume(code: types.CodeType, form: str, scope: dict[str, Any], imports: dict[str, str]) -> object:
     """The rest of a function after a graph break. Dynamo may trace it, so it keeps the names it had."""
-    code = _resumes.setdefault((id(scope), code.co_qualname, code_digest(code)), code)
+    code = _resumes.setdefault((id(scope), code.co_qualname, code.co_firstlineno, code_digest(code)), code)
     for name, module in imports.items():
         scope.setdefault(name, load_module(module))
     if form == "code":
@@ -97,12 +95,3 @@ def _resume(code: types.CodeType, form: str, scope: dict[str, Any], imports: dic
     if form == "function":
         return types.FunctionType(code, scope)
     return lambda closure: types.FunctionType(code, scope, None, None, closure)
-
-
-def _moved(code: types.CodeType, old_file: str, new_file: str, lines: int) -> types.CodeType:
-    """Point tracebacks at where the source is now."""
-    if code.co_filename != old_file or (old_file == new_file and not lines):
-        return code
-    constants = (_moved(c, old_file, new_file, lines) if isinstance(c, types.CodeType) else c for c in code.co_consts)
-    first = max(code.co_firstlineno + lines, 1)
-    return code.replace(co_filename=new_file, co_firstlineno=first, co_consts=tuple(constants))

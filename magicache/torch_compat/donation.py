@@ -1,8 +1,9 @@
 """Let a backward reuse the memory of saved tensors, and still allow `retain_graph=True`.
 
 Note [Donated buffers]
-Inductor writes gradients over tensors that were saved for the backward, which halves the peak memory of some steps.
-torch decides that at the first backward. Ours is compiled before that, so it always does, and copies where it must not:
+Inductor saves memory by writing gradients over tensors that were saved for the backward. That is safe only if the
+backward runs once. torch compiles a backward at its first call, when it knows whether the graph is retained. magicache
+compiles it together with the forward, so it always allows the overwriting, and makes copies when the graph is retained:
 
     loss.backward(retain_graph=True)    # works on copies of the tensors that it overwrites
     loss.backward()                     # works in place
@@ -15,12 +16,16 @@ from typing import Any
 
 import torch
 
+from magicache.torch_compat.autograd import is_graph_retained
+
 Program = Callable[[list[Any]], Any]
 
 
-def sparing(backward: Program, overwritten: list[int]) -> Program:
+def copying_if_retained(backward: Program, overwritten: list[int]) -> Program:
+    """`backward`, given copies of the inputs that it overwrites whenever it may be run again."""
+
     def run(inputs: list[Any]) -> Any:
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if is_graph_retained():
             for index in overwritten:
                 inputs[index] = copied(inputs[index])
         return backward(inputs)
@@ -29,6 +34,6 @@ def sparing(backward: Program, overwritten: list[int]) -> Program:
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, which a kernel relies on."""
+    """A copy with the same strides, which a kernel relies on."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span if tensor.numel() else 0,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

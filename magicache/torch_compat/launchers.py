@@ -3,10 +3,43 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+ALIGNMENT = 16  # bytes, which a GPU kernel may assume of a pointer
+
+
+def is_static_input(tensor: torch.Tensor) -> bool:
+    """Whether Dynamo has marked a tensor, such as a weight, as one whose alignment need not be checked on each call."""
+    return isinstance(tensor, torch.nn.Parameter) or "_dynamo_static_input_type" in vars(tensor)
+
+
+def is_misaligned(tensor: Any) -> bool | list[Any]:
+    """Whether Inductor makes slower GPU kernels for a tensor, for where it starts. A list, for a subclass's parts."""
+    if is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [is_misaligned(part) for part in parts if isinstance(part, torch.Tensor)]
+    offset = 0 if tensor.is_cpu else tensor.storage_offset()
+    return type(offset) is not int or offset * tensor.element_size() % ALIGNMENT != 0
+
+
+def load_from_bytes(binary: bytes, load: Callable[[str], Any]) -> Any:
+    """Call `load` with the path of a file that has these bytes, and that nobody else can change."""
+    try:
+        with open(os.memfd_create("kernel"), "wb") as file:
+            file.write(binary)
+            file.flush()
+            return load(f"/proc/self/fd/{file.fileno()}")
+    # Some builds of Python have no memfd_create. Some systems have no /proc, or forbid running code from memory.
+    except (AttributeError, OSError, ImportError, RuntimeError):
+        with tempfile.TemporaryDirectory(prefix="magicache-") as folder:
+            with open(path := os.path.join(folder, "kernel"), "wb") as file:
+                file.write(binary)
+            return load(path)
 
 
 def prepare_cpp_kernels() -> None:
@@ -18,13 +51,10 @@ def prepare_cpp_kernels() -> None:
 def load_cubin(cubin: bytes, launch: Any, device: int) -> Callable[..., Any]:
     """`launch` is its stored record. The result takes the grid, the stream and the kernel's arguments."""
     static = torch._C._StaticCudaLauncher
-    with open(os.memfd_create("cubin"), "wb") as file, torch.cuda.device(device):
-        file.write(cubin)
-        file.flush()
-        torch.cuda.set_device(device)  # gives this thread a CUDA context, if it has none
-        path = f"/proc/self/fd/{file.fileno()}"
-        function = static._load_kernel(path, launch.function, launch.shared_bytes, device)[-3]
     warps, shared, flags = launch.warps, launch.shared_bytes, launch.flags
+    with torch.cuda.device(device):
+        torch.cuda.set_device(device)  # gives this thread a CUDA context, if it has none
+        function = load_from_bytes(cubin, lambda path: static._load_kernel(path, launch.function, shared, device)[-3])
     try:
         return torch._C._FastCudaLauncher(function, warps, shared, launch.types, launch.null_pointers, *flags)
     except (AttributeError, ValueError):  # before torch 2.13, and for a kernel with very many arguments

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magicache.torch_compat import frame_hook
+from magicache.torch_compat import frame_hook, launchers
 
 
 def _nested_function(
@@ -119,6 +119,7 @@ IN_GUARDS: dict[str, Any] = {
     "IsNonOverlappingAndDenseIndicator": _is_dense,
     "cast_symbool_to_symint_guardless": int,
     "has_tangent": _has_tangent,
+    "is_misaligned": launchers.is_misaligned,
     "is_fake_tensor": lambda tensor: torch._C._is_fake_tensor(tensor),
     "is_cow_tensor": torch._C._is_cow_tensor,
 }

@@ -9,7 +9,7 @@ from magicache.artifacts import pickling, records
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.capture.graph import Graph
 from magicache.errors import Unportable
-from magicache.keys.names import reference
+from magicache.keys.names import codes_in, reference
 from magicache.keys.values import describe
 from magicache.premises import registries
 from magicache.torch_compat.compiler import dynamo
@@ -40,15 +40,29 @@ def frame_blob(
     orders = {name: list(dict.keys(registries.table(name))) for name in used}
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
-    place = (frame.f_code.co_filename, frame.f_code.co_firstlineno)
-    stored, secrets = (
-        records.StoredFrame(code, installed, orders, uses_streams(code, graph), *place),
-        guards.table.secrets,
-    )
+    codes = [code, *(record.code for record in installed.values() if isinstance(record, records.ResumeGlobal))]
+    stored = records.StoredFrame(code, installed, orders, uses_streams(code, graph), _lines(codes, frame, guards))
+    secrets = guards.table.secrets
     blob = pickling.dumps(stored, frame.f_globals, guards.table.recallable)
     if secrets.shaped(code) or secrets.are_in([blob]):
         raise Unportable("it holds text from the environment, or long text, which may be a secret")
     return blob
+
+
+def _lines(codes: list[types.CodeType], frame: Any, guards: GuardTranslator) -> list[records.Lines]:
+    """Of the frame's function, and of each inlined function that some of `codes` is a part of."""
+    starts = {(inner.co_filename, inner.co_firstlineno) for code in codes for inner in codes_in(code)}
+    inlined = {id(code) for code in guards.trace.code if code is not frame.f_code}
+    originals: dict[int | None, types.CodeType] = {None: frame.f_code}
+    for source, value in guards.table.instances((types.FunctionType, types.CodeType)):
+        code = getattr(value, "__code__", value)
+        if id(code) in inlined and any((code.co_filename, line) in starts for *_, line in code.co_lines()):
+            inlined.remove(id(code))
+            originals[source] = code
+    return [
+        records.Lines(source, code.co_filename, [(c.co_firstlineno, c.co_linetable) for c in codes_in(code)])
+        for source, code in originals.items()
+    ]
 
 
 def uses_streams(code: types.CodeType, graph: Graph | None) -> bool:

@@ -18,7 +18,7 @@ from magicache.keys.names import reference
 from magicache.keys.values import digest
 from magicache.premises import registries
 from magicache.store.records import ROOT
-from magicache.torch_compat import distributed
+from magicache.torch_compat import distributed, launchers
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.dynamo import ChainedSource, Source, keywords_of
 from magicache.torch_compat.compiler.reads import ENVIRONMENT
@@ -34,6 +34,7 @@ _OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RAN
 _LASTING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
+_KEY = re.compile(r"'(\w+)'")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
 
 
@@ -171,12 +172,14 @@ class GuardTranslator:
         return name is not None
 
     def _is_secret(self, source: int) -> bool:
-        """Long text, or a value of the environment under any name, or of what its name says is a copy of it."""
-        parent, value = self.table.parent_of(source)[1], self.table.values[source]
-        if isinstance(value, str | bytes) and os.fsdecode(value) in self.table.secrets.values:
+        """Whether this is long text, or the value of an environment variable: in `os.environ` or in a copy of it."""
+        (template, parent), value = self.table.parent_of(source), self.table.values[source]
+        if parent != ROOT and self.table.values[parent] is ENVIRONMENT:
             return True
-        is_named_so = value is not None and "environ" in self.table.expression(source)
-        return is_named_so or (parent != ROOT and self.table.values[parent] is ENVIRONMENT)
+        if not isinstance(value, str | bytes):
+            return False
+        text = os.fsdecode(value)
+        return text in self.table.secrets.values or any(os.environ.get(key) == text for key in _KEY.findall(template))
 
     def is_incidental_key(self, source: Any) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
@@ -208,6 +211,7 @@ class GuardTranslator:
             self.identity(source, guard)
         elif self._is_secret(source):
             self.table.require(source, "secret")
+            self.table.type_of(source)
         else:
             self.table.require(
                 source, "described" if isinstance(value, float | complex) and value != value else "equals"
@@ -283,6 +287,15 @@ class GuardTranslator:
                 self.table.require(source, "hints")
             if distributed.has_spmd_types(tensor):
                 self.table.require(source, "layout")
+            self._require_what_backends_assume(source, tensor)
+
+    def _require_what_backends_assume(self, source: int, tensor: torch.Tensor) -> None:
+        """Dynamo has no guard for these, yet they shape the compiled code."""
+        if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+            # AOTAutograd writes to a leaf in another way, and detaches a non-leaf that gets no gradient.
+            self.table.require(self.table.source("{0}.is_leaf", source), "fact")
+        if not tensor.is_cpu and launchers.is_static_input(tensor):
+            self.table.require(self.table.source("is_misaligned({0})", source), "fact")
 
     def opaque(self, source: int, guard: Any) -> None:
         if dynamo.has_guard_function(type(self.table.values[source])):

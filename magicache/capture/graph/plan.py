@@ -14,8 +14,8 @@ _FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
 
 def plan_of(entry: Any) -> Plan:
     meta = entry.runtime_metadata
-    if needs := aot_autograd.needs_of(entry):
-        raise Unportable(f"it needs torch's runtime for {needs[0]}")
+    if need := next(aot_autograd.needs_of(entry), None):
+        raise Unportable(f"it needs torch's runtime for {need}")
     written = [(index, meta.input_info[index]) for index in meta.mutated_inp_runtime_indices]
     outputs = list(enumerate(meta.output_info))
     return Plan(
@@ -25,6 +25,7 @@ def plan_of(entry: Any) -> Plan:
         views=[
             _view(index, info, len(outputs)) for index, info in outputs if info.output_type.name not in _FRESH_OUTPUTS
         ],
+        adds_offset_of_base=aot_autograd.ADDS_OFFSET_OF_BASE,
         dynamic_dims=[(index, set(info.dynamic_dims)) for index, info in outputs if info.dynamic_dims],
         dynamic_mark=aot_autograd.DYNAMIC_MARK,
         grad_mode_after=meta.grad_enabled_mutation,
@@ -34,13 +35,16 @@ def plan_of(entry: Any) -> Plan:
 
 
 def _view(index: int, info: Any, outputs: int) -> tuple[int, str, int, bool, Any]:
-    kind, base = {
+    kinds = {
         "is_input": ("input itself", info.base_idx),
         "alias_of_input": ("input", info.base_idx),
         "alias_of_intermediate": ("result", outputs + info.base_idx),
         "alias_of_intermediate_save_as_output": ("result", outputs + info.base_idx),
         "alias_of_intermediate_base_is_user_output": ("result", info.base_idx),
-    }[info.output_type.name]
+    }
+    if info.output_type.name not in kinds:
+        raise Unportable(f"it needs torch's runtime for an output of the kind {info.output_type.name}")
+    kind, base = kinds[info.output_type.name]
     steps = info.view_meta_sequence and info.view_meta_sequence.sequence
     replays = aot_autograd.config.view_replay_for_aliased_outputs and steps is not None
     is_replayed = replays and not any(step.has_symbolic_inputs for step in steps)
@@ -57,12 +61,17 @@ def _training(entry: Any) -> Training:
     if len(with_gradient) != len(meta.subclass_tangent_meta):
         raise Unportable("its backward takes other gradients than its outputs suggest")
     layouts = [tangent.memory_format for tangent in meta.subclass_tangent_meta]
+    saved = entry.num_fw_outs_saved_for_bw - meta.num_symints_saved_for_bw
+    is_input = getattr(meta, "saved_tensor_is_graph_input", None)  # before torch 2.14, inputs are detached too
+    takes_gradients = any(info.requires_grad for info in meta.input_info)
     return Training(
         detached=list(entry.indices_of_inps_to_detach),
         returns=meta.num_forward_returns,
         saved=meta.tensors_saved_for_backwards_with_vc_check_slice,
         saved_unchecked=meta.tensors_saved_for_backwards_no_vc_check_slice,
         saved_sizes=meta.symints_saved_for_backwards_slice,
+        detached_if_view=[index for index in range(saved) if not (is_input and is_input[index])],
+        dynamic_dims_of_saved=list(meta.dynamic_saved_tensors_idxs.items()),
         hidden=[index for index, info in enumerate(written) if info.mutates_metadata and not info.mutates_data]
         + [first + index for index in meta.aliased_out_indices],
         unsafe_views=[first + index for index in meta.unsafe_view_out_indices],
@@ -73,7 +82,8 @@ def _training(entry: Any) -> Training:
         ],
         deterministic=meta.deterministic,
         backward_writes_inputs=bool(meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw),
-        generators=[meta.graphsafe_rng_state_index] * meta.num_graphsafe_rng_states,
+        always_refuses_double_backward=aot_autograd.ALWAYS_REFUSES_DOUBLE_BACKWARD and takes_gradients,
+        generators=[meta.graphsafe_rng_state_index for _ in range(meta.num_graphsafe_rng_states)],
     )
 
 

@@ -27,7 +27,7 @@ class Collected:
 
         if not getattr(tuner, "launchers", None):
             raise Unportable(f"Triton has not compiled kernel {name}")
-        first, refusal = first_choice(tuner, self.cubins, cache)
+        first, refusal = first_choice(tuner, self.cubins, current_gpu(), cache)
         if refusal:
             self.refusals[digest(source)] = f"kernel {name} {refusal}"
         self.kernels[digest(source)] = TritonKernel(name, source, current_gpu(), first, needs_tuning(tuner))
@@ -42,11 +42,11 @@ def defined_by(builder: str, call: ast.Call) -> tuple[str, str] | None:
 
 def save_when_tuned(output: Output, tuners: Tuners, store: Store, variant: Variant) -> None:
     """Have a forward or a backward store the choices of these kernels as soon as it has run them."""
-    graph, program = output.graph, output.graph.current_callable
+    graph, program, gpu = output.graph, output.graph.current_callable, current_gpu()
 
     def run(inputs: list[Any]) -> Any:
         outputs = program(inputs)
-        save_choices(tuners, store, variant, output.triton_cache)
+        save_choices(tuners, store, variant, gpu, output.triton_cache)
         if not tuners:
             graph.current_callable = program
         return outputs

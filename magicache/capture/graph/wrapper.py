@@ -67,7 +67,9 @@ class ParsedWrapper:
         lines = ["from magicache.replay.graph.through_torch import triton_kernel as stored_kernel"]
         lines += [f"{variable} = stored_kernel({digest(source)!r})" for variable, (_, source) in self.triton.items()]
         lines += map(ast.unparse, self._needed({"call", "runner", "recursively_apply_fns"}, set(self.triton)))
-        return "\n".join([*lines, *["async_compile.wait(globals())"] * bool(self.cpp), ""])
+        if self.cpp:
+            lines.append("async_compile.wait(globals())")
+        return "\n".join([*lines, ""])
 
     def direct(self) -> Wrapper:
         """Raises Unportable if this wrapper has to load through torch."""
@@ -76,8 +78,8 @@ class ParsedWrapper:
             raise Unportable(f"it runs on {others[0]}")
         if graph.torchbind_constants:
             raise Unportable("it holds script objects")
-        if inductor.is_region(graph):
-            raise Unportable("it is wrapped as a region")
+        if inductor.is_wrapped_after_compiling(graph):
+            raise Unportable("torch wraps it, as a region or for CUDA graphs")
         statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
         helpers = _replace_seeds_operator(statements)
         for statement in list(statements):

@@ -6,14 +6,14 @@ views again, and for training the graph and its backward become one autograd fun
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from magicache.artifacts.records import Plan, Training
-from magicache.torch_compat import frame_hook, private
+from magicache.replay.graph.generators import Generators
+from magicache.torch_compat import autograd, frame_hook, private
 
 Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
 
@@ -21,7 +21,7 @@ Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inpu
 def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[..., Any]:
     if plan.autocast:
         forward, backward = _without_autocast(forward), backward and _without_autocast(backward)
-    call = _training(plan.training, forward, backward) if plan.training and backward else _inference(forward)
+    call = _training(plan, plan.training, forward, backward) if plan.training and backward else _inference(forward)
     written, has_epilogue = plan.written_in_graph, bool(plan.written_after or plan.views)
 
     def run(*inputs: Any) -> Sequence[Any]:
@@ -30,13 +30,18 @@ def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[
         outputs = call(list(inputs))
         if has_epilogue:
             outputs = _epilogue(plan, inputs, outputs)
-        for index, dims in plan.dynamic_dims:
-            setattr(outputs[index], plan.dynamic_mark, dims | getattr(outputs[index], plan.dynamic_mark, set()))
+        if plan.dynamic_dims:
+            _mark_dynamic(outputs, plan.dynamic_dims, plan.dynamic_mark)
         if plan.grad_mode_after is not None:
             torch.set_grad_enabled(plan.grad_mode_after)
         return outputs
 
     return run
+
+
+def _mark_dynamic(tensors: Sequence[Any], dynamic_dims: list[tuple[int, set[int]]], mark: str) -> None:
+    for index, dims in dynamic_dims:
+        setattr(tensors[index], mark, dims | getattr(tensors[index], mark, set()))
 
 
 def _without_autocast(program: Program) -> Program:
@@ -70,11 +75,12 @@ def _epilogue(plan: Plan, inputs: Sequence[Any], returns: Sequence[Any]) -> list
         if kind == "input itself":
             outputs[index] = inputs[base]
         else:
-            outputs[index] = _view((inputs if kind == "input" else results)[base], results[index], requires_grad, steps)
+            viewed = (inputs if kind == "input" else results)[base]
+            outputs[index] = _view(viewed, results[index], requires_grad, steps, plan.adds_offset_of_base)
     return outputs
 
 
-def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: Any) -> torch.Tensor:
+def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: Any, adds_offset: bool) -> torch.Tensor:
     """A true view of `base`, for autograd and for later writes, that shows what `like` shows."""
     view = None
     if steps is not None:
@@ -84,48 +90,52 @@ def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: An
         same = geometry == (base.size(), base.stride(), base.storage_offset())
         view = private.view_again(like, base if same else base.as_strided(*geometry))
     if view is None or view.shape != like.shape:
-        source = base
+        source, offset = base, like.storage_offset()
         if base.is_complex() != like.is_complex():
             source = torch.view_as_real(base) if base.is_complex() else torch.view_as_complex(base)
-        view = source.as_strided(like.size(), like.stride(), like.storage_offset())
-        view = view if view.dtype == like.dtype else view.view(like.dtype)
-    if base.requires_grad and not requires_grad:
-        return view.detach()
-    return view.requires_grad_() if requires_grad and not base.requires_grad else view
+        if adds_offset and not autograd.share_storage(base, like):
+            offset += base.storage_offset()
+        view = source.as_strided(like.size(), like.stride(), offset)
+    if base.requires_grad != requires_grad:
+        view = view.requires_grad_() if requires_grad else view.detach()
+    return view if view.dtype == like.dtype else view.view(like.dtype)
 
 
-def _training(plan: Training, forward: Program, backward: Program) -> Program:
-    function = _autograd_function(plan, forward, backward)
+def _training(plan: Plan, training: Training, forward: Program, backward: Program) -> Program:
+    function = _autograd_function(training, plan.dynamic_mark, forward, backward)
 
     def run(inputs: list[Any]) -> Sequence[Any]:
-        for index in plan.detached:
+        for index in training.detached:
             if isinstance(inputs[index], torch.Tensor):
                 inputs[index] = inputs[index].detach()
         with private.original_view_tracking(True), torch.enable_grad():
             returns = list(function.apply(*inputs))
-        for index in plan.hidden:
+        for index in training.hidden:
             returns[index] = returns[index][0]
         return returns
 
     return run
 
 
-def _autograd_function(plan: Training, forward: Program, backward: Program) -> Any:
-    generators, is_view = functools.cache(lambda: _new_generators(plan.generators)), private.is_view
+def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, backward: Program) -> Any:
+    generators, is_view = Generators(plan.generators), private.is_view
 
     class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
+        boxed_grads_call = autograd.CAN_BOX_GRADIENTS
+
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
-            # Backward recomputes random ops, and must draw what this call is about to draw.
-            ctx.generators = [generator.clone_state() for generator in generators()]
-            results = forward([*inputs, *generators()])
-            # A saved view would keep the graph of its base alive.
-            given = set(map(id, inputs))
-            ctx.save_for_backward(
-                *[t.detach() if is_view(t) and id(t) not in given else t for t in results[plan.saved]]
-            )
-            ctx.unchecked = [t.detach() if is_view(t) else t for t in results[plan.saved_unchecked]]
-            ctx.sizes = results[plan.saved_sizes]
+            if plan.generators:
+                ctx.call = generators.before_forward()
+            results = forward([*inputs, *generators.of_forward])
+            saved = [*results[plan.saved], *results[plan.saved_unchecked]]
+            for index in plan.detached_if_view:  # a saved view would keep the graph of its base alive
+                if is_view(saved[index]):
+                    saved[index] = saved[index].detach()
+            _mark_dynamic(saved, plan.dynamic_dims_of_saved, dynamic_mark)
+            checked = len(results[plan.saved])
+            ctx.save_for_backward(*saved[:checked])
+            ctx.unchecked, ctx.sizes = saved[checked:], results[plan.saved_sizes]
             returns = list(results[: plan.returns])
             for index in plan.unsafe_views:
                 returns[index] = private.unsafe_view(returns[index], returns[index].shape)
@@ -136,28 +146,27 @@ def _autograd_function(plan: Training, forward: Program, backward: Program) -> A
             return tuple(returns)
 
         @staticmethod
-        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
             _check_backward_may_run(plan)
+            gradients = given[0] if autograd.CAN_BOX_GRADIENTS else list(given)
             inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
             inputs += [_tangent(gradients[index], *layout) for index, *layout in plan.tangents]
-            inputs += [generator.clone_state() for generator in ctx.generators]
+            gradients.clear()
+            if plan.generators:
+                generators.before_backward(ctx.call, autograd.is_graph_retained())
+                inputs += generators.of_backward
             ctx.maybe_clear_saved_tensors()
-            if torch.is_grad_enabled():
-                return _OnceDifferentiable.apply(backward, torch.empty(0, requires_grad=True), *inputs)
+            context = autograd.context_of_backward_call()
+            return run_backward(inputs) if context is None else context.copy().run(run_backward, inputs)
+
+    def run_backward(inputs: list[Any]) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
             return tuple(backward(inputs))
+        anchor = torch.empty(0, requires_grad=plan.always_refuses_double_backward)
+        return _OnceDifferentiable.apply(backward, anchor, *inputs)
 
     frame_hook.shield(CompiledFunction.backward.__code__)
     return CompiledFunction
-
-
-def _new_generators(devices: list[int]) -> list[torch.Generator]:
-    """Seeded as torch seeds them, so that one `manual_seed` gives the same numbers in a cold and a warm process."""
-    if not devices:
-        return []
-    with private.no_dispatch_modes():
-        seeds = torch.randint(0, torch.iinfo(torch.int64).max, (len(devices),), device="cpu").tolist()
-    defaults = torch.cuda.default_generators
-    return [defaults[device].clone_state().manual_seed(seed) for device, seed in zip(devices, seeds, strict=True)]
 
 
 def _check_backward_may_run(plan: Training) -> None:

@@ -15,12 +15,11 @@ from magicache.replay.graph import direct
 from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
 from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
-from magicache.torch_compat.donation import copied, sparing
+from magicache.torch_compat.donation import copied, copying_if_retained
+from magicache.torch_compat.launchers import ALIGNMENT
 
 if TYPE_CHECKING:
     from magicache.replay.graph.triton_kernels import TritonKernels
-
-_ALIGNMENT = 16
 
 
 def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
@@ -76,10 +75,12 @@ def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) 
     scope.update(stored.constants)
     call = triton.saving(scope["call"]) if triton else scope["call"]
     call = _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
-    return sparing(call, stored.overwritten) if stored.kept is None else _keeping(call, stored.kept)
+    return (
+        copying_if_retained(call, stored.overwritten) if stored.kept is None else _only_with_inputs(call, stored.kept)
+    )
 
 
-def _keeping(call: direct.Program, kept: list[int]) -> direct.Program:
+def _only_with_inputs(call: direct.Program, kept: list[int]) -> direct.Program:
     def run(inputs: list[Any]) -> Any:
         inputs[:] = [inputs[index] for index in kept]
         return call(inputs)
@@ -89,15 +90,14 @@ def _keeping(call: direct.Program, kept: list[int]) -> direct.Program:
 
 def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> direct.Program:
     """Kernels assume that these inputs are aligned, so one that is not gets copied."""
+    written = sorted({*aligned} & {*mutated})
 
     def run(inputs: list[Any]) -> Any:
-        copies = []
+        originals = {index: inputs[index] for index in written}
         for index in aligned:
-            given = inputs[index]
-            if given.data_ptr() % _ALIGNMENT:
-                inputs[index] = copied(given)
-                if index in mutated:
-                    copies.append((given, inputs[index]))
+            if inputs[index].data_ptr() % ALIGNMENT:
+                inputs[index] = copied(inputs[index])
+        copies = [(given, inputs[index]) for index, given in originals.items() if given is not inputs[index]]
         outputs = call(inputs)
         if copies:
             private.copy_each(*zip(*copies, strict=True))

@@ -17,7 +17,7 @@ from magicache.torch_compat.compiler.aot_autograd import (
     with_tokens,
 )
 from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
-from magicache.torch_compat.donation import sparing
+from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
 
 _kernels_of_load: contextvars.ContextVar[Any] = contextvars.ContextVar("kernels")
@@ -46,5 +46,5 @@ def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels | None
         else:
             overwritten = graph.overwritten if is_backward else []
             call = triton.saving(output.current_callable) if triton else output.current_callable
-            output.current_callable = sparing(call, overwritten)
+            output.current_callable = copying_if_retained(call, overwritten)
     return run

@@ -15,6 +15,7 @@ from magicache.artifacts.records import Choice, Launch, TritonKernel, kernel_rol
 from magicache.artifacts.tuning import save_choices, tuning_key
 from magicache.config import Settings
 from magicache.errors import log, raise_if_fatal, warn_once
+from magicache.keys.devices import current_gpu
 from magicache.replay.graph.direct import Program
 from magicache.store import Event, Store, Variant
 from magicache.torch_compat import launchers
@@ -29,6 +30,7 @@ class TritonKernels:
 
     def __init__(self, store: Store, settings: Settings, graph: Variant, kernels: dict[str, TritonKernel]) -> None:
         self._store, self._settings, self._graph, self._kernels = store, settings, graph, kernels
+        self._gpu = current_gpu() or 0
         self._runs = {
             source: self._load(graph, source, kernel.first)
             for source, kernel in kernels.items()
@@ -59,7 +61,7 @@ class TritonKernels:
         def run(inputs: list[Any]) -> Any:
             outputs = program(inputs)
             if self._tuners:
-                save_choices(self._tuners, self._store, self._graph)
+                save_choices(self._tuners, self._store, self._graph, self._gpu)
             return outputs
 
         return run
@@ -78,15 +80,15 @@ class TritonKernels:
 
     def _load(self, record: Variant, source: str, choice: Choice) -> Run:
         if choice.launch and self._settings.direct_load:
-            return _launcher(choice.launch, self._store, record)
-        return _new_tuner(self._kernels[source], choice.config).run
+            return _launcher(choice.launch, self._store, record, self._gpu)
+        return _new_tuner(self._kernels[source], self._gpu, choice.config).run
 
     def _untuned(self, source: str) -> Run:
         """Tune the kernel as torch.compile would now. Where nothing may or can be compiled, any candidate is right."""
         kernel, tag = self._kernels[source], self._graph.tag
         if self._settings.on_miss == "compile":
             try:
-                tuner = self._tuners[source] = _new_tuner(kernel)
+                tuner = self._tuners[source] = _new_tuner(kernel, self._gpu)
             except Exception as error:
                 raise_if_fatal(error)
                 warn_once(f"{tag}: kernels that were never tuned run untuned, as Triton cannot compile ({error})")
@@ -100,16 +102,15 @@ class TritonKernels:
         return self._load(self._graph, source, kernel.first)
 
 
-def _new_tuner(kernel: TritonKernel, chosen: bytes = b"") -> Any:
+def _new_tuner(kernel: TritonKernel, gpu: int, chosen: bytes = b"") -> Any:
     from magicache.torch_compat.compiler.triton import new_tuner
 
-    now = torch.cuda.current_device() if kernel.gpu is not None else None
-    source = kernel.source.replace(f"type='cuda', index={kernel.gpu},", f"type='cuda', index={now},")
+    source = kernel.source.replace(f"type='cuda', index={kernel.gpu},", f"type='cuda', index={gpu},")
     return new_tuner(kernel.name, source, chosen)
 
 
-def _launcher(launch: Launch, store: Store, record: Variant) -> Run:
-    place = (launch.cubin, torch.cuda.current_device() if launch.device is None else launch.device)
+def _launcher(launch: Launch, store: Store, record: Variant, gpu: int) -> Run:
+    place = (launch.cubin, gpu if launch.device is None else launch.device)
     if place not in _started:
         _started[place] = launchers.load_cubin(store.read(record, kernel_role(launch.cubin)), launch, place[1])
     scope = {"runner": _started[place], "math": math, "torch": torch}

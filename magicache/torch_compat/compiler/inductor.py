@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch._inductor import config
 from torch._inductor.runtime.runtime_utils import triton_cache_dir
+from torch._inductor.utils import _unstable_customized_partition_wrapper
 
 from magicache.errors import ConfigError
-from magicache.torch_compat.donation import sparing
+from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
@@ -55,7 +56,7 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
         if scope := getattr(getattr(compiled, "current_callable", None), "__globals__", None):
             overwritten = _reused(compiled.source_code, donated) if kwargs.get("is_backward") else []
             outputs[compiled.cache_key] = Output(compiled, scope, overwritten, triton_cache_dir(0))
-            compiled.current_callable = sparing(compiled.current_callable, overwritten)
+            compiled.current_callable = copying_if_retained(compiled.current_callable, overwritten)
         return compiled
 
     with patched("inductor's graphs", "donation", fx_codegen_and_compile=hook, get_donated_idxs=lambda _: [*donated]):
@@ -124,8 +125,10 @@ def inputs_to_align(graph: Any) -> list[int]:
     return [index for index in graph.inputs_to_check if index in graph.mutated_input_idxs or not aligns_itself]
 
 
-def is_region(graph: Any) -> bool:
-    return getattr(graph, "_wrap_compiled_regions", False)
+def is_wrapped_after_compiling(graph: Any) -> bool:
+    """Whether torch puts something around Inductor's wrapper, or around its partitions, when it loads this graph."""
+    of_partitions = config.graph_partition and _unstable_customized_partition_wrapper.wrapper
+    return bool(getattr(graph, "_wrap_compiled_regions", 0) or of_partitions or getattr(config, "cudagraph_policy", 0))
 
 
 def replace_wrapper(graph: Any, source: str, needs_triton: bool) -> None:
