@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from magicache.errors import CacheMissError, ConfigError, MagicacheError
@@ -19,24 +18,13 @@ __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "instal
 
 _HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
 _HOMES |= {"stats": "store.counters", "metrics": "store.prometheus"}
-# A compiled model that the first release pickled names these, in four modules that this one stands in for.
-_HOMES |= {
-    "_blank": "api.decorator",
-    "_unpickled": "api.entries",
-    "CompiledModule": "api.installer",
-    "Options": "config",
-}
-sys.modules.update(
-    {f"magicache.{old}": sys.modules[__name__] for old in ("decorator", "entries", "installer", "options")}
-)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
-    if not _HOMES[name].startswith(
-        "store."
-    ):  # under `magicache run` this calls `install`, which must not find our modules half made
+    if _HOMES[name].startswith("api."):
+        # Under `magicache run`, importing torch calls `install`, which must not find our modules half imported.
         importlib.import_module("torch")
     from magicache.torch_compat.undo import collector_paused
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 from collections.abc import Mapping
 from typing import Any
 
 from magicache.config import STORED_BACKENDS, Options
 from magicache.errors import ConfigError
-from magicache.torch_compat import settings
+from magicache.runtime.unsupported import MISSING_NAME
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -30,9 +31,6 @@ def checked_options(
     model_tag: Any = None,
 ) -> Options:
     require("backend", backend, isinstance(backend, str) or callable(backend), "a backend's name or a callable")
-    if isinstance(backend, str) and backend not in STORED_BACKENDS:
-        wanted = f"{', '.join(STORED_BACKENDS)} or another registered backend"
-        require("backend", backend, backend in settings.registered_backends(), wanted)
     require("mode", mode, mode is None or isinstance(mode, str), "a string")
     require("mode", mode, backend != "inductor" or mode in (None, *_MODES), f"one of {', '.join(_MODES)}")
     is_named = isinstance(options, Mapping) and all(isinstance(name, str) for name in options)
@@ -41,11 +39,8 @@ def checked_options(
         raise ConfigError("magicache.compile: give mode or options, not both")
     # Dropping a guard would drop a premise, so all are kept.
     options = {name: value for name, value in (options or {}).items() if name != "guard_filter_fn"}
-    for given in options if backend == "inductor" else ():
-        if not settings.is_inductor_option(name := given.replace("-", "_")):
-            similar = difflib.get_close_matches(name, settings.inductor_options(), 1)
-            hint = f"; did you mean {similar[0]!r}?" if similar else ""
-            raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{hint}")
+    with contextlib.suppress(*MISSING_NAME):  # then torch checks them, when it compiles
+        _check_known_to_torch(backend, options)
     for name, value in (("dynamic", dynamic), ("aot", aot)):
         require(name, value, value is None or isinstance(value, bool), "True, False or None")
     require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
@@ -53,6 +48,19 @@ def checked_options(
         require(name, value, value is None or isinstance(value, str), "a string")
     mode, dims = None if mode == "default" else mode, _checked_dims(dynamic_arg_dims)
     return Options(backend, mode, options, dynamic, fullgraph, dims, aot, extra_key or "", model_tag or "")
+
+
+def _check_known_to_torch(backend: object, options: Mapping[str, object]) -> None:
+    from magicache.torch_compat import settings
+
+    if isinstance(backend, str) and backend not in STORED_BACKENDS:
+        wanted = f"{', '.join(STORED_BACKENDS)} or another registered backend"
+        require("backend", backend, backend in settings.registered_backends(), wanted)
+    for given in options if backend == "inductor" else ():
+        if not settings.is_inductor_option(name := given.replace("-", "_")):
+            similar = difflib.get_close_matches(name, settings.inductor_options(), 1)
+            hint = f"; did you mean {similar[0]!r}?" if similar else ""
+            raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{hint}")
 
 
 def _checked_dims(given: Any) -> dict[str, tuple[int, ...]]:

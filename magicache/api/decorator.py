@@ -11,20 +11,52 @@ from typing import Any, TypeVar, overload
 import torch
 
 from magicache.api.arguments import checked_options, require
+from magicache.api.copies import watch_for_copies
 from magicache.api.entries import CompiledMethod, compiled_function, name_of
 from magicache.config import Options, Settings
 from magicache.errors import ConfigError
 
 T = TypeVar("T")
-_NOTHING: Any = object()
 
 
 @overload
-def compile(target: T, /, **keywords: Any) -> T: ...
+def compile(
+    target: None = None,
+    /,
+    *,
+    backend: str | Callable[..., Any] = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
+    disable: bool = ...,
+    dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = ...,
+    method_name: str | None = ...,
+    model_tag: str | None = ...,
+    enable_if: Callable[[], object] | None = ...,
+    aot: bool | None = ...,
+    extra_key: str | None = ...,
+) -> Callable[[T], T]: ...
 @overload
-def compile(**keywords: Any) -> Callable[[T], T]: ...
-def compile(  # type: ignore[misc]
-    target: Any = _NOTHING,
+def compile(
+    target: T,
+    /,
+    *,
+    backend: str | Callable[..., Any] = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
+    disable: bool = ...,
+    dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = ...,
+    method_name: str | None = ...,
+    model_tag: str | None = ...,
+    enable_if: Callable[[], object] | None = ...,
+    aot: bool | None = ...,
+    extra_key: str | None = ...,
+) -> T: ...
+def compile(
+    target: Any = None,
     /,
     *,
     backend: str | Callable[..., Any] = "inductor",
@@ -66,7 +98,7 @@ def compile(  # type: ignore[misc]
             return target
         return _apply(target, method_name, checked, settings)
 
-    return decorate if target is _NOTHING or target is None else decorate(target)
+    return decorate if target is None else decorate(target)
 
 
 magi_compile = compile
@@ -89,12 +121,18 @@ def _apply(target: Any, method_name: str | None, options: Options, settings: Set
         raise ConfigError(f"magicache.compile: {cls.__qualname__} has no method {name!r}; give its name as method_name")
     if isinstance(target, type):
         setattr(target, name, _compiled(inspect.getattr_static(target, name), options, settings, is_method=True))
-    elif name == "__call__" or not hasattr(target, "__dict__"):
+        return target
+    is_method = isinstance(inspect.getattr_static(target, name), types.FunctionType)
+    is_method = is_method and name not in getattr(target, "__dict__", ())
+    # A class's own __copy__ would carry an attribute over to the copy. That of fx.GraphModule does not.
+    copies_itself = hasattr(cls, "__copy__") and not isinstance(target, torch.fx.GraphModule)
+    if name == "__call__" or not hasattr(target, "__dict__") or (is_method and copies_itself):
         return _compile_through_class(target, name, options, settings)
-    elif isinstance(inspect.getattr_static(target, name), types.FunctionType) and name not in vars(target):
+    if is_method:
         vars(target)[name] = CompiledMethod(target, getattr(cls, name), options, settings, follows=name)
     else:
         vars(target)[name] = _compiled(getattr(target, name), options, settings)
+    watch_for_copies(target)
     return target
 
 
@@ -116,7 +154,7 @@ def _is_unwritten_forward(method: Any) -> bool:
 
 
 def _compile_through_class(target: Any, name: str, options: Options, settings: Settings) -> Any:
-    """Python looks `__call__` up on the class, so this one object gets a subclass of its own."""
+    """Give this one object a subclass of its own, where an attribute will not do: Python finds `__call__` there."""
     base: Any = getattr(type(target), "_magicache_base", type(target))
 
     def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:

@@ -10,20 +10,27 @@ from typing import Any
 
 import torch
 
+from magicache.api.copies import Rebindable, watch_for_copies
+from magicache.api.dynamic_dims import check_names, declared_dims
 from magicache.config import Options, Settings
-from magicache.keys.names import home
-from magicache.keys.owners import is_library
-from magicache.runtime.call import dispatcher_for
-from magicache.torch_compat import frame_hook, tensors, torch_compile
+from magicache.runtime import unsupported
+from magicache.torch_compat import tensors, torch_compile
 from magicache.torch_compat.trampoline import trampoline
+
+missing_from_torch: Exception | None = None
+try:
+    from magicache.keys.names import home
+    from magicache.keys.owners import is_library
+    from magicache.runtime.call import dispatcher_for
+    from magicache.torch_compat import frame_hook
+except unsupported.MISSING_NAME as error:
+    missing_from_torch = error
 
 
 def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
     """A function that calls `function` through the cache."""
     function = original_of(function)
     if options.dynamic_arg_dims:
-        from magicache.api.dynamic_dims import check_names
-
         check_names(function, options.dynamic_arg_dims)
     return entry_for(function, options, settings, not is_traced_from_the_top(function), is_method)
 
@@ -36,7 +43,7 @@ def original_of(function: Any) -> Any:
 def is_traced_from_the_top(target: object) -> bool:
     """Whether Dynamo would start at this frame. Else it needs a trampoline to call it from."""
     function = target.__func__ if isinstance(target, types.MethodType) else target
-    if not isinstance(function, types.FunctionType):
+    if missing_from_torch or not isinstance(function, types.FunctionType):
         return False
     path = function.__code__.co_filename
     return not (torch_compile.is_skipped(path) if home(function).startswith("torch.") else is_library(function))
@@ -51,49 +58,62 @@ def name_of(target: object) -> str:
 
 def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
     """If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument."""
-    start = trampoline(name_of(function), is_method) if needs_frame else function
-    declared, extra_key = options.dynamic_arg_dims, options.extra_key
-    is_cached = settings.mode not in ("off", "eager")
-    run = dispatcher_for(options, settings).run if is_cached else _plain_runner(function, options, settings)
-    first = (function,) * needs_frame
+    if settings.mode in ("off", "eager") or missing_from_torch:
+        entry = _plain_entry(function, options, settings)
+    else:
+        entry = _cached_entry(function, options, settings, needs_frame, is_method)
+    if not missing_from_torch:
+        frame_hook.shield(entry.__code__)
+    functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
+    entry._magicache_original = function
+    return entry
+
+
+def _cached_entry(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool) -> Any:
+    start, first = (trampoline(name_of(function), is_method), (function,)) if needs_frame else (function, ())
+    declared, extra_key, run = options.dynamic_arg_dims, options.extra_key, dispatcher_for(options, settings).run
     if code := getattr(start, "__code__", None):
         frame_hook.entry_codes[id(code)] = code
     undeclared = frame_hook.Call(options.tag, list)
-    if declared:
-        from magicache.api.dynamic_dims import declared_dims
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
         if torch.compiler.is_dynamo_compiling() and len(extra_key) >= 0:
             return function(*args, **kwargs)
-        if not declared:
-            return run(start, first + args, kwargs, undeclared)
-        dims = functools.partial(declared_dims, function, declared, args, kwargs)
-        return run(start, first + args, kwargs, frame_hook.Call(options.tag, dims))
+        call, depth = undeclared, frame_hook.transform_depth()
+        if declared:
+            call = frame_hook.Call(options.tag, functools.partial(declared_dims, function, declared, args, kwargs))
+        # A graph of the backend `eager` enters and leaves autocast and vmap by plain calls, which an exception skips.
+        with frame_hook.dispatch_keys_restored():
+            try:
+                return run(start, first + args, kwargs, call)
+            finally:
+                frame_hook.leave_transforms(depth)
 
-    frame_hook.shield(entry.__code__)
-    functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
-    entry._magicache_original = function  # type: ignore[attr-defined]
     return entry
 
 
-def plain_compile(target: Any, options: Options) -> Any:
-    arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
-    return torch_compile.original(target, options=options.options or None, **arguments)
+def _plain_entry(function: Any, options: Options, settings: Settings) -> Any:
+    is_eager = settings.mode == "eager"
+    if missing_from_torch and settings.mode not in ("off", "eager"):
+        unsupported.report(missing_from_torch, settings)
+        is_eager = settings.on_miss == "eager"
+    compiled, declared = (
+        function if is_eager else unsupported.plain_compile(function, options),
+        options.dynamic_arg_dims,
+    )
 
-
-def _plain_runner(function: Callable[..., Any], options: Options, settings: Settings) -> Callable[..., Any]:
-    compiled = function if settings.mode == "eager" else plain_compile(function, options)
-
-    def run(start: object, args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
-        for tensor, dim in call.dynamic_dims():
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        for tensor, dim in declared_dims(function, declared, args, kwargs) if declared else ():
             tensors.mark_dynamic(tensor, dim)
-        return compiled(*(args if start is function else args[1:]), **kwargs)
+        return compiled(*args, **kwargs)
 
-    return run
+    return entry
 
 
-class CompiledMethod:
+class CompiledMethod(Rebindable):
     """A compiled method of one object. Unlike a closure, it follows the object into copies and pickles.
 
     With `follows`, it stands for whatever the object's class has under that name, also after a patch.
@@ -143,4 +163,6 @@ def _unpickled(owner: object, method: Any, fields: dict[str, Any], follows: str)
     settings = Settings.from_environment()
     if settings.mode == "eager":
         return types.MethodType(function, owner)
+    if follows:
+        watch_for_copies(owner)
     return CompiledMethod(owner, function, Options(**fields), settings, follows)

@@ -9,22 +9,28 @@ from typing import Any
 
 import torch
 
+from magicache.api import entries
 from magicache.api.arguments import checked_options
-from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of, plain_compile
+from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, warn_once
-from magicache.torch_compat import private, torch_compile
+from magicache.runtime.unsupported import plain_compile, report
+from magicache.torch_compat import torch_compile
 
 _CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph")
 
 
 def install() -> None:
     """Cache every later `torch.compile` and `Module.compile` call, those inside libraries too."""
-    Settings.from_environment()  # a wrong setting is reported here, not from inside a library
-    torch_compile.take_its_place(_compile)
+    settings = Settings.from_environment()  # a wrong setting is reported here, not from inside a library
+    if entries.missing_from_torch and settings.mode != "eager":
+        report(entries.missing_from_torch, settings)
+    else:
+        torch_compile.take_its_place(_compile)
 
 
-def _compile(model: Any = None, **keywords: Any) -> Any:
+def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any:
+    """`keywords` are those of torch.compile, which has more of them with each release."""
     if torch.compiler.is_dynamo_compiling() or torch_compile.compiles_for_itself():
         return torch_compile.original(model, **keywords)
     if model is None:
@@ -53,7 +59,8 @@ class Context:
             module = target._orig_mod if type(target) is CompiledModule else target
             return CompiledModule(module, self.options.replace(tag=type(module).__qualname__))
         if isinstance(target, type):
-            for name in ("__call__", *[private.MODULE_CALL] * issubclass(target, torch.nn.Module)):
+            is_module = issubclass(target, torch.nn.Module)
+            for name in ("__call__", torch_compile.MODULE_CALL) if is_module else ("__call__",):
                 setattr(target, name, self._function(getattr(target, name), target.__qualname__))
             return target
         if not callable(target):
@@ -86,7 +93,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, module: torch.nn.Module, options: Options) -> None:
         super().__init__()
-        private.children(self)["_orig_mod"] = module
+        torch_compile.children(self)["_orig_mod"] = module
         del self.__dict__["training"]
         # Around a `forward` of torch's own, the first frame is the whole call. Else each hook is a frame of its own.
         forward, settings = module.forward, Settings.from_environment()
@@ -106,7 +113,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         return torch_compile.optimized_module_class() or CompiledModule
 
     def __getattr__(self, name: str) -> Any:
-        module = private.children(self)["_orig_mod"]
+        module = torch_compile.children(self)["_orig_mod"]
         if torch_compile.is_only_of_torchs_wrapper(name):
             module = plain_compile(module, self._options)
         return module if name == "_orig_mod" else getattr(module, name)

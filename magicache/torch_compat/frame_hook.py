@@ -28,6 +28,15 @@ Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
 _hook = torch._C._dynamo.eval_frame
 _Action = _hook._FrameAction
 set_callback = _hook.set_eval_frame
+# Looked up here, so that a release of torch that lacks one is noticed before any call.
+_set_strategy, _Strategy = _hook.set_code_exec_strategy, _hook._FrameExecStrategy
+_tracing_context, _is_jit_tracing = torch._guards.TracingContext.try_get, torch._C._is_tracing
+_is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+_RootGuardManager = torch._C._dynamo.guards.RootGuardManager
+transform_depth = torch._C._functorch.get_dynamic_layer_stack_depth
+leave_transforms = torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
+_included_keys, _excluded_keys = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+_KeyGuard = torch._C._ForceDispatchKeyGuard if torch.__version__ >= "2.13" else None
 # Files of torch whose frames only pass a call on.
 PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/eval_frame.py", "nn/modules/module.py"))
 
@@ -46,11 +55,12 @@ class Call(Record):
 
 def is_being_traced() -> bool:
     """Whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
-    return (
-        torch._guards.TracingContext.try_get() is not None
-        or (torch.fx._symbolic_trace.is_fx_symbolic_tracing() and _is_under_fx())
-        or torch._C._is_tracing()
-    )
+    return _tracing_context() is not None or (_is_fx_tracing() and _is_under_fx()) or _is_jit_tracing()
+
+
+def dispatch_keys_restored() -> contextlib.AbstractContextManager[None]:
+    """From torch 2.13, a compiled call restores these, and so turns off an autocast that an exception left on."""
+    return _KeyGuard(_included_keys(), _excluded_keys()) if _KeyGuard else contextlib.nullcontext()
 
 
 def _is_under_fx() -> bool:
@@ -71,7 +81,7 @@ def begin_call(callback: Any) -> Any:
 
 
 def strategy(action: int, recursive_action: int) -> Any:
-    return _hook._FrameExecStrategy(_Action(action), _Action(recursive_action))
+    return _Strategy(_Action(action), _Action(recursive_action))
 
 
 _DEFAULT, _SKIP = int(_Action.DEFAULT), int(_Action.SKIP)
@@ -79,7 +89,7 @@ _DEFAULT, _SKIP = int(_Action.DEFAULT), int(_Action.SKIP)
 
 def shield(code: CodeType) -> None:
     """Show no callback a frame of this code, or any frame under it."""
-    _hook.set_code_exec_strategy(code, strategy(_SKIP, _SKIP))
+    _set_strategy(code, strategy(_SKIP, _SKIP))
 
 
 class Answer(Record):
@@ -135,9 +145,10 @@ class Bound:
         return manager.answer(getattr(dynamos, "compile_id", None))
 
     def again(self, frame: Any) -> Answer | None:
-        """For a variant that another thread has bound since torch last looked, if that fits this frame.
+        """The answer for this frame, if another thread has bound a variant that fits it while this thread waited.
 
-        torch makes an entry of every answer. This one is for an object that no frame has, so no limit counts it.
+        torch adds a cache entry for every answer, so that variant gets a second one. Dynamo's recompile limit counts
+        only entries whose `id_matched_objs` fit the frame, so this one lists an object that no frame has.
         """
         for first in filter(None, (ref() for ref in self._managers.get(id(frame.f_code), ()))):
             if not first.is_dropped and first.original() is frame.f_code and first.check(frame.f_locals):
@@ -164,7 +175,11 @@ def _announce_all() -> None:
 
 
 class _WhenDynamoIsImported:
-    """An import hook. It stays in place, as another thread may be going through the list of hooks."""
+    """An import hook. In a warm process torch.compiler.reset() imports Dynamo and then at once goes through its list
+    of compiled code, so the end of that import is the only moment at which the loaded frames can be added to the list.
+
+    It stays in place, as another thread may be going through the list of hooks.
+    """
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: object = None) -> Any:
@@ -184,7 +199,7 @@ class _GuardManager:
     def __init__(self, recheck: Recheck, frame: Any, code: CodeType) -> None:
         self.original, self.code = weakref.ref(frame.f_code), code
         self.check = recheck
-        self.root = self.diff_guard_root = torch._C._dynamo.guards.RootGuardManager()
+        self.root = self.diff_guard_root = _RootGuardManager()
         self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
         self.global_scope = {"G": frame.f_globals}
         self.extra_state = self.guard_fail_fn = self._entry = None

@@ -12,16 +12,20 @@ from __future__ import annotations
 
 import gc
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from magicache.torch_compat.private import MODULE_CALL, TORCH_FOLDER, WRAPPED_MODULE_CALL
-
-CALLS_OF_A_MODULE = (MODULE_CALL, WRAPPED_MODULE_CALL, "_lazy_forward")  # torch starts at the frames under these
+# This module must import on any release of torch, so it reads no private name as it loads, nor imports `private.py`.
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+MODULE_CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+CALLS_OF_A_MODULE = (MODULE_CALL, "_wrapped_call_impl", "_lazy_forward")  # torch starts at the frames under these
+children = attrgetter("_modules")
 # Dynamo starts at no frame of torch's own files, but for these.
 _TRACED = (
     *("optim/", "nn/attention/flex_attention", "ao/quantization/stubs", "export/unflatten", "_export/db/examples"),
@@ -37,7 +41,7 @@ _ONLY_OF_TORCHS_WRAPPER = (
 
 
 def is_skipped(path: str) -> bool:
-    return path.startswith(TORCH_FOLDER) and not path.removeprefix(TORCH_FOLDER).startswith(_TRACED)
+    return path.startswith(_TORCH_FOLDER) and not path.removeprefix(_TORCH_FOLDER).startswith(_TRACED)
 
 
 def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:

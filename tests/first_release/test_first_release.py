@@ -1,4 +1,7 @@
-"""What was written against release d870568, and what it stored, still works. That release made the files here."""
+"""What was written against release d870568, and what it stored, still works.
+
+That release made the files here, but for models.pickle, which release 8839d42 made.
+"""
 
 import json
 import shutil

@@ -1,0 +1,47 @@
+"""Give a shallow copy of a compiled instance compiled methods of its own.
+
+A compiled method is an attribute of its instance, so a copy of `__dict__` would go on calling the original's weights.
+`copy.copy` and `nn.DataParallel` each look up one method on the instance in order to copy it. These take its place.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from magicache.torch_compat.torch_compile import REPLICATE
+
+
+class Rebindable:
+    """An attribute that belongs to the object `__self__`."""
+
+    __self__: Any
+
+
+def watch_for_copies(owner: Any) -> None:
+    vars(owner)["__reduce_ex__"] = functools.partial(_reduce, owner)
+    if hasattr(type(owner), REPLICATE):
+        vars(owner)[REPLICATE] = functools.partial(_replicate, owner)
+
+
+def _reduce(owner: Any, protocol: int) -> Any:
+    parts = type(owner).__reduce_ex__(owner, protocol)
+    if sys._getframe(1).f_code is not copy.copy.__code__:  # pickle and deepcopy copy the attributes too
+        return parts
+    return _rebound, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: parts)), owner)
+
+
+def _replicate(owner: Any) -> Any:
+    return _rebound(getattr(type(owner), REPLICATE)(owner), owner)
+
+
+def _rebound(twin: Any, owner: Any) -> Any:
+    for name, value in list(vars(twin).items()):
+        if isinstance(value, Rebindable) and value.__self__ is owner:
+            own = vars(twin)[name] = object.__new__(type(value))
+            vars(own).update(vars(value), __self__=twin)
+    watch_for_copies(twin)
+    return twin
