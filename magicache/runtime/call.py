@@ -38,6 +38,7 @@ from magicache.premises import binding
 from magicache.premises.check import Checks, check
 from magicache.replay.frame import load_frame
 from magicache.runtime.search import Found, Search
+from magicache.runtime.unsupported import or_else_torchs
 from magicache.store import Event, open_store
 from magicache.torch_compat import distributed, frame_hook, private, stand_ins, torch_compile, trampoline
 from magicache.torch_compat.undo import collector_paused
@@ -92,6 +93,7 @@ class Dispatcher:
             frame_hook.set_callback(prior)
             self._calls.current = outer
 
+    @or_else_torchs
     def __call__(self, frame: Any, *dynamos_state: Any) -> Any:
         code, is_eager = frame.f_code, self.settings.on_miss == "eager"
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):

@@ -47,7 +47,6 @@ unsafe_view = torch.ops.aten._unsafe_view
 is_view = torch._C.TensorBase._is_view
 view_again = torch._C.TensorBase._view_func
 base_of = attrgetter("_base")
-children = attrgetter("_modules")
 codegen_of = attrgetter("graph._codegen")
 
 
