@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,13 @@ def is_misaligned(tensor: Any) -> bool | list[Any]:
         return [is_misaligned(part) for part in parts if isinstance(part, torch.Tensor)]
     offset = 0 if tensor.is_cpu else tensor.storage_offset()
     return type(offset) is not int or offset * tensor.element_size() % ALIGNMENT != 0
+
+
+def misaligned_static_inputs(graph: torch.fx.GraphModule, held: Iterable[torch.Tensor]) -> list[Any]:
+    """`is_misaligned` for each tensor that one of Dynamo's graphs holds, and for each of its static inputs."""
+    metas = (node.meta for node in graph.graph.find_nodes(op="placeholder"))
+    static = (meta["example_value"] for meta in metas if "_dynamo_static_input_type" in meta.get("tensor_dict", ()))
+    return [is_misaligned(tensor) for tensor in (*held, *static)]
 
 
 def load_from_bytes(binary: bytes, load: Callable[[str], Any]) -> Any:

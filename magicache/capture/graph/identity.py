@@ -19,7 +19,7 @@ from magicache.keys.devices import spelt
 from magicache.keys.names import home
 from magicache.keys.values import digest, outline, tensor_digest
 from magicache.keys.walk import is_triton_kernel
-from magicache.torch_compat import distributed, operators, private
+from magicache.torch_compat import distributed, launchers, operators, private
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.thread_state import portable_state
 
@@ -52,6 +52,7 @@ def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     reader = _Reader()
     held = held_tensors(module)
     parts = [reader.graph(module), [reader.example(tensor) for tensor in held.values()]]
+    parts.append(launchers.misaligned_static_inputs(module, held.values()))
     devices = sorted(reader.devices - {"cpu", "meta"})
     known = dynamo.sources_of_attributes(module)
     sources = [known.get(name) for name in held]
