@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from magicache.torch_compat.torch_compile import REPLICATE
@@ -28,7 +28,7 @@ def watch_for_copies(owner: Any) -> None:
 
 
 def _reduce(owner: Any, protocol: int) -> Any:
-    parts = type(owner).__reduce_ex__(owner, protocol)
+    parts = type(owner).__reduce_ex__(owner, protocol)  # type: ignore[call-arg]
     if sys._getframe(1).f_code is not copy.copy.__code__:  # pickle and deepcopy copy the attributes too
         return parts
     return _rebound, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: parts)), owner)
@@ -43,5 +43,7 @@ def _rebound(twin: Any, owner: Any) -> Any:
         if isinstance(value, Rebindable) and value.__self__ is owner:
             own = vars(twin)[name] = object.__new__(type(value))
             vars(own).update(vars(value), __self__=twin)
+        elif isinstance(value, MethodType) and value.__self__ is owner:  # as a pickle gives in eager mode
+            vars(twin)[name] = MethodType(value.__func__, twin)
     watch_for_copies(twin)
     return twin

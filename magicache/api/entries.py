@@ -98,10 +98,8 @@ def _plain_entry(function: Any, options: Options, settings: Settings) -> Any:
     if missing_from_torch and settings.mode not in ("off", "eager"):
         unsupported.report(missing_from_torch, settings)
         is_eager = settings.on_miss == "eager"
-    compiled, declared = (
-        function if is_eager else unsupported.plain_compile(function, options),
-        options.dynamic_arg_dims,
-    )
+    compiled = function if is_eager else unsupported.plain_compile(function, options)
+    declared = options.dynamic_arg_dims
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -47,8 +47,8 @@ class Generators:
         """As torch seeds them, so that one `manual_seed` gives the same numbers in a cold and a warm process."""
         with private.no_dispatch_modes():
             seeds = torch.randint(0, torch.iinfo(torch.int64).max, (len(self._devices),), device="cpu").tolist()
-        pairs = [
-            (torch.cuda.default_generators[device], seed) for device, seed in zip(self._devices, seeds, strict=True)
-        ]
-        self.of_backward = [default.clone_state().manual_seed(seed) for default, seed in pairs]
-        self.of_forward = [default.clone_state().manual_seed(seed) for default, seed in pairs]
+        defaults = [torch.cuda.default_generators[device] for device in self._devices]
+        self.of_backward, self.of_forward = (
+            [default.clone_state().manual_seed(seed) for default, seed in zip(defaults, seeds, strict=True)]
+            for _ in range(2)
+        )

@@ -75,9 +75,8 @@ def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) 
     scope.update(stored.constants)
     call = triton.saving(scope["call"]) if triton else scope["call"]
     call = _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
-    return (
-        copying_if_retained(call, stored.overwritten) if stored.kept is None else _only_with_inputs(call, stored.kept)
-    )
+    call = copying_if_retained(call, stored.overwritten)
+    return call if stored.kept is None else _only_with_inputs(call, stored.kept)
 
 
 def _only_with_inputs(call: direct.Program, kept: list[int]) -> direct.Program:

@@ -79,9 +79,8 @@ def needs_of(entry: Any) -> Iterator[str]:
     if meta.num_graphsafe_rng_states and torch.device(getattr(meta, "graphsafe_rng_device", "cuda")).type != "cuda":
         yield "random generators"
     tangents = [part for tangent in meta.subclass_tangent_meta for part in (tangent, tangent.memory_format)]
-    for record in filter(
-        None, (entry, entry.compiled_fw, backward, meta, *meta.input_info, *meta.output_info, *tangents)
-    ):
+    records = (entry, entry.compiled_fw, backward, meta, *meta.input_info, *meta.output_info, *tangents)
+    for record in filter(None, records):
         for name, value in vars(record).items():
             if name not in _SUPPORTED and (name not in _SUPPORTED_IF_EMPTY or value):
                 yield name
