@@ -66,6 +66,8 @@ def run(tool, name):
 
 
 if __name__ == "__main__":
+    if os.environ.get("NO_MEMFD"):  # as on conda-forge's Python
+        vars(os).pop("memfd_create", None)
     if index := os.environ.get("CURRENT_DEVICE"):
         torch.cuda.set_device(int(index))
     for name in sys.argv[2:]:

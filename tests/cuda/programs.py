@@ -3,6 +3,7 @@
 They share a process, in this order. Those that import a part of the compiler themselves come last.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -144,6 +145,15 @@ def written_and_misaligned_inputs():
     return Program(add_to, lambda compiled: [(compiled(*pair), pair[0]) for pair in pairs])
 
 
+@program("apart")
+def weights_in_a_flat_buffer():
+    """The first run's weights are aligned, and the second's are not."""
+    model = nn.Sequential(nn.LayerNorm(128), nn.Tanh()).cuda()
+    flat, start = torch.ones(512, device="cuda"), int(os.environ.get("RUN", "1")) - 1
+    model[0].weight, model[0].bias = (nn.Parameter(flat[start + at :][:128]) for at in (0, 256))
+    return training(model, batch())
+
+
 @program("direct")
 def branches():
     def choose(flag, x):
@@ -242,6 +252,39 @@ def reduce_overhead_training():
 def max_autotune():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.LayerNorm(32)).cuda().half()
     return inference(model, torch.randn(32, 32, device="cuda").half(), mode="max-autotune")
+
+
+@program("CUDA graphs", imports=_ALL)
+def captured_recomputed_dropout():
+    """The first step warms up, the second captures and replays, and the third only replays."""
+    plain, x, stream, graph = recomputed_dropout(), batch(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    steps = itertools.count()
+
+    def step(compiled):
+        if (number := next(steps)) < 2:
+            with torch.cuda.graph(graph, stream=stream) if number else torch.cuda.stream(stream):
+                compiled(x).sum().backward()
+        if number:
+            graph.replay()
+        return [parameter.grad for parameter in plain.target.parameters()]
+
+    return Program(plain.target, step)
+
+
+def _on_the_second_gpu(width, with_backward):
+    model, x = nn.Sequential(nn.Linear(128, width, bias=False), nn.Tanh()).to("cuda:1"), batch(device="cuda:1")
+    return training(model, x) if with_backward else Program(model, lambda compiled: compiled(x))
+
+
+@program("apart")
+def backward_on_the_second_gpu():
+    return _on_the_second_gpu(512, with_backward=True)
+
+
+@program("apart")
+def late_backward_on_the_second_gpu():
+    """The first run stores the backward but never runs it."""
+    return _on_the_second_gpu(1024, with_backward=os.environ.get("RUN") == "2")
 
 
 @program("apart")

@@ -10,6 +10,7 @@ from tests.cuda.programs import GROUPS, PROGRAMS
 pytestmark = outside.needs_cuda
 DIRECT, TRACED, NEED_TRITON, GRAPHS = (GROUPS[name] for name in ("direct", "traced", "needs Triton", "CUDA graphs"))
 EVERY = DIRECT + TRACED + NEED_TRITON + GRAPHS
+SECOND_GPU = ["backward_on_the_second_gpu", "late_backward_on_the_second_gpu"]
 OTHER_GPU = {"CUDA_DOUBLE_NAME": "NVIDIA A100", "CUDA_DOUBLE_CAPABILITY": "8.0", "CUDA_DOUBLE_PROCESSORS": 108}
 OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": 2}
 
@@ -136,6 +137,39 @@ def test_each_device_gets_its_own_copy_of_a_kernel(project):
     assert_hit(outcome)
     assert_like(outcome, plain)
     assert [launch[3] for launch in cubins(outcome.steps[-1])] == ["cuda:1", "cuda:0"]
+
+
+@pytest.fixture(scope="module")
+def placed(project):
+    """Under torch.compile; then a cold run, a second one with misaligned weights and all backwards, and a warm one."""
+    names, two = ["weights_in_a_flat_buffer", *SECOND_GPU], {"CUDA_DOUBLE_DEVICES": 2}
+    waits = start(project, "torch", names[:1], RUN=2), start(project, "magicache", names, **two)
+    runs = [wait() for wait in waits]
+    return runs + [start(project, "magicache", names, **two, **more)() for more in ({"RUN": 2}, WARM | BARE)]
+
+
+@needs_double
+@pytest.mark.parametrize("name", SECOND_GPU)
+def test_a_backward_on_a_gpu_that_is_not_the_current_one_stays_there(placed, name):
+    *_, tuned, warm = placed
+    assert_hit(warm[name])
+    assert_like(warm[name], tuned[name])
+    assert {launch[3] for launch in cubins(warm[name].steps[-1])} == {"cuda:1"}
+
+
+@needs_double
+def test_weights_that_are_not_aligned_get_kernels_of_their_own(placed):
+    plain, aligned, misaligned, warm = (run["weights_in_a_flat_buffer"] for run in placed)
+    assert cubins(aligned.steps[-1]) != cubins(plain.steps[-1])
+    assert_like(misaligned, plain)
+    assert_hit(warm)
+    assert_like(warm, plain)
+
+
+def test_a_python_without_memfd_create_loads_both_kinds_of_kernel(project, plain):
+    outcome = run(project, "cpu_and_cuda", **WARM, **BARE, NO_MEMFD=1)
+    assert_hit(outcome)
+    assert_like(outcome, plain["cpu_and_cuda"])
 
 
 @needs_double

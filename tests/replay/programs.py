@@ -23,7 +23,7 @@ PROGRAMS = {}
 
 
 def program(warm="hit"):
-    """`warm` is what the warm run does: `hit`, `graph hit` after tracing, or `compile`."""
+    """`warm` is what the warm run does: `hit`, `graph hit` after tracing, or `compile`. Hits run first."""
 
     def register(function):
         function.warm = warm
@@ -234,5 +234,5 @@ def run(tool, name):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or PROGRAMS:
+    for name in sys.argv[2:] or sorted(PROGRAMS, key=lambda name: PROGRAMS[name].warm != "hit"):
         run(sys.argv[1], name)

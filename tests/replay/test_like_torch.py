@@ -24,3 +24,7 @@ def test_a_program_sees_what_it_sees_under_torch_compile(runs, name):
     else:
         assert cold["seen"] == plain["seen"]
         (assert_hit if expected == "hit" else assert_graph_hit)(warm)
+
+
+def test_the_hits_load_directly(runs):
+    assert runs[2]["views_of_a_written_slice"]["imported"] == []

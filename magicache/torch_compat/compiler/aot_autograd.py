@@ -47,7 +47,7 @@ _SUPPORTED = frozenset(
 
     is_leaf requires_grad mutates_data mutates_metadata mutates_storage_metadata mutation_is_shallow_copy_data
     mutations_hidden_from_autograd mutations_under_no_grad_or_inference_mode mutation_inductor_storage_resize
-    output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
+    mutation_type output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
     unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders""".split()  # noqa: SIM905
 )
 # These it supports only while they are empty, and any other field not at all.
