@@ -29,8 +29,8 @@ def watch_for_copies(owner: Any) -> None:
 
 def _reduce(owner: Any, protocol: int) -> Any:
     parts = type(owner).__reduce_ex__(owner, protocol)  # type: ignore[call-arg]
-    if sys._getframe(1).f_code is not copy.copy.__code__:  # pickle and deepcopy copy the attributes too
-        return parts
+    if isinstance(parts, str) or sys._getframe(1).f_code is not copy.copy.__code__:
+        return parts  # pickle and deepcopy copy the attributes too
     return _rebound, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: parts)), owner)
 
 

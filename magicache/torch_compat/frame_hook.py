@@ -42,7 +42,7 @@ PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/e
 
 # The code of the functions that users asked to compile, by id: code objects compare by content.
 entry_codes: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
-_unannounced: list[weakref.ref[CodeType]] = []  # that got entries before Dynamo was imported
+_unknown_to_reset: list[weakref.ref[CodeType]] = []  # code that was bound before Dynamo was imported
 _CONVERTER = "torch._dynamo.convert_frame"
 
 
@@ -75,8 +75,8 @@ def begin_call(callback: Any) -> Any:
         return callback
     if "torch._inductor.cudagraph_trees" in sys.modules:  # it tells one iteration from the next by this count
         torch._dynamo.mutation_guard.GenerationTracker.generation += 1
-    if _unannounced and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
-        _announce_all()
+    if _unknown_to_reset and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
+        _register_pending()
     return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
 
 
@@ -106,7 +106,7 @@ def skip(action: int = _SKIP, recursive_action: int = _DEFAULT) -> Answer:
 
 def skip_until_reset(code: CodeType, actions: list[int]) -> Answer:
     """Repeat an answer of Dynamo's that `skip_of` described."""
-    _announce(code)
+    _register_for_reset(code)
     return skip(*actions)
 
 
@@ -141,7 +141,7 @@ class Bound:
             manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
         known = [ref for ref in self._managers.get(id(frame.f_code), ()) if ref()]
         self._managers[id(frame.f_code)] = [*known, weakref.ref(manager)]
-        _announce(frame.f_code)
+        _register_for_reset(frame.f_code)
         return manager.answer(getattr(dynamos, "compile_id", None))
 
     def again(self, frame: Any) -> Answer | None:
@@ -158,19 +158,19 @@ class Bound:
         return None
 
 
-def _announce(code: CodeType) -> None:
+def _register_for_reset(code: CodeType) -> None:
     """Let torch.compiler.reset() know that this code has entries: now, or as soon as Dynamo is imported."""
-    _unannounced.append(weakref.ref(code))
+    _unknown_to_reset.append(weakref.ref(code))
     if hasattr(sys.modules.get(_CONVERTER), "input_codes"):
-        _announce_all()
+        _register_pending()
     elif _WhenDynamoIsImported not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _WhenDynamoIsImported)  # type: ignore[arg-type]
 
 
-def _announce_all() -> None:
+def _register_pending() -> None:
     with contextlib.suppress(IndexError):  # another thread took the last
         while True:
-            if code := _unannounced.pop()():
+            if code := _unknown_to_reset.pop()():
                 sys.modules[_CONVERTER].input_codes.add(code)
 
 
@@ -189,7 +189,7 @@ class _WhenDynamoIsImported:
 
         def exec_module(module: Any) -> None:
             type(loader).exec_module(loader, module)
-            _announce_all()
+            _register_pending()
 
         loader.exec_module = exec_module
         return spec

@@ -55,11 +55,11 @@ def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:
 
 
 def _is_torchs(value: Any) -> bool:
-    return type(value) is types.FunctionType and value.__globals__ is vars(torch) and _is_whole(value)
+    return type(value) is types.FunctionType and value.__globals__ is vars(torch) and _is_implementation(value)
 
 
-def _is_whole(function: types.FunctionType) -> bool:
-    """Its overloads have the same name, and no body."""
+def _is_implementation(function: types.FunctionType) -> bool:
+    """Tell torch.compile from its typing overloads, which have the same name and no body."""
     return function.__name__ == "compile" and bool(function.__code__.co_names)
 
 

@@ -27,11 +27,10 @@ PROGRAM = """
     assert torch.equal(torch.compile(lambda x: x + 1, backend="eager")(x), x + 1) and traced() > counts[-1]
 """
 AT_IMPORT = "torch._C._functionalization.apply_view_meta_sequence"
+AT_A_COMPILE = "torch._functorch._aot_autograd.aot_autograd_result.deserialize_bundled_cache_entry"
 
 
-@pytest.mark.parametrize(
-    "name", [AT_IMPORT, "torch._functorch._aot_autograd.aot_autograd_result.deserialize_bundled_cache_entry"]
-)
+@pytest.mark.parametrize("name", [AT_IMPORT, AT_A_COMPILE])
 def test_it_warns_once_and_torch_compiles(project, name):
     project.write("main.py", PROGRAM)
     (warning,) = (line for line in project.run("main.py", name).stderr.splitlines() if "magicache:" in line)

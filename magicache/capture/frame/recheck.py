@@ -12,9 +12,10 @@ from magicache.premises.kinds import KINDS
 from magicache.store.records import ROOT, Table
 
 _SINGLETONS = ("None", "True", "False")
-_MOST_FIRST_TENSORS, _MANY_ITEMS = 4, 16
+_MAX_TENSORS_CHECKED_FIRST = 4
+_MIN_ITEMS_TO_WATCH_VERSION = 16  # of a dict
 _STEPS_IN_A_PART = 2000  # Python takes kilobytes a line to compile a function, so a big model's is made in parts
-_BETWEEN, _LAST = -2, -3  # steps that fetch no source
+_AFTER_ARGUMENTS, _LAST = -2, -3  # keys of the two steps that fetch no source
 _VARIABLE = re.compile(r"\bv(\d+)\b")
 _IMMUTABLE = re.compile(r"-?\d[\d.e+-]*|'.*'|None|True|False")  # as a fingerprint spells it
 _ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*')\]")
@@ -40,11 +41,11 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
     named = {*tensors, *(source for pair in pairs for source in pair)}
     steps, arguments = _fetch_and_test(table, tests, named), _arguments(table)
     _skip_unchanged_dicts(table, steps, named)
-    first = [source for source in tensors if source in arguments][:_MOST_FIRST_TENSORS]
-    early = [f"if not first({_spelt(first)}): return False"] if first else []
+    first = [source for source in tensors if source in arguments][:_MAX_TENSORS_CHECKED_FIRST]
+    early = [f"if not first({_variables(first)}): return False"] if first else []
     steps = {
         **{source: lines for source, lines in steps.items() if source in arguments},
-        _BETWEEN: [*early, "if not state(): return False"],
+        _AFTER_ARGUMENTS: [*early, "if not state(): return False"],
         **steps,
         _LAST: [f"if v{a} is not v{b}: return False" for a, b in pairs],
     }
@@ -53,7 +54,7 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
     return [compile(text, "<magicache premises>", "exec") for text in (constants, *_functions(steps, set(tensors)))]
 
 
-def _spelt(sources: list[int]) -> str:
+def _variables(sources: list[int]) -> str:
     return "".join(f"v{source}, " for source in sources)
 
 
@@ -70,7 +71,7 @@ def _functions(steps: dict[int, list[str]], tensors: set[int]) -> Iterator[str]:
         lines[:0] = [f"v{source} = V[{source}]" for source in taken]
         lines += [f"V[{source}] = v{source}" for source in sources if source in wanted]
         wanted.update(taken)
-        head, own = "recheck(L)", _spelt([source for source in sources if source in tensors])
+        head, own = "recheck(L)", _variables([source for source in sources if source in tensors])
         if sources is not parts[-1]:
             head, lines = f"part{number}(L, V, T)", [*lines, f"T += ({own})", "return True"]
         else:
@@ -100,7 +101,7 @@ def _skip_unchanged_dicts(table: Table, steps: dict[int, list[str]], named: set[
         if kind == "equals" and uses[source] == 1 and _ITEM.fullmatch(template) and _IMMUTABLE.fullmatch(observed):
             items[parent].append(source)
     for parent, sources in items.items():
-        if len(sources) >= _MANY_ITEMS:
+        if len(sources) >= _MIN_ITEMS_TO_WATCH_VERSION:
             lines = [*(line for source in sources for line in steps.pop(source)), f"versions[{parent}] = version"]
             steps[parent] += [f"if (version := version_of(v{parent})) != versions.get({parent}):"]
             steps[parent] += [f"    {line}" for line in lines]

@@ -134,10 +134,10 @@ class _Output(OutputCode):  # type: ignore[misc]
         return self
 
     def prepare_for_serialization(self) -> None:
-        """`capture/graph/artifact.py` does that."""
+        """Nothing to do: `capture/graph/artifact.py` takes out what cannot be pickled."""
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
-        """It is ready to run."""
+        """Nothing to do: it is ready to run."""
 
 
 class FxOutput(_Output):
