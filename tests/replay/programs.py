@@ -161,10 +161,16 @@ def error_inside_vmap(compile):
     return state_after(compile(lambda x, index: torch.vmap(lambda row: row.index_select(0, index))(x), backend="eager"))
 
 
+class Text(str):
+    pass
+
+
 @program()
-def argument_named_environment(compile):
-    scale = compile(lambda x, environment: x * environment["gain"], dynamic=False)
-    return [str(scale(torch.ones(2, dtype=torch.int64), {"gain": gain}).dtype) for gain in (2, 2.0, True)]
+def argument_named_environ(compile):
+    scale = compile(lambda x, environ: x * environ["gain"] + (type(environ["user"]) is str), dynamic=False)
+    given = [(2, "me"), (2.0, "me"), (2, Text("me"))]
+    results = [scale(torch.ones(2, dtype=torch.int64), {"gain": gain, "user": user}) for gain, user in given]
+    return results, [str(result.dtype) for result in results]
 
 
 class Scale(nn.Module):

@@ -34,7 +34,7 @@ _OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RAN
 _LASTING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ADDRESS = re.compile(r"\d{9}")
 _GLOBAL = re.compile(r"G\['([^']+)'\]")
-_KEY = re.compile(r"'(\w+)'")
+_ENVIRON = re.compile(r"\benviron\b")
 _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
 
 
@@ -172,14 +172,13 @@ class GuardTranslator:
         return name is not None
 
     def _is_secret(self, source: int) -> bool:
-        """Whether this is long text, or the value of an environment variable: in `os.environ` or in a copy of it."""
-        (template, parent), value = self.table.parent_of(source), self.table.values[source]
+        """Whether this is long text, or text from the environment or from a copy of it that is named `environ`."""
+        parent, value = self.table.parent_of(source)[1], self.table.values[source]
         if parent != ROOT and self.table.values[parent] is ENVIRONMENT:
             return True
         if not isinstance(value, str | bytes):
             return False
-        text = os.fsdecode(value)
-        return text in self.table.secrets.values or any(os.environ.get(key) == text for key in _KEY.findall(template))
+        return os.fsdecode(value) in self.table.secrets.values or bool(_ENVIRON.search(self.table.expression(source)))
 
     def is_incidental_key(self, source: Any) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
