@@ -23,7 +23,7 @@ def arguments():
 
 def bound(local_values):
     frame = SimpleNamespace(f_locals=local_values, f_globals={}, f_builtins={})
-    table = TableBuilder(frame, Secrets(Trace()), {})
+    table = TableBuilder(frame, Secrets(Trace()), {}, {})
     owner, x, rest = (table.source(f"L[{name!r}]") for name in local_values)
     for name, kind in (("gain", "equals"), ("flag", "equals"), ("text", "equals"), ("items", "length")):
         table.require(table.source(f"{{0}}.{name}", owner), kind)
