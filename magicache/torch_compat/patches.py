@@ -23,6 +23,7 @@ from magicache.torch_compat.undo import undoing
 
 GIVEN: Any = object()  # by the caller of `patched`, under the last part of the name
 _AOT = "torch._functorch._aot_autograd"
+_OF_INSTANCES = ("ConstDictVariable.items",)  # any other name must be there, or its hook would never be called
 
 # Group -> rows of module, name and new value. `Class.*name` is that name in each subclass that defines it.
 PATCHES: dict[str, list[tuple[str, str, Any]]] = {
@@ -133,7 +134,7 @@ def patched(*groups: str, **given: Any) -> Iterator[None]:
             for owner, name in targets(module, path):
                 old = inspect.getattr_static(owner, name, None)
                 replacement = new(old) if "*" in path else _for_this_thread(old, new) if callable(new) else new
-                shared.enter_context(mock.patch.object(owner, name, replacement, create=True))
+                shared.enter_context(mock.patch.object(owner, name, replacement, create=path in _OF_INSTANCES))
         yield
 
 

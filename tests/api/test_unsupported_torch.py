@@ -28,9 +28,10 @@ PROGRAM = """
 """
 AT_IMPORT = "torch._C._functionalization.apply_view_meta_sequence"
 AT_A_COMPILE = "torch._functorch._aot_autograd.aot_autograd_result.deserialize_bundled_cache_entry"
+PATCHED = "torch._dynamo.variables.functions.invoke_and_store_as_constant"
 
 
-@pytest.mark.parametrize("name", [AT_IMPORT, AT_A_COMPILE])
+@pytest.mark.parametrize("name", [AT_IMPORT, AT_A_COMPILE, PATCHED])
 def test_it_warns_once_and_torch_compiles(project, name):
     project.write("main.py", PROGRAM)
     (warning,) = (line for line in project.run("main.py", name).stderr.splitlines() if "magicache:" in line)
