@@ -330,6 +330,8 @@ def _order(guard: Any) -> tuple[object, ...]:
 
 
 def _is_spellable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_spellable, value))
     with contextlib.suppress(ValueError, SyntaxError):
         return isinstance(value, torch.dtype | torch.device) or ast.literal_eval(repr(value)) == value
     return False
