@@ -110,7 +110,7 @@ def test_a_load_that_is_interrupted_at_any_line_mixes_up_no_kernels(project):
     project.write("watching.py", WATCHING)
     project.write("main.py", LOAD)
     project.run("main.py", "cold")
-    warm = project.run("main.py", "warm", new_machine=True)
+    warm = project.run("main.py", "warm", new_machine=True, MAGICACHE_ON_MISS="strict")
     assert warm.report["lines"] > 100 and warm.report["failed"] == [], warm.stderr
 
 
