@@ -85,6 +85,7 @@ _IRRELEVANT_SETTINGS = frozenset(
     cuda.binary_remote_cache_force_write cuda.cuda_cxx cuda.cutlass_dir cuda.upload_to_binary_remote_cache
     cuda.use_binary_remote_cache cutlass.binary_remote_cache_force_write cutlass.cutlass_dir
     cutlass.upload_to_binary_remote_cache cutlass.use_binary_remote_cache debug_dir_root disable_progress
+    xpu.cutlass_dir
     enable_autograd_cache enable_remote_autograd_cache force_autograd_cache force_disable_caches fx_graph_cache
     fx_graph_remote_cache gc_gen2_threshold_during_compile global_cache_dir job_id log_compilation_metrics log_file_name
     log_graph_in_out_metadata log_tlparse memory_budget_pareto_dir non_blocking_remote_cache_write
