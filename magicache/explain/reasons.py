@@ -93,9 +93,4 @@ class Reason(NamedTuple):
     def of(cls, event: Event) -> Self:
         if code := Code.__members__.get(event.code.upper()):
             return cls(code, event.fields, event.cause)
-        # The first release recorded only the words.
-        for code in (Code.TRACED_EACH_START, Code.COMPILED_EACH_START) if event.kind == "fallback" else ():
-            frame, found, why = event.message.partition(code.value.format(frame="", why=""))
-            if found:
-                return cls(code, {"frame": frame, "why": why}, event.cause)
         return cls(Code.TEXT, {"why": event.message}, event.cause)

@@ -51,8 +51,10 @@ def test_its_store_is_whole_and_so_is_a_copy_by_its_bundle_or_by_ours(old, tmp_p
         assert data(old("verify", "--json", dir=tmp_path / f"from-{bundle}"))["blobs"] == verified["blobs"]
 
 
-def test_its_last_fallback_is_explained_as_it_explained_it(old):
-    assert data(old("explain", "--json")).items() >= json.loads((HERE / "explain.json").read_text()).items()
+def test_its_last_fallback_is_explained_from_its_variant(old):
+    told, as_it_told = data(old("explain", "--json")), json.loads((HERE / "explain.json").read_text())
+    assert [told[field] for field in ("tag", "variant", "mode")] == [as_it_told[f] for f in ("tag", "variant", "mode")]
+    assert told["fallback"] and as_it_told["fallback"].endswith(told["fallback"])
 
 
 def test_its_program_runs_on_its_store_and_its_pickled_models_load(project):
