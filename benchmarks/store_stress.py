@@ -61,7 +61,6 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=60)
     options = parser.parse_args()
-    import magicache.store.index
     import magicache.store.locks  # noqa: F401  (once, and not in each new client)
 
     with tempfile.TemporaryDirectory() as folder:

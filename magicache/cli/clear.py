@@ -6,8 +6,7 @@ import click
 
 from magicache.cli import display, failures, removing, selection
 from magicache.config import Settings
-from magicache.store import removal
-from magicache.store.index import Index
+from magicache.store import journal, removal
 from magicache.store.local import Local
 
 
@@ -34,7 +33,8 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
             click.confirm(display.plain(f"Remove {what}?"), abort=True, err=True)
         plan = removal.of_everything(local.folder)  # the answer may have taken a while
         stayed = plan.carry_out()
-        Index(local.folder).clear()
+        for log in journal.logs_of(local):
+            log.clear()
         removing.require_gone(stayed)
     if as_json:
         display.print_json({"dry_run": dry_run, "files": len(plan.files), "size": plan.size})

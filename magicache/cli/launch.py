@@ -1,19 +1,19 @@
 """Run a command with its torch.compile calls cached, and learn what the cache did in all its processes."""
 
-import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
 from magicache.cli import failures
-from magicache.store.counters import increments
+from magicache.store import counters
+from magicache.store.events import EventLog
+from magicache.store.folder import Folder
+from magicache.store.journal import RUN_LOG_VARIABLE
 from magicache.store.records import Event
 
 _HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
@@ -25,33 +25,24 @@ _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 class Outcome:
     code: int  # negative for the signal that ended it
     seconds: float
+    counts: counters.ModelStats
     events: list[Event]
     signalled: bool  # we were sent a signal meanwhile
-
-    def counters(self) -> Counter[str]:
-        total: Counter[str] = Counter()
-        for event in self.events:
-            total.update(increments(event))
-        return total
 
 
 def launch(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes] | None = None) -> Outcome:
     """Wait for the command, passing signals on to it. With `output`, all that it prints goes there."""
-    with tempfile.NamedTemporaryFile(prefix="magicache-events-") as events:
+    with tempfile.TemporaryDirectory(prefix="magicache-run-", ignore_cleanup_errors=True) as log:
         ours = {
             "MAGI_COMPILE_AOT": environ.get("MAGI_COMPILE_AOT", "").strip() or "1",
             "PYTHONPATH": os.pathsep.join(filter(None, (_HOOK, environ.get("PYTHONPATH")))),
-            "_MAGICACHE_EVENTS": events.name,
+            RUN_LOG_VARIABLE: log,
         }
         began = time.monotonic()
         code, signalled = _call(lambda: _start(command, {**environ, **ours}, output))
-        return Outcome(code, time.monotonic() - began, list(_parse(events)), signalled)
-
-
-def _parse(lines: IO[bytes]) -> Iterator[Event]:
-    for line in lines:
-        with suppress(ValueError, TypeError):  # cut short by a full disk
-            yield Event(**json.loads(line))
+        seconds = time.monotonic() - began
+        models, events = EventLog(Folder(log, shared=False)).read()
+    return Outcome(code, seconds, counters.total(models.values()), [event for _, event in events], signalled)
 
 
 def _start(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:

@@ -12,8 +12,6 @@ from magicache.cli import display
 from magicache.cli.launch import Outcome, launch
 from magicache.config import Settings
 
-_LAUNCHERS = ("srun", "sbatch", "salloc", "mpirun", "mpiexec", "aprun", "jsrun", "pdsh", "ssh", "deepspeed")
-
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
@@ -30,35 +28,27 @@ def run(command: tuple[str, ...]) -> None:
     settings = Settings.from_environment()  # a wrong setting is told once, not by every worker
     outcome = launch(command, os.environ)
     with suppress(OSError):  # the terminal may be gone
-        click.echo(f"magicache: {_of_this_machine(outcome, settings, command)}", err=True)
+        click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
     if outcome.code < 0:
         _end_by(-outcome.code)
     sys.exit(outcome.code)
 
 
-def _of_this_machine(outcome: Outcome, settings: Settings, command: tuple[str, ...]) -> str:
-    """Processes report to a file on this machine, which those on other nodes cannot reach."""
-    launcher = next((name for name in map(os.path.basename, command) if name in _LAUNCHERS), "")
-    has_nodes = any(os.environ.get(name, "1") not in ("", "1") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
-    if not (launcher or has_nodes) or settings.mode in ("off", "eager"):
-        return _summary(outcome, settings)
-    here = _summary(outcome, settings) if outcome.events else "no compiled code ran"
-    hint = f"; for each node's counts, run `{launcher} magicache run -- ...`" if launcher else ""
-    return f"on this machine, {here}; other nodes are not counted{hint}"
-
-
 def _summary(outcome: Outcome, settings: Settings) -> str:
     if not outcome.events:
-        is_off = settings.mode in ("off", "eager")
-        return f"nothing was cached: {f'MAGICACHE_MODE is {settings.mode}' if is_off else 'no compiled code ran'}"
-    counters = outcome.counters()
-    parts = [display.count(counters["hits"], "hit")] if counters["hits"] or not counters["graph_hits"] else []
-    parts += [display.count(counters["graph_hits"], "graph hit")] if counters["graph_hits"] else []
-    parts.append(display.count(counters["misses"], "miss", "misses"))
-    parts += [display.count(n, name) for name in ("fallback", "error", "timeout") if (n := counters[f"{name}s"])]
-    line = f"{', '.join(parts)}; {display.duration(counters['saved_seconds'])} of compiling saved"
-    if counters["misses"]:
-        line += f", {display.duration(counters['compile_seconds'])} spent"
+        if settings.mode in ("off", "eager"):
+            return f"nothing was cached: MAGICACHE_MODE is {settings.mode}"
+        return "no compiled code ran on this machine; other nodes are not counted"
+    counts = outcome.counts
+    parts = [display.count(counts["hits"], "hit")] if counts["hits"] or not counts["graph_hits"] else []
+    if counts["graph_hits"]:
+        parts.append(display.count(counts["graph_hits"], "graph hit"))
+    parts.append(display.count(counts["misses"], "miss", "misses"))
+    troubles = {"fallback": counts["fallbacks"], "error": counts["errors"], "timeout": counts["timeouts"]}
+    parts += [display.count(number, noun) for noun, number in troubles.items() if number]
+    line = f"{', '.join(parts)}; {display.duration(counts['saved_seconds'])} of compiling saved"
+    if counts["misses"]:
+        line += f", {display.duration(counts['compile_seconds'])} spent"
     is_surprise = any(event.kind in ("miss", "fallback") and event.cause != "new" for event in outcome.events)
     return line + ("; see `magicache explain`" if is_surprise else "")
 

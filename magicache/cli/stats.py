@@ -1,7 +1,5 @@
 """`magicache stats`: what the cache has done, over all processes that use the store."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +7,7 @@ import click
 
 from magicache.cli import display, selection
 from magicache.config import Settings
-from magicache.errors import Damaged
-from magicache.store import prometheus
-from magicache.store.counters import by_model
-from magicache.store.index import Index
+from magicache.store import counters, journal, prometheus
 from magicache.store.local import Local
 
 # field -> the metric's name, its label if the field is a table, and its help
@@ -46,17 +41,11 @@ def stats(zero: bool, form: str, as_json: bool) -> None:
         selection.require_writable(settings)
     local = Local(settings)
     local.check_trust()
-    index = Index(local.folder)
-    try:
-        counters = Counter(index.counters())
-        if zero:
-            index.zero()
-    except Damaged as error:
-        click.echo(display.plain(f"No counts: {error}"), err=True)
-        counters = Counter()
-        if zero:
-            index.clear()
-    data = _figures(counters)
+    logs = journal.logs_of(local)
+    data = _figures(counters.combined(*(log.read()[0] for log in logs)))
+    if zero:
+        for log in logs:
+            log.merge(zero=True)
     files = (*local.folder.records(), *local.folder.blobs())
     data |= {"size": sum(status.st_size for _, status in files), "max_size": settings.max_size, "dir": settings.dir}
     if as_json or form == "json":
@@ -69,16 +58,14 @@ def stats(zero: bool, form: str, as_json: bool) -> None:
         click.echo("The counts are now zero.", err=True)
 
 
-def _figures(counters: Counter[str]) -> dict[str, Any]:
-    counts = ("hits", "graph_hits", "misses", "graph_misses", "fallbacks", "errors", "timeouts", "remote_errors")
-    causes = {name.removeprefix("miss:"): n for name, n in counters.most_common() if re.fullmatch(r"miss:[^@]*", name)}
-    if unknown := counters["misses"] - sum(causes.values()):
-        causes["other"] = unknown
-    remote = counters["remote_hits"]
-    return {name: counters[name] for name in (*counts, "saved_seconds", "compile_seconds")} | {
-        "hits_by_tier": {"local": counters["hits"] + counters["graph_hits"] - remote, "remote": remote},
-        "misses_by_cause": causes,
-        "models": by_model(counters),
+def _figures(models: counters.ByModel) -> dict[str, Any]:
+    counts = counters.total(models.values())
+    remote = counts["remote_hits"]
+    return {
+        **counts,
+        "hits_by_tier": {"local": counts["hits"] + counts["graph_hits"] - remote, "remote": remote},
+        "misses_by_cause": dict(sorted(counts["misses_by_cause"].items(), key=lambda item: -item[1])),
+        "models": models,
     }
 
 

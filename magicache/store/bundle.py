@@ -101,7 +101,7 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
     for variant in variants.values():
         local.register(variant)
     with suppress(OSError):
-        eviction.account(local.folder, size, settings.max_size, list(variants))
+        eviction.account(local.folder, size, settings.max_size)
     return list(variants.values())
 
 

@@ -14,7 +14,6 @@ from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.store import format
 from magicache.store.journal import Journal
-from magicache.store.lifetime import ExitHook
 from magicache.store.local import Local
 from magicache.store.records import Event, Variant
 
@@ -37,7 +36,6 @@ class Store:
     def _begin(self) -> None:
         """Set up what belongs to one process. A forked child has none of its parent's threads or duties."""
         self._journal = Journal(self.local, writable=self._writable)
-        self._exit = ExitHook(self.close)
         self._remote_lock = threading.Lock()
         self._remote_tier: Remote | None = None
         self._pid = os.getpid()
@@ -45,7 +43,6 @@ class Store:
     def _enter(self) -> Journal:
         if self._pid != os.getpid():
             self._begin()
-        self._exit.arm()
         return self._journal
 
     def _remote(self) -> Remote | None:
@@ -54,6 +51,8 @@ class Store:
 
             with self._remote_lock:
                 self._remote_tier = self._remote_tier or Remote(self.settings, self._journal)
+        if self._remote_tier:
+            self._remote_tier.link.exit_hook.arm()
         return self._remote_tier
 
     def variants(self, key: str, split: Split = lambda ids: (ids, [])) -> Iterator[Variant]:
@@ -196,7 +195,7 @@ class Store:
         return locks.acquire(self.local.folder, key, tag, timeout)
 
     def note(self, event: Event) -> None:
-        """Count the event in this process, and record it in the index."""
+        """Count the event in this process, and write it to the log."""
         self._enter().note(event)
 
     def catalog(self, tag: str) -> list[Variant]:
@@ -206,17 +205,14 @@ class Store:
         return []
 
     def flush(self) -> None:
-        """Finish uploads, within a bound, and write buffered events."""
-        if self._pid == os.getpid():
-            if self._remote_tier:
-                self._remote_tier.flush()
-            self._journal.flush()
+        """Finish uploads, within a bound."""
+        if self._pid == os.getpid() and self._remote_tier:
+            self._remote_tier.link.flush()
 
     def close(self) -> None:
         """Flush, and stop probing a remote that is down. Happens by itself at exit."""
-        self.flush()
         if self._pid == os.getpid() and self._remote_tier:
-            self._remote_tier.close()
+            self._remote_tier.link.close()
 
 
 def _where(folder: str) -> str:

@@ -1,85 +1,96 @@
-"""This process's counts of events, which `magicache.stats()` gives."""
+"""What events add up to. `magicache.stats()` and every report of the command line count them this way."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import threading
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, TypedDict, overload
 
-from magicache.store.records import Event, EventKind
+from magicache.store.records import Event
 
-_COUNTER_OF_KIND = {kind: kind + ("es" if kind.endswith("miss") else "s") for kind in get_args(EventKind)}
-_ZERO: dict[str, int | float] = {
-    **dict.fromkeys([*_COUNTER_OF_KIND.values(), "remote_hits", "remote_errors"], 0),
-    "compile_seconds": 0.0,
-    "saved_seconds": 0.0,
-}
 
+class Stats(TypedDict):
+    """docs/usage.md says what each one counts."""
+
+    hits: int
+    misses: int
+    graph_hits: int
+    graph_misses: int
+    fallbacks: int
+    errors: int
+    timeouts: int
+    remote_hits: int
+    remote_errors: int
+    compile_seconds: float
+    saved_seconds: float
+
+
+class ModelStats(Stats):
+    misses_by_cause: dict[str, int]
+
+
+ByModel = dict[str, ModelStats]  # by tag
+
+_ZERO = {name: 0.0 if name.endswith("_seconds") else 0 for name in Stats.__annotations__}
 _lock = threading.Lock()
-_counters = dict(_ZERO)
-_events_file = ""
+_of_this_process: ByModel = {}
 
 
-def increments(event: Event) -> dict[str, int | float]:
-    """What `event` adds to the counters. `miss:shape` counts by cause, and `hits@Llama` by model."""
-    added: dict[str, int | float] = {_COUNTER_OF_KIND[event.kind]: 1}
+def add(models: ByModel, event: Event) -> None:
+    counts: Any = total([models[event.tag]] if event.tag in models else [])
+    counts[event.kind + ("es" if event.kind.endswith("miss") else "s")] += 1
     if event.kind == "miss":
-        added["compile_seconds"] = event.seconds
+        counts["compile_seconds"] += event.seconds
+        causes, cause = counts["misses_by_cause"], event.cause or "other"
+        causes[cause] = causes.get(cause, 0) + 1
     elif event.kind in ("hit", "graph_hit"):
-        added["saved_seconds"] = event.seconds
-        if event.tier == "remote":
-            added["remote_hits"] = 1
-    elif event.kind in ("error", "timeout") and event.tier == "remote":
-        added["remote_errors"] = 1
-    if event.kind in ("miss", "fallback") and event.cause:
-        added[f"{event.kind}:{event.cause}"] = 1
-    return added | {f"{name}@{event.tag}": amount for name, amount in added.items()}
+        counts["saved_seconds"] += event.seconds
+        counts["remote_hits"] += event.tier == "remote"
+    elif event.kind in ("error", "timeout"):
+        counts["remote_errors"] += event.tier == "remote"
+    models[event.tag] = counts
 
 
-def by_model(counters: Mapping[str, int | float]) -> dict[str, dict[str, Any]]:
-    """Each model's counts, with its misses by cause."""
-    models: dict[str, dict[str, Any]] = {}
-    for full_name, amount in counters.items():
-        name, has_tag, tag = full_name.partition("@")
-        if has_tag and not name.startswith("fallback:"):
-            counts = models.setdefault(tag, {**_ZERO, "misses_by_cause": {}})
-            (counts["misses_by_cause"] if ":" in name else counts)[name.removeprefix("miss:")] = amount
-    return models
+def total(parts: Iterable[Any]) -> ModelStats:
+    """The sum of several ModelStats."""
+    counts: Any = {**_ZERO, "misses_by_cause": {}}
+    for part in parts:
+        for name in _ZERO:
+            counts[name] += part[name]
+        for cause, number in part["misses_by_cause"].items():
+            counts["misses_by_cause"][cause] = counts["misses_by_cause"].get(cause, 0) + number
+    return counts
+
+
+def combined(*parts: ByModel) -> ByModel:
+    return {tag: total(part[tag] for part in parts if tag in part) for models in parts for tag in models}
 
 
 def count(event: Event) -> None:
     with _lock:
-        for name, amount in increments(event).items():
-            _counters[name] = _counters.get(name, 0) + amount
-    if _events_file:
-        flags = os.O_WRONLY | os.O_APPEND  # not O_CREAT: the reader may have ended before this process
-        with contextlib.suppress(OSError), open(os.open(_events_file, flags), "wb", buffering=0) as file:
-            file.write(json.dumps(vars(event)).encode() + b"\n")
+        add(_of_this_process, event)
 
 
-def copy_events_to(path: str) -> None:
-    """Append each later event to an existing file, at once, so that a process that is killed counts too."""
-    global _events_file
-    _events_file = path
-
-
-def stats(*, per_model: bool = False) -> dict[str, Any]:
+@overload
+def stats(*, per_model: Literal[False] = False) -> Stats: ...
+@overload
+def stats(*, per_model: Literal[True]) -> dict[str, ModelStats]: ...
+def stats(*, per_model: bool = False) -> Any:
     """This process's counts of hits, misses and faults, and the seconds of compiling spent and saved.
 
     With `per_model`, such counts for each model's tag, and its `misses_by_cause`.
     """
     with _lock:
-        return by_model(_counters) if per_model else {name: _counters[name] for name in _ZERO}
+        if per_model:
+            return combined(_of_this_process)
+        return {name: number for name, number in total(_of_this_process.values()).items() if name in _ZERO}
 
 
 def _start_afresh() -> None:
     global _lock
     _lock = threading.Lock()  # another thread may have held it at the fork
-    _counters.clear()
-    _counters.update(_ZERO)
+    _of_this_process.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh)

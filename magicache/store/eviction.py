@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from magicache.errors import Damaged
-from magicache.store import arrivals, format
+from magicache.store import format
 from magicache.store.folder import Folder
 
 _FILL_AFTER_SWEEP = 0.9
@@ -24,12 +24,9 @@ GRACE = 3600.0
 _GRACE_WHEN_FULL = 10.0
 
 
-def account(folder: Folder, added: int, max_size: int, records: Iterable[str] = ()) -> None:
-    """Note that `added` bytes were written for these records, and sweep if it is time."""
-    with suppress(OSError):
-        arrivals.note(folder, records)
-    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-    with open(os.open(folder.path("usage"), flags, folder.file_mode), "r+b", buffering=0) as file:
+def account(folder: Folder, added: int, max_size: int) -> None:
+    """Note that `added` bytes were written, and sweep if it is time."""
+    with folder.open_for_append("usage") as file:
         with suppress(OSError):  # a full disk is no reason not to sweep
             file.write(b"%d\n" % added)
         file.seek(0)
@@ -50,10 +47,9 @@ def _is_due(usage: bytes, max_size: int) -> bool:
 def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
     """Remove what killed writers left behind, and evict down to below `max_size`. Returns the bytes kept."""
     now = _time_of(folder) if now is None else now
-    late = arrivals.since_a_step_back(folder)
-    order = {name: position for position, name in enumerate(late) if position}
     blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
-    records = sorted(_records(folder), key=lambda record: (order.get(record[0], 0), record[1].st_mtime_ns))
+    # Farthest from now first, so that what was stamped before a clock was set back does not outlive all new records.
+    records = sorted(_records(folder), key=lambda record: -abs(int(now * 1e9) - record[1].st_mtime_ns))
     users = Counter(blob for _, _, needed in records for blob in needed)
     loose = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not users[name]}
     live = sum(status.st_size for _, status, _ in records) + sum(blobs[name].st_size for name in blobs.keys() & users)
@@ -82,7 +78,6 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
                 loose[name] = blobs[name]
 
     tidy(folder)
-    arrivals.keep(folder, {name: stamp for name, stamp in late.items() if os.path.exists(folder.path(name))})
     kept = live + sum(status.st_size for status in loose.values())
     folder.put("usage", b"swept %d\n%d\n" % (time.time(), kept), sync=False)
     return kept

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
+from typing import BinaryIO
 
 from magicache.errors import Damaged
 from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
@@ -83,6 +84,10 @@ class Folder:
             except FileNotFoundError:  # a sweep removed the folder, which was still empty
                 if not attempts_left:
                     raise
+
+    def open_for_append(self, name: str) -> BinaryIO:
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        return open(os.open(self.path(name), flags, self.file_mode), "r+b", buffering=0)
 
     def make(self, folder: str) -> str:
         path = self.path(folder)

@@ -1,4 +1,4 @@
-"""Counts events, spools them for the index, and turns faults into events."""
+"""Decides which log an event goes to, and turns faults into events. See Note [The event log]."""
 
 from __future__ import annotations
 
@@ -7,50 +7,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from magicache.errors import log, raise_if_fatal, warn_once
-from magicache.store import spool
-from magicache.store.counters import count
+from magicache.store import counters, format
+from magicache.store.events import EventLog
 from magicache.store.folder import Folder
 from magicache.store.local import Local, Refused
 from magicache.store.records import Event
+
+# Set by `magicache run` to the folder of a log that gets a copy of each event, whichever store it is about.
+RUN_LOG_VARIABLE = "_MAGICACHE_RUN_LOG"
 
 
 class Journal:
     def __init__(self, local: Local, *, writable: bool) -> None:
         self._local = local
         self._writable = writable
-        self._folder: Folder | None = None  # that has our events
         self._process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
-        count(event)
+        counters.count(event)
         event = event.replace(process=self._process)
-        for folder in self._folders():
-            with suppress(OSError, Refused):
-                self._local.check_trust() if folder is self._local.folder else spool.require_own(folder)
-                spool.write(folder, event)
-                self._folder = folder
-                break
-        if os.urandom(1) == b"\0":  # now and then, as processes that are killed never empty the spool
-            self.flush()
-
-    def _folders(self) -> Iterator[Folder]:
-        if self._writable:
-            yield self._local.folder
-        with suppress(OSError):  # there may be no folder for temporary files either
-            yield spool.on_this_machine(self._local.folder)
-
-    def flush(self) -> None:
-        folder, self._folder = self._folder, None
-        if folder is None:
-            return
-        try:
-            from magicache.store.index import Index
-
-            Index(self._local.folder).take_from(folder)
-        except Exception as error:
-            raise_if_fatal(error)
-            # No warning: the events stay in the spool, and other faults show where they cost a hit.
-            log.debug("could not record events in the index: %r", error)
+        with suppress(OSError):  # the folder is not there on another node, or once `run` has ended
+            if root := os.environ.get(RUN_LOG_VARIABLE):
+                _private_log(root).append(event)
+        with suppress(OSError, Refused):
+            if self._writable:
+                self._local.check_trust()
+                return EventLog(self._local.folder).append(event)
+        with suppress(OSError):  # no warning: other faults show where they cost a hit
+            os.makedirs(root := _spare_folder(self._local), 0o700, exist_ok=True)
+            _private_log(root).append(event)
 
     def trouble(self, event: Event, *, topic: str) -> None:
         """Count an error or a timeout, and warn if it is this store's first on `topic`."""
@@ -71,3 +56,25 @@ class Journal:
                 Event("error", tag=tag, message=message, cause="store", key=key, tier=tier),
                 topic=f"{tier} {type(error).__name__} {getattr(error, 'errno', '')}",
             )
+
+
+def logs_of(local: Local) -> list[EventLog]:
+    """The logs that a report reads. That of a store in a read-only image is left out: it tells of the image's build."""
+    logs = [EventLog(local.folder)] if os.access(local.folder.path("events"), os.W_OK) else []
+    with suppress(OSError):
+        logs.append(_private_log(_spare_folder(local)))
+    return logs
+
+
+def _spare_folder(local: Local) -> str:
+    """Where on this machine the events of a store go that cannot be written."""
+    import tempfile
+
+    name = f"magicache-{os.geteuid()}-{format.blob_id(os.fsencode(local.folder.root))[:16]}"
+    return os.path.join(tempfile.gettempdir(), name)
+
+
+def _private_log(root: str) -> EventLog:
+    if os.lstat(root).st_uid != os.geteuid():
+        raise PermissionError(f"{root} belongs to another user")
+    return EventLog(Folder(root, shared=False))

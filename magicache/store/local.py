@@ -118,7 +118,7 @@ class Local:
             self.register(variant)
         finally:
             with suppress(OSError):
-                eviction.account(self.folder, added, self._max_size, [name])
+                eviction.account(self.folder, added, self._max_size)
 
     def _holds(self, name: str, stored: bytes) -> bool:
         try:

@@ -63,8 +63,6 @@ def of_everything(folder: Folder) -> Removal:
     with suppress(OSError, Damaged):
         if files and re.fullmatch(rb"(swept \d+\n)?(\d+\n)*", folder.get("usage") or b""):
             files["usage"] = os.lstat(folder.path("usage"))
-        if files and (folder.get("arrivals") or b"variants/").startswith(b"variants/"):
-            files["arrivals"] = os.lstat(folder.path("arrivals"))
     return Removal(folder, files)
 
 

@@ -9,7 +9,7 @@ from magicache.cli.compare import verdict
 from magicache.cli.compare.steps import Point, read_steps
 from magicache.cli.launch import Outcome
 from magicache.errors import MagicacheError
-from magicache.store import Event
+from magicache.store import Event, counters
 
 TRAINER = """
     import os, sys, torch
@@ -120,11 +120,16 @@ def test_a_pattern_names_its_numbers_and_may_leave_out_the_step():
         read_steps("nll n/a", pattern)
 
 
+def outcome(kind):
+    counters.add(models := {}, event := Event(kind, "Net"))
+    return Outcome(0, 1.0, models["Net"], [event], False)
+
+
 def runs(eager, cold, warm, warm_event="hit"):
     return [
         verdict.Run(
             name,
-            Outcome(0, 1.0, [Event(kind, "Net")], False),
+            outcome(kind),
             read_steps("\n".join(f"step: {n} loss: {loss}" for n, loss in enumerate(losses.split(), 1)), None),
         )
         for name, losses, kind in (("eager", eager, "error"), ("cold", cold, "graph_miss"), ("warm", warm, warm_event))
@@ -177,5 +182,5 @@ def test_the_logs_of_common_trainers_are_read(output):
 
 
 def test_a_warm_run_that_traced_is_pointed_out():
-    warm = verdict.Run("warm", Outcome(0, 1.0, [Event("graph_hit", "Net")], False), {})
+    warm = verdict.Run("warm", outcome("graph_hit"), {})
     assert verdict.traced_when_warm([warm]).startswith("the warm run traced Net")

@@ -19,7 +19,6 @@ def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
     missed(Store(store.settings), 2, gain("2", "5"), values={"GAIN": "5"})
     latest = missed(store, 3, gain("2", "3"), values={"GAIN": "3"}, x=tensor(dtype="torch.half"))
     store.note(Event("hit", "Net", key=latest.key, variant=latest.id, tier="local"))
-    store.flush()
     told = data(cli("explain", "--json"))
     assert (told["reason"], told["variant"], told["nearest"]) == (latest.reason, latest.public_id, meant.public_id)
     assert (told["also_changed"], told["hits_since"]) == (["x: dtype float32 → half"], 1)
@@ -66,13 +65,14 @@ def test_a_tag_that_stored_nothing_is_explained_from_its_events(store, cli):
     assert "freezing puts the weights" in cli("explain", "Frozen").stdout
 
 
-def test_a_variant_keeps_its_reason_when_the_index_is_corrupt_or_gone(store, cli):
+def test_a_variant_keeps_its_reason_when_the_log_is_corrupt_or_gone(store, cli):
     missed(store, 1, NEW)
     frame(store, 2, reason="global GAIN: 2 → 3", values={"GAIN": "3"})
-    index = Path(store.settings.dir, "v1/index")
-    (index / "cache.db").write_bytes(b"no database" * 100)
+    log = Path(store.settings.dir, "v1/events")
+    for path in log.iterdir():
+        path.write_bytes(b"no event")
     assert data(cli("explain", "--json"))["reason"] == "global GAIN: 2 → 3"
-    shutil.rmtree(index)
+    shutil.rmtree(log)
     assert data(cli("explain", "--json"))["reason"] == "global GAIN: 2 → 3"
 
 

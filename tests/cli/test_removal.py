@@ -87,7 +87,7 @@ def test_a_doubtful_request_removes_nothing(three, cli, tmp_path, arguments, set
 @pytest.mark.parametrize("arguments", [["clear", "--yes"], ["prune", "--max-size", "1B"], ["rm", "*"]])
 def test_files_of_others_stay_even_under_names_like_ours(store, cli, arguments):
     missed(store, 1, Code.NEW("new"))
-    names = ("thesis.tex", "v1/notes", f"v1/blobs/cc/{'c' * 64}", f"v1/tmp/{'d' * 32}", "v1/index/mine")
+    names = ("thesis.tex", "v1/notes", f"v1/blobs/cc/{'c' * 64}", f"v1/tmp/{'d' * 32}", "v1/events/mine")
     theirs = [Path(store.settings.dir, name) for name in names]
     for path in theirs:
         path.parent.mkdir(exist_ok=True)

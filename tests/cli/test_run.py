@@ -19,7 +19,7 @@ def test_a_process_without_torch_gets_none_and_keeps_its_own_sitecustomize(proje
     project.write("main.py", script)
     run = project.run(*RUN, "main.py", "--help", "--", "-x", MAGI_COMPILE_AOT="", check=False)
     assert (run.stdout, run.returncode) == ("True False False 1\n--help -- -x\n", 7)
-    assert run.stderr == "magicache: nothing was cached: no compiled code ran\n"
+    assert run.stderr == "magicache: no compiled code ran on this machine; other nodes are not counted\n"
     assert project.run(*RUN, "main.py", MAGI_COMPILE_AOT=0, check=False).stdout.startswith("True False False 0")
 
 
@@ -73,8 +73,16 @@ def test_the_workers_of_torchrun_are_cached_and_counted(project):
     assert "magicache: 2 hits, 0 misses" in project.run(*command).stderr
 
 
-def test_a_launcher_of_other_nodes_is_not_said_to_have_cached_nothing(project):
-    project.write("srun", "#!/bin/sh\n")
-    (project.folder / "srun").chmod(0o755)
-    told = project.run("-m", "magicache", "run", "--", "./srun").stderr
-    assert "other nodes are not counted" in told and "nothing was cached" not in told
+def test_the_last_line_counts_killed_processes_and_other_stores_but_no_earlier_run(project):
+    script = """
+        import os
+        from magicache.config import Settings
+        from magicache.store import Event, Store
+        Store(Settings.from_environment()).note(Event("hit", seconds=2.0))
+        Store(Settings(dir=os.path.abspath("other"))).note(Event("miss", cause="new", seconds=1.0))
+        os.kill(os.getpid(), 9)
+    """
+    project.write("main.py", script)
+    for _ in range(2):
+        told = project.run(*RUN, "main.py", check=False).stderr
+        assert told == "magicache: 1 hit, 1 miss; 2.0 s of compiling saved, 1.0 s spent\n"

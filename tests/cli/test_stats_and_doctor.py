@@ -17,7 +17,6 @@ def used(store):
     missed(store, 1, Code.MARKS("shape", name="x"))
     for kind, tier in (("hit", "local"), ("hit", "remote"), ("graph_hit", "local"), ("timeout", "remote")):
         store.note(Event(kind, "Net", tier=tier, seconds=1.5))
-    store.flush()
 
 
 def test_stats_counts_by_tier_and_cause(store, used, cli):

@@ -18,7 +18,7 @@ from tests.store.samples import SIGNING_KEY
 def _fresh_report(monkeypatch, tmp_path):
     monkeypatch.setattr(errors, "_warned", {})
     monkeypatch.setattr(errors, "_repeats", Counter())
-    monkeypatch.setattr(counters, "_counters", dict(counters._ZERO))
+    monkeypatch.setattr(counters, "_of_this_process", {})
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)

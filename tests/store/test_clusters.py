@@ -101,7 +101,7 @@ def test_a_clock_that_was_set_back_evicts_no_new_entry(new_store, monkeypatch):
         old = fill(range(8))
     new = fill(range(8, 14))
     assert set(map(str, new)) <= set(map(str, loadable(store)))
-    assert not record_path(store, old[0]).exists()
+    assert not all(record_path(store, variant).exists() for variant in old)
 
 
 def test_a_fast_clock_steals_no_lease(new_store, tmp_path, monkeypatch):

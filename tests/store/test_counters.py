@@ -6,11 +6,6 @@ from magicache.store import Event, counters
 from tests.store.samples import run
 
 
-@pytest.fixture(autouse=True)
-def _zeroed(monkeypatch):
-    monkeypatch.setattr(counters, "_counters", dict(counters._ZERO))
-
-
 def test_events_add_up():
     for event in [
         Event("hit", tier="local", seconds=1),

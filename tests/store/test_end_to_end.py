@@ -66,7 +66,7 @@ def warm(project, filled_store):
 @pytest.mark.parametrize(
     ("folders", "damage"),
     [
-        pytest.param(("blobs", "index"), lambda data: data[:-1] + bytes([data[-1] ^ 1]), id="blobs flipped"),
+        pytest.param(("blobs", "events"), lambda data: data[:-1] + bytes([data[-1] ^ 1]), id="blobs flipped"),
         pytest.param(("variants",), lambda data: data[:-9], id="records cut short", marks=pytest.mark.slow),
         pytest.param((), lambda data: noise(len(data)), id="everything overwritten", marks=pytest.mark.slow),
     ],

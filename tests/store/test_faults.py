@@ -152,12 +152,11 @@ def test_a_store_that_cannot_be_written_still_hits(new_store):
             os.chmod(parent, 0o555)
         output, errors = run(
             """
-            import magicache.store.eviction, magicache.store.index, magicache.store.locks
+            import magicache.store.eviction, magicache.store.locks
             if os.geteuid() == 0:  # as in an image that root built and another user runs
                 os.seteuid(65534)
             [variant] = loadable(store)
             store.note(Event("hit", tier=store.used(variant)))
-            store.flush()
             print(counters.stats()["errors"])
             with store.lock(KEY, "model"):
                 print(store.publish(*sample(2)))

@@ -126,7 +126,7 @@ def test_a_hit_imports_nothing_heavy(store):
         """
         [variant] = loadable(store)
         store.note(Event("hit", tier=store.used(variant)))
-        heavy = "torch filelock diskcache sqlite3 click rich redis obstore platformdirs backports.zstd".split()
+        heavy = "torch filelock psutil click rich redis obstore platformdirs backports.zstd".split()
         print([name for name in heavy if name in sys.modules])
         """,
         dir=store.settings.dir,

@@ -49,7 +49,7 @@ def as_data(runs: Sequence[Run], found: Sequence[Difference]) -> dict[str, Any]:
             run.name: {
                 "exit_code": run.outcome.code,
                 "seconds": run.outcome.seconds,
-                "stats": {name: n for name, n in run.outcome.counters().items() if name.isidentifier()},
+                "stats": run.outcome.counts,
                 "steps": [_place(point) | _numbers(values) for point, values in run.steps.items()],
             }
             for run in runs

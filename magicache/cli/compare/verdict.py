@@ -37,7 +37,7 @@ def fault_of(run: Run) -> str:
         return f"the {run.name} run cannot be read: {run.unreadable}"
     if not run.steps:
         return f"no steps were found in the output of the {run.name} run; --pattern says what they look like"
-    if run.name == "cold" and not run.outcome.counters()["graph_misses"]:
+    if run.name == "cold" and not run.outcome.counts["graph_misses"]:
         return "magicache compiled nothing in the cold run, so there is nothing to compare"
     return ""
 

@@ -10,6 +10,7 @@ from magicache.explain import contents
 from magicache.explain.advice import advice
 from magicache.explain.reasons import Reason
 from magicache.explain.spelling import short_name
+from magicache.store.events import TimedEvents
 
 _MOST_LINES = 5
 _OUTCOMES = {"compiled": "compiled", "traced": "fell back to JIT", "refused": "raised CacheMissError"}
@@ -59,13 +60,13 @@ def explain(name: str | None, as_json: bool) -> None:
         _print(data, f"{selection.short_id(nearest)}, compiled {display.age(nearest.created)}" if nearest else "")
 
 
-def _hits_since(events: misses.Events, miss: misses.Miss) -> int:
+def _hits_since(events: TimedEvents, miss: misses.Miss) -> int:
     variant = miss.variant
     hits = (event for when, event in events if event.kind == "hit" and when > miss.when)
     return sum((event.key, event.variant) == (variant.key, variant.id) for event in hits) if variant else 0
 
 
-def _same_process(events: misses.Events, miss: misses.Miss) -> list[dict[str, str]]:
+def _same_process(events: TimedEvents, miss: misses.Miss) -> list[dict[str, str]]:
     """Its other reasons, earliest first: one edit can cost several frames, and the first tells most."""
     told = [miss.reason.text, *([miss.fallback.text] if miss.fallback else [])]
     others = dict.fromkeys(

@@ -9,10 +9,10 @@ from magicache.cli.selection import View
 from magicache.errors import Damaged
 from magicache.explain import changes, contents, differences
 from magicache.explain.reasons import Code, Reason
-from magicache.store.index import Index
+from magicache.store import journal
+from magicache.store.events import TimedEvents
 from magicache.store.records import Event, Variant
 
-Events = list[tuple[float, Event]]
 _CANDIDATES = 16
 _PAUSE = 300.0  # seconds without a miss, after which the next is taken to have a cause of its own
 
@@ -27,14 +27,11 @@ class Miss:
     variant: Variant | None  # what it stored, if that is still there
 
 
-def recent_events(view: View) -> Events:
-    try:
-        return Index(view.local.folder).events()
-    except Damaged:  # or read-only. Each variant keeps its own reason.
-        return []
+def recent_events(view: View) -> TimedEvents:
+    return sorted((row for log in journal.logs_of(view.local) for row in log.read()[1]), key=lambda row: row[0])
 
 
-def find(view: View, events: Events, name: str | None) -> Miss:
+def find(view: View, events: TimedEvents, name: str | None) -> Miss:
     """The latest of all, or of a tag; or the one that stored the variant with this ID."""
     troubles = [(when, event) for when, event in events if event.kind in ("miss", "fallback")]
     entries = view.entries
@@ -59,7 +56,7 @@ def find(view: View, events: Events, name: str | None) -> Miss:
     return Miss(variant.created, event, "compiled", Reason.of(event), _fallback_of(variant, []), variant)
 
 
-def _first_of_run(troubles: Events) -> tuple[float, Event]:
+def _first_of_run(troubles: TimedEvents) -> tuple[float, Event]:
     """The miss with which the latest process began to compile, as those that came soon after it often follow from it.
 
     A first compile explains only other first compiles, and those for a tensor's traits, as in a stack of blocks.
@@ -75,7 +72,7 @@ def _first_of_run(troubles: Events) -> tuple[float, Event]:
     return next(has_cause, run[0]) if run[0][1].cause == "new" else run[0]
 
 
-def _of_event(view: View, events: Events, when: float, event: Event) -> Miss:
+def _of_event(view: View, events: TimedEvents, when: float, event: Event) -> Miss:
     variants, reason = [entry.variant for entry in view.entries if entry.is_frame], Reason.of(event)
     if event.kind == "fallback":
         fitting = (v for v in variants if v.tag == event.tag and v.fallback == reason.fields["why"])

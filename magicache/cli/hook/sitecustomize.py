@@ -33,10 +33,7 @@ def _install() -> None:
     except ImportError:
         sys.stderr.write("magicache: warning: not installed for " + sys.executable + ", so nothing is cached there\n")
         return
-    from magicache.store import counters
-
     magicache.install()
-    counters.copy_events_to(os.environ.get("_MAGICACHE_EVENTS", ""))
 
 
 def _run_the_hidden_sitecustomize() -> None:

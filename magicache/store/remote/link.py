@@ -22,6 +22,7 @@ from magicache.store.records import Event, EventKind
 from magicache.store.remote import redact
 from magicache.store.remote.backend import Backend, Progress, ignore_progress
 from magicache.store.remote.connect import connect
+from magicache.store.remote.exit_hook import ExitHook
 from magicache.store.remote.threads import in_thread
 
 Request = Callable[[Backend, Progress], Any]
@@ -60,6 +61,7 @@ class Link:
         self._asker: Future[None] | None = None
         self._fatal: BaseException | None = None
         self._closed = threading.Event()
+        self.exit_hook = ExitHook(self.close)
         self.up = False
         try:
             self._backend = connect(settings)
@@ -136,7 +138,8 @@ class Link:
                 self._failed(error, writes=False)
 
     def close(self) -> None:
-        """Never probe again."""
+        """Flush, and never probe again."""
+        self.flush()
         self._closed.set()
         self._questions.put(None)
         self._asker = None

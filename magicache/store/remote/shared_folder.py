@@ -34,7 +34,7 @@ class FolderBackend:
         if name.startswith("variants/"):  # not between blobs, which a sweep would take for orphans
             added, self._added = self._added, 0
             with suppress(OSError):
-                eviction.account(self._folder, added, self._max_size, [name])
+                eviction.account(self._folder, added, self._max_size)
 
     def delete(self, name: str) -> None:
         self._folder.delete(name)

@@ -33,7 +33,7 @@ class Remote:
         self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
         self._journal = journal
         format.import_codecs()
-        self._link = Link(settings, journal)
+        self.link = Link(settings, journal)
         self._offered: set[_Identity] = set()
         self._rejected: set[_Identity] = set()
         self._uploaded: set[str] = set()
@@ -44,7 +44,7 @@ class Remote:
 
     def ids(self, key: str) -> list[str]:
         with suppress(Unavailable):
-            [listed] = self._link.call(lambda backend, _: backend.ids(key))
+            [listed] = self.link.call(lambda backend, _: backend.ids(key))
             return sorted(entry for entry in listed if format.is_hex(entry, 32))
         return []
 
@@ -53,7 +53,7 @@ class Remote:
         with suppress(Unavailable):
             names = [format.record_name(key, entry) for entry in ids[:_MOST_RECORDS]]
             for name, stored in self._get(names).items():
-                with self._journal.tolerate(f"use a variant in {self._link.name}", key=key, tier="remote"):
+                with self._journal.tolerate(f"use a variant in {self.link.name}", key=key, tier="remote"):
                     if isinstance(stored, Damaged):
                         raise stored
                     if stored is not None:
@@ -92,7 +92,7 @@ class Remote:
 
     def _verify(self, sha256: str, stored: bytes | Damaged | None) -> bytes | Damaged:
         if stored is None:
-            return Damaged(f"{format.blob_name(sha256)} is neither in the local store nor in {self._link.name}")
+            return Damaged(f"{format.blob_name(sha256)} is neither in the local store nor in {self.link.name}")
         try:
             return stored if isinstance(stored, Damaged) else format.decode_blob(sha256, stored, self._keys)
         except Damaged as error:
@@ -101,7 +101,7 @@ class Remote:
     def _get(self, names: Sequence[str]) -> dict[str, bytes | Damaged | None]:
         results = []
         for start in range(0, len(names), _SIDE_BY_SIDE):
-            results += self._link.call(*(partial(_get, name) for name in names[start : start + _SIDE_BY_SIDE]))
+            results += self.link.call(*(partial(_get, name) for name in names[start : start + _SIDE_BY_SIDE]))
         return dict(zip(names, results, strict=True))
 
     def _delete_record(self, name: str, still: Callable[[bytes], bool]) -> None:
@@ -113,7 +113,7 @@ class Remote:
                 backend.delete(name)
 
         if self._writable:
-            self._link.later(delete)
+            self.link.later(delete)
 
     def served(self, variant: Variant) -> bool:
         """Whether the variant's record or any of its blobs came from here."""
@@ -132,7 +132,7 @@ class Remote:
         """Start to upload the blobs, and then the record. Each process sends a blob once, in case it is damaged."""
         self.forget(variant)
         self._rejected.discard(_identity(variant))
-        if not (self._writable and self._link.up):
+        if not (self._writable and self.link.up):
             return False
         record = format.encode_record(variant, self._keys)
         failed = False
@@ -151,9 +151,9 @@ class Remote:
 
         for sha256, data in contents.items():
             encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=COMPRESS_FROM)
-            self._link.later(partial(put, format.blob_name(sha256), encode), len(data), otherwise=fail)
-        self._link.later(partial(put, format.record_name(variant.key, variant.id), lambda: record), len(record))
-        self._link.later(lambda backend, progress: None if failed else bound_key(variant.key, backend, progress))
+            self.link.later(partial(put, format.blob_name(sha256), encode), len(data), otherwise=fail)
+        self.link.later(partial(put, format.record_name(variant.key, variant.id), lambda: record), len(record))
+        self.link.later(lambda backend, progress: None if failed else bound_key(variant.key, backend, progress))
         return True
 
     def lease(self, key: str, tag: str, timeout: float, is_needless: Callable[[], bool]) -> Callable[[], None] | None:
@@ -162,7 +162,7 @@ class Remote:
             return None
         lease = self._leases.get(key)
         if not (lease and lease.hold_again()):
-            lease = Lease(self._link, key, self._settings.lease_time)
+            lease = Lease(self.link, key, self._settings.lease_time)
             try:
                 if not lease.acquire(tag, timeout, is_needless):
                     return None
@@ -170,12 +170,6 @@ class Remote:
                 return None
             self._leases[key] = lease
         return lease.release
-
-    def flush(self) -> None:
-        self._link.flush()
-
-    def close(self) -> None:
-        self._link.close()
 
 
 def _identity(variant: Variant) -> _Identity:

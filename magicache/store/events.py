@@ -1,0 +1,113 @@
+"""The log of events, which `magicache stats`, `explain`, `run` and `compare` read. No result depends on it.
+
+Note [The event log]
+Each event is a small file, written at once, so that a process that is killed counts too and no writer waits for
+another, on NFS either. Now and then a writer merges the files into one summary, and deletes them:
+
+    events/18f2...9c    [1798301738.1, {"kind": "miss", "tag": "Net", ...}]
+    events/summary      {"counts": {"Net": {"hits": 41, ...}}, "events": [the latest], "merged": ["18f2...9c"]}
+
+The summary names the files that went into it. So an event counts once even if its file is still there, because the
+merge has not finished or was killed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+
+from magicache.errors import Damaged
+from magicache.store import counters
+from magicache.store.folder import Folder
+from magicache.store.records import Event
+
+TimedEvents = list[tuple[float, Event]]
+
+_KEPT_OF_EACH_KIND = 500  # so that many hits do not push out the miss to explain
+_EVENTS_PER_MERGE = 256  # on average
+_MAX_MESSAGE_LENGTH = 4000
+_SUMMARY = "events/summary"
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError)
+
+
+class EventLog:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def append(self, event: Event) -> None:
+        row = [time.time(), vars(event) | {"message": event.message[:_MAX_MESSAGE_LENGTH]}]
+        self.folder.put(f"events/{time.time_ns():016x}{os.urandom(8).hex()}", json.dumps(row).encode(), sync=False)
+        if int.from_bytes(os.urandom(4)) % _EVENTS_PER_MERGE == 0:  # `random` would disturb the user's seed
+            with suppress(OSError):  # the files stay for the next merge
+                self.merge(wait=False)
+
+    def read(self) -> tuple[counters.ByModel, TimedEvents]:
+        """The counts of all events, and the latest events, oldest first."""
+        while True:
+            summary = self._get(_SUMMARY)
+            found = self._read(summary, self._names())
+            if self._get(_SUMMARY) == summary:  # else a merge has taken files away meanwhile
+                return found
+
+    def merge(self, *, wait: bool = True, zero: bool = False) -> None:
+        """Move the events into the summary. With `zero`, start the counts anew."""
+        import fcntl  # not filelock, whose import takes longer than a hit
+
+        if not os.path.isdir(self.folder.path("events")):
+            return
+        with self.folder.open_for_append("events/lock") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            except OSError:  # this file system has no locks; two merges at once may then lose counts
+                pass
+            try:
+                self._merge(zero)
+            finally:
+                with suppress(OSError):  # closing would not do, if a forked child has the file open too
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _merge(self, zero: bool) -> None:
+        names = self._names()
+        counts, events = self._read(self._get(_SUMMARY), names)
+        remaining = Counter(event.kind for _, event in events)
+        latest = []
+        for when, event in events:
+            remaining[event.kind] -= 1
+            if remaining[event.kind] < _KEPT_OF_EACH_KIND:
+                latest.append([when, vars(event)])
+        summary = {"counts": {} if zero else counts, "events": latest, "merged": names}
+        self.folder.put(_SUMMARY, json.dumps(summary).encode(), sync=False)
+        for name in names:
+            self.folder.delete(name)
+
+    def clear(self) -> None:
+        for name in (*self._names(), _SUMMARY):
+            self.folder.delete(name)
+
+    def _names(self) -> list[str]:
+        return [f"events/{entry}" for entry in sorted(self.folder.list("events", 32))]
+
+    def _get(self, name: str) -> bytes:
+        with suppress(OSError, Damaged):
+            return self.folder.get(name) or b""
+        return b""
+
+    def _read(self, stored_summary: bytes, names: list[str]) -> tuple[counters.ByModel, TimedEvents]:
+        try:
+            summary = json.loads(stored_summary)
+            counts, merged = counters.combined(summary["counts"]), set(summary["merged"])
+            events = [(float(when), Event(**fields)) for when, fields in summary["events"]]
+        except _UNREADABLE:
+            counts, merged, events = {}, set(), []
+        for name in names:
+            if name not in merged:
+                with suppress(*_UNREADABLE):
+                    when, fields = json.loads(self._get(name))
+                    counters.add(counts, event := Event(**fields))
+                    events.append((float(when), event))
+        return counts, sorted(events, key=lambda row: row[0])
