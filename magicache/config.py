@@ -21,10 +21,11 @@ STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 _MIN_KEY_BYTES = 16
-_OF_A_SERVICE = r"_(SERVICE_(HOST|PORT.*)|PORT(_\d+_(TCP|UDP|SCTP).*)?)$"  # Kubernetes sets these for each service
-# URL scheme -> our extra for it, and the package that this installs
+_PREFIXES = ("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")  # ours, and its likely misspellings
+_KUBERNETES_SERVICE_VARIABLE = r"_(SERVICE_(HOST|PORT.*)|PORT(_\d+_(TCP|UDP|SCTP).*)?)$"
+# URL scheme -> our extra for it; and extra -> its packages, the client first
 _REMOTES = {"redis": "redis", "rediss": "redis", "s3": "s3", "gs": "s3", "az": "s3", "file": ""}
-_PACKAGES = {"redis": "redis", "s3": "obstore"}
+_PACKAGES = {"redis": "redis", "s3": "obstore boto3 'google-auth[requests]'"}
 
 
 def _default_dir() -> str:
@@ -113,9 +114,7 @@ def _given(environ: Mapping[str, str]) -> dict[str, str]:
                 text = text[1:-1].strip()
             if text:
                 given[name] = text
-        elif name.upper().startswith(("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")) and not re.search(
-            _OF_A_SERVICE, name
-        ):
+        elif name.upper().startswith(_PREFIXES) and not re.search(_KUBERNETES_SERVICE_VARIABLE, name):
             _warn_unknown(name)
     return given
 
@@ -148,8 +147,8 @@ def _check_remote(settings: Settings) -> None:
             "or MAGICACHE_TRUST=1 if you trust everyone who can write to it"
         )
     extra = _REMOTES[settings.remote.partition(":")[0]]
-    if extra and importlib.util.find_spec(_PACKAGES[extra]) is None:
-        raise ConfigError(f"MAGICACHE_REMOTE needs the package {_PACKAGES[extra]}: pip install 'magicache[{extra}]'")
+    if extra and importlib.util.find_spec(_PACKAGES[extra].split()[0]) is None:
+        raise ConfigError(f"MAGICACHE_REMOTE needs the extra `{extra}`: pip install {_PACKAGES[extra]}")
 
 
 # Each parser raises a ValueError that says what it accepts.
@@ -185,9 +184,8 @@ def _cpu(text: str) -> str:
 def _path(text: str) -> str:
     path = os.path.expanduser(os.path.expandvars(text))
     if not os.path.exists(path):
-        if unset := [
-            name for name in re.findall(r"\$[{(]?(\w+)", text) if not os.environ.get(name) or f"$({name})" in path
-        ]:
+        names = re.findall(r"\$[{(]?(\w+)", text)
+        if unset := [name for name in names if not os.environ.get(name) or f"$({name})" in path]:
             raise ValueError(f"a path whose variables are set, and {unset[0]} is not")
         if path.startswith("~"):
             raise ValueError("a path without ~, as that home folder is not known")
@@ -228,14 +226,12 @@ def _keys(text: str) -> tuple[bytes, ...]:
 
 def _key_file(text: str) -> tuple[bytes, ...]:
     try:
-        with open(_path(text), "rb") as file:
-            content = file.read(1 << 16)
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        lines = content.decode(encoding).splitlines()
+        with open(_path(text), encoding="utf-8-sig") as file:
+            lines = file.read(1 << 16).splitlines()
     except OSError as error:
         raise ValueError(f"a file that can be read ({error.strerror})") from None
     except UnicodeError:
-        raise ValueError("a text file with one key a line") from None
+        raise ValueError("a text file in UTF-8, and this one is not; save it again as UTF-8") from None
     return _keys("\n".join(re.split(r"(?:^|\s)#", line)[0] for line in lines))
 
 

@@ -11,7 +11,7 @@ from collections import Counter
 log = logging.getLogger("magicache")
 _warned: dict[str, object] = {}
 _repeats: Counter[int] = Counter()  # by process
-_WORTH_TELLING = 10
+_MIN_REPEATS_TO_REPORT = 10
 
 
 class MagicacheError(Exception):
@@ -68,22 +68,22 @@ def _is_out_of_memory(error: Exception) -> bool:
 def warn_once(message: str, *, topic: str | None = None, is_counted: bool = False) -> None:
     """Log a warning, unless this process has already given it, or another on the same `topic`.
 
-    Repeats that are counted are told of in one line at exit.
+    With `is_counted`, one line at exit says how often such warnings were held back.
     """
-    if _warned.setdefault(topic or message, mine := object()) is mine:  # one step, so that no lock is needed
+    if _warned.setdefault(topic or message, mine := object()) is mine:  # setdefault is atomic, so no lock is needed
         log.warning("%s", message)
     elif is_counted:
         _repeats[os.getpid()] += 1
 
 
 @atexit.register
-def _tell_of_repeats() -> None:
-    if (count := _repeats[os.getpid()]) >= _WORTH_TELLING:
+def _report_repeats() -> None:
+    if (count := _repeats[os.getpid()]) >= _MIN_REPEATS_TO_REPORT:
         log.warning("the faults above came %d more times; MAGICACHE_LOG=debug shows each", count)
 
 
 def plain(text: str) -> str:
-    """With control characters spelt out, so that it can drive no terminal and forge no line of a log."""
+    """Escape control characters, so that stored text cannot send commands to a terminal or fake a line of a log."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -100,7 +100,7 @@ def test_repr_shows_no_secret():
     assert "hunter2" not in shown and KEY not in shown
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_file_reads_as_any_editor_saves_it(tmp_path, encoding):
     path = tmp_path / "keys"
     path.write_bytes(f"# newest first\r\n{KEY} \r\n\r\n{OTHER_KEY}\r\n".encode(encoding))
@@ -108,6 +108,12 @@ def test_a_key_file_reads_as_any_editor_saves_it(tmp_path, encoding):
     assert read(signing_key_file=str(path)) == read(signing_key=f"{KEY}, {OTHER_KEY}")
     with pytest.raises(ConfigError, match="both"):
         read(signing_key_file=str(path), signing_key=KEY)
+
+
+def test_a_key_file_in_another_encoding_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "keys").write_text(KEY, encoding="utf-16")
+    with pytest.raises(ConfigError, match=r"MAGICACHE_SIGNING_KEY_FILE.*save it again as UTF-8"):
+        read(signing_key_file=str(tmp_path / "keys"))
 
 
 def test_a_remote_needs_a_key_or_trust_unless_the_cache_is_off():
@@ -118,7 +124,7 @@ def test_a_remote_needs_a_key_or_trust_unless_the_cache_is_off():
 
 def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r"magicache\[s3\]"):
+    with pytest.raises(ConfigError, match=r"extra `s3`: pip install obstore"):
         read(remote="gs://bucket", trust="1")
 
 

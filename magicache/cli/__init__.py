@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from magicache import __version__
 from magicache.cli import failures
 from magicache.errors import ConfigError, Damaged, MagicacheError
 
@@ -29,9 +30,8 @@ class _Verbs(click.Group):
         if cmd_name not in _VERBS:
             return None
         name = "import_" if cmd_name == "import" else cmd_name
-        return getattr(
-            importlib.import_module(f"magicache.cli.{'copying' if name in ('push', 'pull') else name}"), name
-        )
+        module = "copying" if name in ("push", "pull") else name
+        return getattr(importlib.import_module(f"magicache.cli.{module}"), name)
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -50,6 +50,6 @@ class _Verbs(click.Group):
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="magicache")
+@click.version_option(__version__, prog_name="magicache", message="%(prog)s %(version)s")
 def main() -> None:
     """See what compiled PyTorch code is cached in MAGICACHE_DIR, and why something missed."""

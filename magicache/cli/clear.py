@@ -5,9 +5,7 @@ import sys
 import click
 
 from magicache.cli import display, failures, removing, selection
-from magicache.config import Settings
 from magicache.store import journal, removal
-from magicache.store.local import Local
 
 
 @click.command()
@@ -19,11 +17,7 @@ def clear(yes: bool, dry_run: bool, as_json: bool) -> None:
 
     Files that magicache did not write stay, and so does the remote.
     """
-    settings = Settings.from_environment()
-    if not dry_run:
-        selection.require_writable(settings)
-    local = Local(settings)
-    local.check_trust()
+    settings, local = selection.open_local(changing=not dry_run)
     plan = removal.of_everything(local.folder)
     what = f"everything that is cached in {settings.dir} ({display.size(plan.size)})"
     if plan.files and not dry_run:

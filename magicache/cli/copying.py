@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import click
 
@@ -26,12 +25,14 @@ def push(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool
     remote = DirectRemote(view.settings)
     if view.settings.remote_mode == "readonly" and not dry_run:
         raise failures.Failure("nothing is pushed while MAGICACHE_REMOTE_MODE is readonly", failures.USAGE)
-    chosen, sent = view.whole(names, torch), set[str]()
+    chosen, sent = view.with_graphs(names, torch), set[str]()
 
     def write(variant: Variant) -> None:
         # Blobs go even if the remote has them: they may be damaged, or signed with a key that is not ours.
-        remote.write(variant, {sha: partial(view.local.blob, sha) for sha in variant.blobs.values() if sha not in sent})
-        sent.update(variant.blobs.values())
+        for sha256 in set(variant.blobs.values()) - sent:
+            remote.put_blob(sha256, view.local.blob(sha256))
+            sent.add(sha256)
+        remote.put_record(variant)
 
     _copy("push", f"to {remote.name}", chosen, remote.inventory(display.progress), None if dry_run else write, as_json)
 
@@ -40,7 +41,7 @@ def push(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool
 def pull(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool) -> None:
     """Copy from MAGICACHE_REMOTE what the local store lacks."""
     view = selection.open_view(remote=True, changing=not dry_run)
-    remote, chosen = DirectRemote(view.settings), view.whole(names, torch)
+    remote, chosen = DirectRemote(view.settings), view.with_graphs(names, torch)
     if (size := chosen.size(chosen.entries)) > view.settings.max_size:
         limit = display.size(view.settings.max_size)
         raise failures.Failure(f"that is {display.size(size)}, and MAGICACHE_MAX_SIZE is {limit}; pull fewer tags")

@@ -7,13 +7,13 @@ from magicache.explain import contents, differences
 from magicache.explain.spelling import with_short_digests
 from magicache.store.records import Variant
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 
 @click.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@click.option("--all", "everything", is_flag=True, help=f"Print more than {_MOST_LINES} lines of each part.")
+@click.option("--all", "everything", is_flag=True, help=f"Print more than {_MAX_LINES} lines of each part.")
 @display.json_option
 def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
     """Show what separates two variants, as A → B.
@@ -39,7 +39,7 @@ def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
     for title, lines in parts.values():
         if lines:
             display.heading(title)
-            display.listing(list(map(with_short_digests, lines)), None if everything else _MOST_LINES, "; see --all")
+            display.listing(list(map(with_short_digests, lines)), None if everything else _MAX_LINES, "; see --all")
     if not any(lines for _, lines in parts.values()):
         display.heading("They are the same variant." if a is b else "Nothing that is recorded differs.")
 

@@ -55,11 +55,7 @@ def line(text: str = "", *, indent: int = 0, hang: int = 0, bold: bool = False) 
     if sys.stdout.isatty():
         width = shutil.get_terminal_size().columns
         text = textwrap.fill(text, width, subsequent_indent=" " * (indent + hang), break_on_hyphens=False)
-        if bold:
-            from rich.console import Console
-
-            return Console().print(text, style="bold", markup=False, highlight=False, emoji=False, soft_wrap=True)
-    click.echo(text)
+    click.echo(click.style(text, bold=True) if bold else text)
 
 
 def heading(text: str) -> None:
@@ -121,7 +117,7 @@ def some(names: Sequence[str], most: int) -> str:
 
 
 def listing(lines: Sequence[str], most: int | None, rest: str = "") -> None:
-    """The first lines, and what shows the `rest`."""
+    """Print the first lines, then how many are left out, followed by the hint `rest`."""
     for text in lines[:most]:
         line(text, indent=2, hang=2)
     if most is not None and len(lines) > most:

@@ -25,7 +25,7 @@ def export(file: str, names: tuple[str, ...], torch: str | None, as_json: bool) 
         raise click.UsageError("a bundle on standard output needs a pipe or a file, and no --json")
     view = selection.open_view()
     view.require_entries()
-    chosen = view.whole(names, torch).entries
+    chosen = view.with_graphs(names, torch).entries
     if not chosen:
         raise failures.Failure(f"nothing to export was compiled by torch {torch}", failures.NOT_FOUND)
     variants = [entry.variant for entry in chosen]

@@ -59,7 +59,7 @@ def ls(
     A TAG may be a pattern, such as 'Llama*'.
     """
     view = selection.open_view(remote=remote)
-    chosen = selection.narrowed(view.named(names), torch=torch, older_than=older_than)
+    chosen = selection.filtered(view.named(names), torch=torch, older_than=older_than)
     chosen = [entry for entry in chosen if mode in (None, entry.variant.kind)]
     groups = defaultdict(list)
     for entry in chosen:
@@ -72,18 +72,15 @@ def ls(
     if as_json:
         display.print_json([_variant_data(row, entry) if variants else vars(row) for row, entry in rows])
     elif not rows:
-        display.line("Nothing that is cached fits." if view.entries else view.empty_line())
+        display.line("Nothing that is cached matches." if view.entries else view.empty_line())
     elif variants:
         headings = ("ID", "TAG", "MODE", "SIZE", when, "COMPILED BECAUSE")
         display.table(headings, [_variant_cells(*pair) for pair in rows], right=["SIZE"], fold=["TAG", headings[-1]])
     else:
-        has_placements = any(row.placements for row, _ in rows)
-        display.table(
-            ("TAG", "VARIANTS", "MODE", *["PLACEMENTS"] * has_placements, "SIZE", "COMPILE", when),
-            [_cells(row, has_placements) for row, _ in rows],
-            right=("VARIANTS", "SIZE", "COMPILE"),
-            fold=("TAG", "PLACEMENTS"),
-        )
+        cells = [_cells(row, when) for row, _ in rows]
+        columns = [name for name in cells[0] if name != "PLACEMENTS" or any(row.placements for row, _ in rows)]
+        table = [[row[name] for name in columns] for row in cells]
+        display.table(columns, table, right=("VARIANTS", "SIZE", "COMPILE"), fold=("TAG", "PLACEMENTS"))
 
 
 def _summarize(entries: list[Entry], inventory: Inventory) -> _Row:
@@ -102,16 +99,16 @@ def _summarize(entries: list[Entry], inventory: Inventory) -> _Row:
     )
 
 
-def _cells(row: _Row, has_placements: bool) -> tuple[str, ...]:
-    return (
-        row.tag,
-        str(row.variants),
-        row.mode,
-        *[" ".join(map(_abbreviated, row.placements)) or "-"] * has_placements,
-        display.size(row.size),
-        display.duration(row.compile_seconds),
-        display.age(row.last_used),
-    )
+def _cells(row: _Row, when: str) -> dict[str, str]:
+    return {
+        "TAG": row.tag,
+        "VARIANTS": str(row.variants),
+        "MODE": row.mode,
+        "PLACEMENTS": " ".join(map(_abbreviated, row.placements)) or "-",
+        "SIZE": display.size(row.size),
+        "COMPILE": display.duration(row.compile_seconds),
+        when: display.age(row.last_used),
+    }
 
 
 def _abbreviated(placements: str) -> str:

@@ -21,11 +21,11 @@ def prune(
 ) -> None:
     """Remove variants by size, age, tag or torch version.
 
-    What fits all the filters is removed; with --max-size, only as much of it as it takes, least
+    What matches all the filters is removed; with --max-size, only as much of it as it takes, least
     recently used first. With no option, the store is cut to MAGICACHE_MAX_SIZE.
     """
     view = selection.open_view(changing=not dry_run)
-    chosen = selection.narrowed(view.entries, torch=torch, older_than=older_than)
+    chosen = selection.filtered(view.entries, torch=torch, older_than=older_than)
     if tag is not None:
         chosen = [entry for entry in chosen if entry.variant.tag == tag or fnmatchcase(entry.variant.tag, tag)]
     if max_size is not None or (older_than, tag, torch) == (None, None, None):

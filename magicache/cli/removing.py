@@ -5,14 +5,14 @@ from collections.abc import Collection
 
 from magicache.cli import display, failures
 from magicache.cli.selection import View
-from magicache.store import format, removal
+from magicache.store import removal
 from magicache.store.inventory import Entry
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 
 def remove(view: View, chosen: Collection[Entry], *, dry_run: bool, as_json: bool, leftovers: bool = False) -> None:
-    going = {format.record_name(e.variant.key, e.variant.id): e for e in view.inventory.removable(chosen)}
+    going = {entry.name: entry for entry in view.inventory.removable(chosen)}
     plan = removal.of_records(view.local.folder, going, leftovers=leftovers)
     stayed = set() if dry_run else set(plan.carry_out())
     gone = [entry.variant for name, entry in going.items() if name not in stayed and entry.is_frame]
@@ -26,7 +26,7 @@ def remove(view: View, chosen: Collection[Entry], *, dry_run: bool, as_json: boo
         verb = "Would remove" if dry_run else "Removed"
         display.line(f"{verb} {display.count(len(gone), 'variant')} ({display.size(freed)}){':' if gone else '.'}")
         tags = Counter(variant.tag for variant in gone).most_common()
-        display.listing([f"{tag}: {count:,}" for tag, count in tags], None if dry_run else _MOST_LINES)
+        display.listing([f"{tag}: {count:,}" for tag, count in tags], None if dry_run else _MAX_LINES)
     require_gone(stayed)
 
 

@@ -12,7 +12,7 @@ from magicache.cli import display, removing, selection
 def rm(names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """Remove variants from the local store, by tag or ID.
 
-    A TAG may be a pattern, such as 'Llama*'. If any name fits nothing, nothing is removed.
+    A TAG may be a pattern, such as 'Llama*'. If any name matches nothing, nothing is removed.
     """
     view = selection.open_view(changing=not dry_run)
     removing.remove(view, view.named(names), dry_run=dry_run, as_json=as_json)

@@ -30,7 +30,7 @@ def run(command: tuple[str, ...]) -> None:
     with suppress(OSError):  # the terminal may be gone
         click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
     if outcome.code < 0:
-        _end_by(-outcome.code)
+        _die_of_signal(-outcome.code)
     sys.exit(outcome.code)
 
 
@@ -53,7 +53,7 @@ def _summary(outcome: Outcome, settings: Settings) -> str:
     return line + ("; see `magicache explain`" if is_surprise else "")
 
 
-def _end_by(number: int) -> None:
+def _die_of_signal(number: int) -> None:
     """End as the command did, so that a shell or a scheduler sees the same signal."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core file must not replace the command's
     with suppress(OSError):  # SIGKILL has no handler to reset

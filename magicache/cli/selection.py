@@ -40,9 +40,9 @@ class View:
         found = {id(entry): entry for name in names for entry in self._named(name)}
         return list(found.values()) if names else self.entries
 
-    def whole(self, names: Sequence[str], torch: str | None) -> Inventory:
+    def with_graphs(self, names: Sequence[str], torch: str | None) -> Inventory:
         """What `names` stand for, with the graphs that another store needs to serve it."""
-        return replace(self.inventory, entries=self.inventory.with_graphs(narrowed(self.named(names), torch=torch)))
+        return replace(self.inventory, entries=self.inventory.with_graphs(filtered(self.named(names), torch=torch)))
 
     def one(self, name: str) -> Entry:
         """A tag stands for its latest frame."""
@@ -58,11 +58,11 @@ class View:
             found = found or [entry for entry in self.entries if entry.variant.id.startswith(prefix)]
             if len(found) > 1:
                 some = ", ".join(f"{entry.variant.public_id[:12]} ({entry.variant.tag})" for entry in found[:3])
-                raise failures.Failure(f"{name} fits {len(found)} variants, such as {some}", failures.NOT_FOUND)
+                raise failures.Failure(f"{name} matches {len(found)} variants, such as {some}", failures.NOT_FOUND)
         found = found or [entry for entry in self.entries if fnmatchcase(entry.variant.tag, name)]
         if not found:
             raise failures.Failure(
-                f"no tag or ID in {self.where} fits {name!r}; {self._hint(name)}", failures.NOT_FOUND
+                f"no tag or ID in {self.where} matches {name!r}; {self._hint(name)}", failures.NOT_FOUND
             )
         return found
 
@@ -70,17 +70,22 @@ class View:
         import difflib
 
         tags = sorted({entry.variant.tag for entry in self.entries})
-        close = [tag for tag in tags if name and name.lower() in tag.lower()] or difflib.get_close_matches(
-            name, tags, 1
-        )
+        close = [tag for tag in tags if name and name.lower() in tag.lower()]
+        close = close or difflib.get_close_matches(name, tags, 1)
         return f"did you mean {close[0]}?" if close else "`magicache ls --variants` lists them"
 
 
-def open_view(*, remote: bool = False, changing: bool = False) -> View:
+def open_local(*, changing: bool = False) -> tuple[Settings, Local]:
     settings = Settings.from_environment()
-    if changing:
-        require_writable(settings)
+    if changing and settings.mode == "readonly":
+        raise failures.Failure("nothing is changed while MAGICACHE_MODE is readonly", failures.USAGE)
     local = Local(settings)
+    local.check_trust()
+    return settings, local
+
+
+def open_view(*, remote: bool = False, changing: bool = False) -> View:
+    settings, local = open_local(changing=changing)
     if remote:
         from magicache.store.remote.direct import DirectRemote
 
@@ -88,16 +93,11 @@ def open_view(*, remote: bool = False, changing: bool = False) -> View:
         view = View(settings, local, tier.inventory(display.progress), tier.name)
     else:
         view = View(settings, local, take_inventory(local, display.progress), settings.dir)
-    if unreadable := view.inventory.unreadable:
+    if unreadable := list(view.inventory.unreadable.values()):
         hint = "" if remote else "; see `magicache verify`"
         message = f"Left out {display.count(len(unreadable), 'unusable record')}: {unreadable[0]}{hint}"
         click.echo(display.plain(message), err=True)
     return view
-
-
-def require_writable(settings: Settings) -> None:
-    if settings.mode == "readonly":
-        raise failures.Failure("nothing is changed while MAGICACHE_MODE is readonly", failures.USAGE)
 
 
 def short_id(variant: Variant) -> str:
@@ -108,8 +108,8 @@ def torch_of(variant: Variant) -> str:
     return variant.factors.get("torch", "").partition(" ")[0]
 
 
-def narrowed(entries: Iterable[Entry], *, torch: str | None = None, older_than: float | None = None) -> list[Entry]:
-    """`2.13` fits torch 2.13.0+cpu, and `2.1` does not."""
+def filtered(entries: Iterable[Entry], *, torch: str | None = None, older_than: float | None = None) -> list[Entry]:
+    """The version `2.13` matches torch 2.13.0+cpu, and `2.1` does not."""
     if torch is not None:
         patterns = (torch, f"{torch}[!0-9]*")
         entries = (e for e in entries if (v := torch_of(e.variant)) and any(fnmatchcase(v, p) for p in patterns))

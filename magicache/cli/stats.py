@@ -6,9 +6,7 @@ from typing import Any
 import click
 
 from magicache.cli import display, selection
-from magicache.config import Settings
 from magicache.store import counters, journal, prometheus
-from magicache.store.local import Local
 
 # field -> the metric's name, its label if the field is a table, and its help
 _METRICS = {
@@ -36,11 +34,7 @@ _METRICS = {
 @display.json_option
 def stats(zero: bool, form: str, as_json: bool) -> None:
     """Count hits, misses by cause, and the time saved."""
-    settings = Settings.from_environment()
-    if zero:
-        selection.require_writable(settings)
-    local = Local(settings)
-    local.check_trust()
+    settings, local = selection.open_local(changing=zero)
     logs = journal.logs_of(local)
     data = _figures(counters.combined(*(log.read()[0] for log in logs)))
     if zero:

@@ -28,7 +28,8 @@ from magicache.store.records import Variant
 _MAGIC = b"magicache-bundle/1\n"
 _ENTRY = re.compile(rf"({format.OBJECT_NAME}) (\d{{1,12}})\n".encode())
 _READ_BYTES = 1 << 24
-_MOST_EXPANSION, _ALWAYS_EXPANDED = 1000, 256 << 20  # kernels expand about fivefold
+_MAX_EXPANSION = 1000  # times its size; kernels expand about fivefold
+_FREE_EXPANSION_BYTES = 256 << 20
 
 
 def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO, watch: Watch = unwatched) -> None:
@@ -62,10 +63,8 @@ def is_bundle(file: BinaryIO) -> bool:
     return file.read(len(_MAGIC)) == _MAGIC
 
 
-def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
+def import_bundle(settings: Settings, file: BinaryIO, watch: Watch = unwatched) -> list[Variant]:
     """Add all of a bundle to the local store, or none of it. Raises Damaged for a bad bundle."""
-    if settings.mode == "readonly":
-        raise MagicacheError("nothing can be imported while MAGICACHE_MODE is readonly")
     local = Local(settings)
     local.check_trust()
     variants: dict[str, Variant] = {}
@@ -86,15 +85,15 @@ def import_bundle(settings: Settings, file: BinaryIO) -> list[Variant]:
             size += len(stored)
             if size > settings.max_size:
                 raise MagicacheError(f"the bundle is larger than MAGICACHE_MAX_SIZE ({settings.max_size} bytes)")
-            if expanded > min(settings.max_size, _ALWAYS_EXPANDED + _MOST_EXPANSION * size):
+            if expanded > min(settings.max_size, _FREE_EXPANSION_BYTES + _MAX_EXPANSION * size):
                 limit = (
-                    f"MAGICACHE_MAX_SIZE ({settings.max_size} bytes), or {_MOST_EXPANSION} times its size and 256 MiB"
+                    f"MAGICACHE_MAX_SIZE ({settings.max_size} bytes), or {_MAX_EXPANSION} times its size and 256 MiB"
                 )
                 raise MagicacheError(f"the bundle expands to more than {limit}")
             staged[name] = files.enter_context(local.folder.staged(stored))
         if missing := needed - staged.keys():
             raise Damaged(f"the bundle lacks {min(missing)}")
-        for name in needed:
+        for name in watch(needed, "Verifying"):
             with open(staged[name], "rb") as blob:
                 format.check_blob(name.rpartition("/")[2], blob.read(), settings.signing_keys)
         _commit(local.folder, staged)

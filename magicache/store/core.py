@@ -20,8 +20,8 @@ from magicache.store.records import Event, Variant
 if TYPE_CHECKING:
     from magicache.store.remote.tier import Remote
 
-Split = Callable[[list[str]], tuple[list[str], list[str]]]
-Ask = Callable[[], bool]
+Split = Callable[[list[str]], tuple[list[str], list[str]]]  # variant ids -> those to try first, and those to try last
+Condition = Callable[[], bool]
 
 
 class Store:
@@ -34,13 +34,14 @@ class Store:
         self._begin()
 
     def _begin(self) -> None:
-        """Set up what belongs to one process. A forked child has none of its parent's threads or duties."""
+        """Set up what belongs to one process. A forked child has none of its parent's threads, leases or uploads."""
         self._journal = Journal(self.local, writable=self._writable)
         self._remote_lock = threading.Lock()
         self._remote_tier: Remote | None = None
         self._pid = os.getpid()
 
-    def _enter(self) -> Journal:
+    def _this_process(self) -> Journal:
+        """This process's journal. Each public method calls this first, to notice a fork."""
         if self._pid != os.getpid():
             self._begin()
         return self._journal
@@ -58,9 +59,9 @@ class Store:
     def variants(self, key: str, split: Split = lambda ids: (ids, [])) -> Iterator[Variant]:
         """The local variants, oldest first; then, if the caller still wants more, the remote's.
 
-        `split` picks from a tier's ids those to give so, and some to give after them all.
+        `split` sorts a tier's ids into those to give in that order, and those to give only after both tiers.
         """
-        journal = self._enter()
+        journal = self._this_process()
         later: list[str] = []
         remote_later: list[str] = []
         local: list[Variant] = []
@@ -89,14 +90,14 @@ class Store:
 
     def has_other_than(self, key: str, ids: set[str]) -> bool:
         """Whether either tier has a variant under `key` that is not among these."""
-        with self._enter().tolerate("read the store", key=key):
+        with self._this_process().tolerate("read the store", key=key):
             remote = self._remote()
             return not (ids.issuperset(self.local.ids(key)) and (not remote or ids.issuperset(remote.ids(key))))
         return False
 
     def read(self, variant: Variant, role: str) -> bytes:
         """The verified content of one of the variant's blobs. Raises Damaged."""
-        self._enter()
+        self._this_process()
         if role not in variant.blobs:
             raise Damaged(f"variant {variant.id} has no blob for {role!r}")
         try:
@@ -108,12 +109,12 @@ class Store:
 
     def publish(self, variant: Variant, blobs: Mapping[str, bytes]) -> bool:
         """Store the variant, and start its upload. `blobs`, by id, may leave out what is stored already."""
-        journal = self._enter()
+        journal = self._this_process()
         if not self._writable:
             return False
         contents = None
         published = False
-        with journal.tolerate(f"store it in {_where(self.settings.dir)}", tag=variant.tag, key=variant.key):
+        with journal.tolerate(f"store it in {_with_hint(self.settings.dir)}", tag=variant.tag, key=variant.key):
             contents = self._contents(variant, blobs)
             self.local.write(variant, contents)
             published = True
@@ -136,7 +137,7 @@ class Store:
 
     def discard(self, variant: Variant) -> None:
         """Stop offering a variant that failed to load. The remote keeps it, since others may load it."""
-        with self._enter().tolerate("discard a variant", tag=variant.tag, key=variant.key):
+        with self._this_process().tolerate("discard a variant", tag=variant.tag, key=variant.key):
             if self._remote_tier:
                 self._remote_tier.reject(variant)
             if self._writable:
@@ -144,7 +145,7 @@ class Store:
 
     def used(self, variant: Variant) -> str:
         """Note that the variant was loaded. Returns the tier that served it: `local` or `remote`."""
-        journal, remote = self._enter(), self._remote_tier
+        journal, remote = self._this_process(), self._remote_tier
         if not (remote and remote.served(variant)):
             if self._writable:
                 with journal.tolerate("mark a variant as used", tag=variant.tag, key=variant.key):
@@ -160,12 +161,12 @@ class Store:
         return "remote"
 
     @contextmanager
-    def lock(self, key: str, tag: str, patience: float = inf, is_needless: Ask = lambda: False) -> Iterator[None]:
-        """Wait until no other thread, process or machine holds `key`, or until the lock timeout or `patience` ends.
+    def lock(self, key: str, tag: str, max_wait: float = inf, can_stop: Condition = lambda: False) -> Iterator[None]:
+        """Wait until no other thread, process or machine holds `key`, or until the lock timeout or `max_wait` ends.
 
-        After a wait, `is_needless` may say that there is no use in waiting for the remote too.
+        The remote's lease is not waited for once `can_stop` says so, as when a new variant has come.
         """
-        journal, limit = self._enter(), min(self.settings.lock_timeout, patience)
+        journal, limit = self._this_process(), min(self.settings.lock_timeout, max_wait)
         deadline = time.monotonic() + limit
 
         def release(action: Callable[[], None]) -> None:
@@ -176,19 +177,19 @@ class Store:
             for tier in ("local", "remote") if self._writable else ():
                 with journal.tolerate("take the lock, so others may compile it too", tag=tag, key=key, tier=tier):
                     try:
-                        if unlock := self._acquire(tier, key, tag, max(0.0, deadline - time.monotonic()), is_needless):
+                        if unlock := self._acquire(tier, key, tag, max(0.0, deadline - time.monotonic()), can_stop):
                             held.callback(release, unlock)
                     except TimeoutError:
-                        bound = "half the timeout of a collective" if limit == patience else "MAGICACHE_LOCK_TIMEOUT"
+                        bound = "half the timeout of a collective" if limit == max_wait else "MAGICACHE_LOCK_TIMEOUT"
                         message = f"another process has been at it for over {limit:g} s ({bound}); compiling here too"
-                        journal.trouble(Event("timeout", tag, message, cause="lock", key=key), topic="lock")
+                        journal.report(Event("timeout", tag, message, cause="lock", key=key), topic="lock")
                         break
             yield
 
-    def _acquire(self, tier: str, key: str, tag: str, timeout: float, is_needless: Ask) -> Callable[[], None] | None:
+    def _acquire(self, tier: str, key: str, tag: str, timeout: float, can_stop: Condition) -> Callable[[], None] | None:
         if tier == "remote":
             remote = self._remote()
-            return remote.lease(key, tag, timeout, is_needless) if remote and not is_needless() else None
+            return remote.lease(key, tag, timeout, can_stop) if remote and not can_stop() else None
         from magicache.store import locks
 
         self.local.check_trust()
@@ -196,11 +197,11 @@ class Store:
 
     def note(self, event: Event) -> None:
         """Count the event in this process, and write it to the log."""
-        self._enter().note(event)
+        self._this_process().note(event)
 
     def catalog(self, tag: str) -> list[Variant]:
         """The latest local `aot` and `jit` variants with this tag, under any key, newest first."""
-        with self._enter().tolerate("read the store", tag=tag):
+        with self._this_process().tolerate("read the store", tag=tag):
             return self.local.catalog(tag)
         return []
 
@@ -215,8 +216,8 @@ class Store:
             self._remote_tier.link.close()
 
 
-def _where(folder: str) -> str:
-    """A shell makes `/cache` of `$SCRATCH/cache` if that is not set."""
+def _with_hint(folder: str) -> str:
+    """The folder, with a hint if it may be what a shell makes of `$SCRATCH/cache` when SCRATCH is unset."""
     is_missing = not os.path.exists(os.path.join("/", folder.split("/")[1]))
     return f"{folder} (is a variable in MAGICACHE_DIR unset?)" if is_missing else folder
 

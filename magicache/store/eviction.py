@@ -47,19 +47,18 @@ def _is_due(usage: bytes, max_size: int) -> bool:
 def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
     """Remove what killed writers left behind, and evict down to below `max_size`. Returns the bytes kept."""
     now = _time_of(folder) if now is None else now
-    blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
+    blobs = dict(folder.blobs())  # before the records, or a new blob would seem to have none
     # Farthest from now first, so that what was stamped before a clock was set back does not outlive all new records.
     records = sorted(_records(folder), key=lambda record: -abs(int(now * 1e9) - record[1].st_mtime_ns))
-    users = Counter(blob for _, _, needed in records for blob in needed)
-    loose = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not users[name]}
-    live = sum(status.st_size for _, status, _ in records) + sum(blobs[name].st_size for name in blobs.keys() & users)
+    uses = Counter(blob for _, _, needed in records for blob in needed)
+    unneeded = dict(folder.statuses("tmp", 32)) | {name: status for name, status in blobs.items() if not uses[name]}
+    live = sum(status.st_size for _, status, _ in records) + sum(blobs[name].st_size for name in blobs.keys() & uses)
 
-    full = live + sum(status.st_size for status in loose.values()) > max_size
-    for name, status in list(loose.items()):
-        if abs(now - status.st_mtime) > (_GRACE_WHEN_FULL if full else GRACE) and remove_unchanged(
-            folder, name, status
-        ):
-            del loose[name]
+    full = live + sum(status.st_size for status in unneeded.values()) > max_size
+    grace = _GRACE_WHEN_FULL if full else GRACE
+    for name, status in list(unneeded.items()):
+        if abs(now - status.st_mtime) > grace and remove_unchanged(folder, name, status):
+            del unneeded[name]
 
     for record, status, needed in records[:-1] if full else ():  # the newest was just written, and fits
         if live <= max_size * _FILL_AFTER_SWEEP:
@@ -67,18 +66,19 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
         if not remove_unchanged(folder, record, status):
             continue
         live -= status.st_size
-        users.subtract(needed)
+        uses.subtract(needed)
         for name in needed:
-            if users[name] or name not in blobs:
+            if uses[name] or name not in blobs:
                 continue
             live -= blobs[name].st_size
             touched = blobs[name].st_mtime
+            # A writer touches each stored blob that its record is about to need.
             claimed = touched > status.st_mtime and abs(now - touched) <= _GRACE_WHEN_FULL
             if claimed or not remove_unchanged(folder, name, blobs[name]):
-                loose[name] = blobs[name]
+                unneeded[name] = blobs[name]
 
     tidy(folder)
-    kept = live + sum(status.st_size for status in loose.values())
+    kept = live + sum(status.st_size for status in unneeded.values())
     folder.put("usage", b"swept %d\n%d\n" % (time.time(), kept), sync=False)
     return kept
 

@@ -8,11 +8,12 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from magicache.errors import Damaged
 from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
 
+T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -29,20 +30,31 @@ class Folder:
 
     def get(self, name: str, check: Callable[[str, os.stat_result], None] | None = None) -> bytes | None:
         """The object, or None. `check` sees the status of the very file that is read."""
-        try:
-            return self._read(name, check)
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-        return self._read(name, check)  # another NFS client replaced it; opening it again finds the new one
+        return self._looking_twice(name, lambda: self._read(name, check))
 
-    def _read(
-        self, name: str, check: Callable[[str, os.stat_result], None] | None, looked: bool = False
-    ) -> bytes | None:
+    def list(self, folder: str, digits: int) -> list[str]:
+        """The entries of `folder` that are named by so many hex digits. Others are not ours."""
+        entries = self._looking_twice(folder, lambda: os.listdir(self.path(folder)))
+        return [entry for entry in entries or () if is_hex(entry, digits)]
+
+    def _looking_twice(self, name: str, look: Callable[[], T]) -> T | None:
+        """What `look` gives, or None if `name` is not there. NFS may answer the first look from an outdated cache."""
         try:
-            descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
-        except _ABSENT:
-            return self._read(name, check, looked=True) if not looked and self._look_again(name) else None
+            return look()
+        except OSError as error:  # ESTALE: another client replaced it, and opening it again finds the new one
+            if not isinstance(error, _ABSENT) and error.errno != errno.ESTALE:
+                raise
+        with suppress(*_ABSENT):
+            # A client remembers that a name was missing until its folder is opened again.
+            parents = accumulate([self.root, VERSION_FOLDER, *name.split("/")[:-1]], os.path.join)
+            for folder in (os.path.dirname(self.root), *parents):
+                with suppress(PermissionError):
+                    os.scandir(folder).close()
+            return look()
+        return None
+
+    def _read(self, name: str, check: Callable[[str, os.stat_result], None] | None) -> bytes:
+        descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -108,29 +120,6 @@ class Folder:
     def touch(self, name: str) -> None:
         with suppress(OSError):  # on a read-only store nothing is evicted either
             os.utime(self.path(name))
-
-    def list(self, folder: str, digits: int) -> list[str]:
-        """The entries of `folder` that are named by so many hex digits. Others are not ours."""
-        for is_first in (True, False):
-            try:
-                return [entry for entry in os.listdir(self.path(folder)) if is_hex(entry, digits)]
-            except _ABSENT:
-                if not (is_first and self._look_again(folder)):
-                    break
-        return []
-
-    def _look_again(self, name: str) -> bool:
-        """NFS remembers that a name was missing until its folder is opened again. False if a folder is missing too."""
-        try:
-            for folder in [
-                os.path.dirname(self.root),
-                *accumulate([self.root, VERSION_FOLDER, *name.split("/")[:-1]], os.path.join),
-            ]:
-                with suppress(PermissionError):
-                    os.scandir(folder).close()
-        except _ABSENT:
-            return False
-        return True
 
     def statuses(self, folder: str, digits: int) -> Iterator[tuple[str, os.stat_result]]:
         for entry in self.list(folder, digits):

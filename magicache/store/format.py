@@ -150,18 +150,15 @@ def check_blob(sha256: str, stored: bytes, keys: Keys) -> None:
 
 def content_size(name: str, stored: bytes, keys: Keys) -> int:
     """What a blob says that it expands to. It is never expanded further."""
-    return (
-        len(stored) - len(_RAW)
-        if stored.startswith(_RAW)
-        else _declared_size(name, _unseal("zstd", name, stored, keys))
-    )
+    if stored.startswith(_RAW):
+        return len(stored) - len(_RAW)
+    return _declared_size(name, _unseal("zstd", name, stored, keys))
 
 
 def _verified(sha256: str, stored: bytes, keys: Keys) -> Iterator[bytes]:
     name, hasher = blob_name(sha256), hashlib.sha256()
-    for part in (
-        [stored[len(_RAW) :]] if stored.startswith(_RAW) else _expanded(name, _unseal("zstd", name, stored, keys))
-    ):
+    is_raw = stored.startswith(_RAW)
+    for part in [stored[len(_RAW) :]] if is_raw else _expanded(name, _unseal("zstd", name, stored, keys)):
         hasher.update(part)
         yield part
     if hasher.hexdigest() != sha256:
@@ -188,7 +185,7 @@ def _expanded(name: str, packed: bytes) -> Iterator[bytes]:
 
 
 def import_codecs() -> None:
-    """Do the late imports now. One that a background thread has begun at a fork never ends in the child."""
+    """Import these now, so that no background thread does. A child forked during such an import would hang on it."""
     import hmac  # noqa: F401
 
     _zstd()

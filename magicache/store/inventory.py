@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from magicache.errors import Damaged
+from magicache.store import format
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
-# Hands on the items of long work, which the string names, and may show how far it has come.
+# Given the items of a long job and its name, yields the items, and may show a progress bar meanwhile.
 Watch = Callable[[Collection[Any], str], Iterable[Any]]
 
 
@@ -25,6 +26,10 @@ class Entry:
     last_used: float
 
     @property
+    def name(self) -> str:
+        return format.record_name(self.variant.key, self.variant.id)
+
+    @property
     def is_frame(self) -> bool:
         return self.variant.kind in ("aot", "jit")
 
@@ -33,7 +38,7 @@ class Entry:
 class Inventory:
     entries: list[Entry]
     blob_bytes: dict[str, int]  # SHA-256 -> size as stored
-    unreadable: list[str]  # why each record that is left out was
+    unreadable: dict[str, Damaged | OSError]  # the records that are left out, by name
 
     def size(self, entries: Collection[Entry]) -> int:
         """The bytes that `entries` need, with each blob counted once."""
@@ -62,13 +67,13 @@ def _graph_in(entry: Entry, graphs: set[str]) -> bool:
 
 def take_inventory(local: Local, watch: Watch = unwatched) -> Inventory:
     local.check_trust()
-    entries, unreadable = [], []
+    entries, unreadable = [], dict[str, Damaged | OSError]()
     for name, status in watch(list(local.folder.records()), "Reading"):
         _, key, variant_id = name.split("/")
         try:
             if variant := local.record(key, variant_id):
                 entries.append(Entry(variant, status.st_size, status.st_mtime))
         except (Damaged, OSError) as error:
-            unreadable.append(str(error))
+            unreadable[name] = error
     blob_bytes = {name.rpartition("/")[2]: status.st_size for name, status in local.folder.blobs()}
     return Inventory(entries, blob_bytes, unreadable)

@@ -37,7 +37,7 @@ class Journal:
             os.makedirs(root := _spare_folder(self._local), 0o700, exist_ok=True)
             _private_log(root).append(event)
 
-    def trouble(self, event: Event, *, topic: str) -> None:
+    def report(self, event: Event, *, topic: str) -> None:
         """Count an error or a timeout, and warn if it is this store's first on `topic`."""
         message = f"{event.tag}: {event.message}" if event.tag else event.message
         log.debug("%s", message)
@@ -52,7 +52,7 @@ class Journal:
         except Exception as error:
             raise_if_fatal(error)
             message = f"could not {action}: {str(error) or type(error).__name__}"
-            self.trouble(
+            self.report(
                 Event("error", tag=tag, message=message, cause="store", key=key, tier=tier),
                 topic=f"{tier} {type(error).__name__} {getattr(error, 'errno', '')}",
             )

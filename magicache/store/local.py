@@ -14,7 +14,7 @@ from magicache.errors import Damaged, MagicacheError
 from magicache.store import format
 from magicache.store.folder import Folder
 from magicache.store.records import Variant
-from magicache.store.trust import other_writers, own_part
+from magicache.store.trust import other_writers, store_root
 
 _CATALOG_LENGTH = 16
 _COMPRESS_FROM = 1 << 20  # below this, a hit is better off without the decompressor
@@ -31,15 +31,15 @@ class Local:
         self._keys = settings.signing_keys
         self._max_size = settings.max_size
         self._shared = settings.trust or bool(settings.signing_keys)
-        self.folder = Folder(settings.dir if self._shared else own_part(settings.dir), shared=self._shared)
-        self._is_own_part = self.folder.root != settings.dir
+        self.folder = Folder(settings.dir if self._shared else store_root(settings.dir), shared=self._shared)
+        self._is_subfolder = self.folder.root != settings.dir
 
     def check_trust(self) -> None:
         if self._shared:
             return
         for path in (self.folder.root, self.folder.top, self.folder.path("variants")):
             try:
-                who = other_writers(os.stat(path, follow_symlinks=not self._is_own_part))  # a link is open to all
+                who = other_writers(os.stat(path, follow_symlinks=not self._is_subfolder))  # a link is open to all
             except (FileNotFoundError, NotADirectoryError):
                 return
             if who:
@@ -69,18 +69,19 @@ class Local:
                     self.folder.delete(name)
             raise
 
-    def blob(self, sha256: str) -> bytes:
-        name = format.blob_name(sha256)
-        try:
-            stored = self.stored(name)
-        except OSError as error:
-            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
-        if stored is None:
+    def stored_blob(self, sha256: str) -> bytes:
+        if (stored := self.stored(name := format.blob_name(sha256))) is None:
             raise Damaged(f"{name} is missing")
-        return format.decode_blob(sha256, stored, self._keys)
+        return stored
 
-    def check_blob(self, sha256: str, stored: bytes) -> None:
-        format.check_blob(sha256, stored, self._keys)
+    def blob(self, sha256: str) -> bytes:
+        try:
+            return format.decode_blob(sha256, self.stored_blob(sha256), self._keys)
+        except OSError as error:
+            raise Damaged(f"{format.blob_name(sha256)} cannot be read: {error.strerror}") from None
+
+    def check_blob(self, sha256: str) -> None:
+        format.check_blob(sha256, self.stored_blob(sha256), self._keys)
 
     def has_blob(self, sha256: str) -> bool:
         return os.path.exists(self.folder.path(format.blob_name(sha256)))
@@ -106,7 +107,7 @@ class Local:
         added = len(record)
         try:
             for blob, stored in objects.items():
-                if self._holds(blob, stored):
+                if self._has_same_bytes(blob, stored):
                     self.folder.touch(blob)  # tells a sweep that a record is about to need it
                 else:
                     self.folder.put(blob, stored, sync=sync)
@@ -120,14 +121,14 @@ class Local:
             with suppress(OSError):
                 eviction.account(self.folder, added, self._max_size)
 
-    def _holds(self, name: str, stored: bytes) -> bool:
+    def _has_same_bytes(self, name: str, stored: bytes) -> bool:
         try:
             return self.folder.get(name) == stored
         except (OSError, Damaged):
             return False
 
     def register(self, variant: Variant) -> None:
-        """Bound the key of a variant just written, and list the variant under its tag."""
+        """List a variant just written under its tag, and keep its key within the limit of variants."""
         with suppress(OSError):  # the variant is stored all the same
             self.folder.keep_newest(format.key_folder(variant.key), 32, format.MAX_VARIANTS_PER_KEY)
             if variant.kind in ("aot", "jit"):

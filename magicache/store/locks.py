@@ -16,7 +16,7 @@ from magicache.store.folder import Folder
 
 # A lock file is never deleted, since someone may hold it. Keys share 16 ** 3 of them instead.
 _DIGITS = 3
-# Peers must agree on this, so it is no setting.
+# All machines must use the same value, so it is not a setting.
 _LEASE_SECONDS = 30.0
 WARN_AFTER = 5.0  # seconds of waiting
 

@@ -1,4 +1,4 @@
-"""Remove variants on request. A file goes only if it has one of our names, and is ours by its content too."""
+"""Remove variants on request. A file goes only if both its name and its content show that it is ours."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Files = dict[str, os.stat_result]
 
 @dataclass(frozen=True)
 class Removal:
-    """Files as they were seen. One that is used or written before `carry_out` stays."""
+    """Files to remove. One that is used or written between the making of this plan and `carry_out` stays."""
 
     folder: Folder
     files: Files  # records first, so that no variant is ever left without its blobs
@@ -42,7 +42,7 @@ class Removal:
 
 def of_records(folder: Folder, names: Collection[str], *, leftovers: bool = False) -> Removal:
     """These records, and the blobs that only they need. `leftovers` adds what killed writers left long ago."""
-    blobs = dict(folder.blobs())  # before the records: a blob written later is not ours to judge
+    blobs = dict(folder.blobs())  # before the records, or a new blob would seem to have none
     files: Files = {}
     freed: set[str] = set()
     needed: set[str] = set()
@@ -52,8 +52,8 @@ def of_records(folder: Folder, names: Collection[str], *, leftovers: bool = Fals
             files[name] = status
     files |= {name: blobs[name] for name in freed - needed if name in blobs}
     if leftovers:
-        loose = [*folder.statuses("tmp", 32), *(item for item in blobs.items() if item[0] not in needed)]
-        files |= _ours(folder, (item for item in loose if time.time() - item[1].st_mtime > eviction.GRACE))
+        unneeded = [*folder.statuses("tmp", 32), *(item for item in blobs.items() if item[0] not in needed)]
+        files |= _ours(folder, (item for item in unneeded if time.time() - item[1].st_mtime > eviction.GRACE))
     return Removal(folder, files)
 
 

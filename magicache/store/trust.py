@@ -34,10 +34,10 @@ def _is_private_group(gid: int, uid: int) -> bool:
     return gid != 0 and user.pw_gid == gid and group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def own_part(root: str) -> str:
-    """The folder to keep a store in. Of a volume that others can write, such as a pod's, that is a private one in it.
+def store_root(root: str) -> str:
+    """The folder to keep a store in. If others can write `root`, as in a pod's volume, it is a private subfolder.
 
-    A store that is there already is not passed over in silence: it is refused, with the ways to trust it.
+    Not so if `root` has a store already: `Local.check_trust` then refuses that, and says how to trust it.
     """
     own = os.path.join(root, f"user-{os.geteuid()}")
     try:
@@ -45,4 +45,6 @@ def own_part(root: str) -> str:
     except OSError:
         return root
     has_store = os.path.lexists(os.path.join(root, VERSION_FOLDER))
-    return own if (is_open and not has_store) or (os.path.isdir(own) and (is_open or not has_store)) else root
+    if os.path.isdir(own):
+        return own if is_open or not has_store else root
+    return own if is_open and not has_store else root

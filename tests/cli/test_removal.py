@@ -76,6 +76,7 @@ def test_a_variant_that_is_used_meanwhile_stays_whole(store, three):
         (["clear", "--dry-run"], {}, 0),
         (["clear", "--yes"], {"mode": "readonly"}, 2),
         (["rm", "old"], {"mode": "readonly"}, 2),
+        (["import", "-"], {"mode": "readonly"}, 2),
     ],
 )
 def test_a_doubtful_request_removes_nothing(three, cli, tmp_path, arguments, settings, code):

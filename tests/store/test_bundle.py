@@ -47,7 +47,6 @@ def test_a_bundle_carries_the_chosen_variants_with_their_signatures(exported, st
         (lambda data: data.replace(b"code 1", b"code 2"), {}, "checksum"),
         (lambda data: data, {"signing_keys": (OTHER_SIGNING_KEY,)}, "not signed"),
         (lambda data: data, {"max_size": 2000}, "MAGICACHE_MAX_SIZE"),
-        (lambda data: data, {"mode": "readonly"}, "MAGICACHE_MODE"),
     ],
 )
 def test_a_refused_bundle_changes_nothing(exported, store, change, settings, cause):

@@ -152,7 +152,7 @@ def test_a_store_that_cannot_be_written_still_hits(new_store):
             os.chmod(parent, 0o555)
         output, errors = run(
             """
-            import magicache.store.eviction, magicache.store.locks
+            import tempfile, magicache.store.eviction, magicache.store.locks
             if os.geteuid() == 0:  # as in an image that root built and another user runs
                 os.seteuid(65534)
             [variant] = loadable(store)

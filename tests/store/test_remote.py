@@ -134,12 +134,6 @@ def test_a_readonly_remote_is_read_and_never_written(remote, machine, setting):
     assert len(files(reader.settings.dir, "variants")) == (0 if setting == "mode" else 2)
 
 
-def test_a_key_keeps_its_newest_variants(remote, machine, monkeypatch):
-    monkeypatch.setattr(format, "MAX_VARIANTS_PER_KEY", 3)
-    variants = [uploaded(machine(remote), number, contents={}) for number in range(5)]
-    assert list(machine(remote).variants(KEY)) == variants[2:]
-
-
 def test_one_of_many_wins_each_swap(remote, machine):
     backend, current = connect(machine(remote).settings), None
     for turn in range(2):

@@ -50,7 +50,7 @@ def _plot_file(ctx: click.Context, option: click.Parameter, path: str | None) ->
     """Checked now, and not after three training runs."""
     if path is not None:
         if importlib.util.find_spec("matplotlib") is None:
-            raise failures.Failure("--plot needs matplotlib: pip install 'magicache[plot]'", failures.USAGE)
+            raise failures.Failure("--plot needs matplotlib: pip install matplotlib", failures.USAGE)
         from magicache.cli.compare.plot import can_write
 
         if not can_write(path):

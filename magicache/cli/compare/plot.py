@@ -24,7 +24,8 @@ def draw(runs: Sequence[Run], first: Difference | None, path: str) -> None:
     for axes, metric in zip(figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0], metrics, strict=True):
         for run, (colour, dashes, width, marker) in zip(runs, _STYLES, strict=False):
             curve = {p.step: values[metric] for p, values in run.steps.items() if p.rank == rank and metric in values}
-            style = {"color": colour, "linestyle": dashes, "linewidth": width, "marker": marker * (len(curve) <= 50)}
+            marker = marker if len(curve) <= 50 else ""
+            style = {"color": colour, "linestyle": dashes, "linewidth": width, "marker": marker}
             axes.plot(list(curve), list(curve.values()), label=run.name, **style)
         if first:
             axes.axvline(first.point.step, color="tab:red", linestyle=":", label="first difference")

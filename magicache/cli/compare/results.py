@@ -8,7 +8,7 @@ from magicache.cli import display
 from magicache.cli.compare.steps import Point
 from magicache.cli.compare.verdict import Difference, Run, metrics_of
 
-_MOST_ROWS = 24
+_MAX_ROWS = 24
 
 
 def print_tables(runs: Sequence[Run], found: Sequence[Difference]) -> None:
@@ -17,21 +17,22 @@ def print_tables(runs: Sequence[Run], found: Sequence[Difference]) -> None:
     has_ranks = len({point.rank for point in points}) > 1
     shown = _worth_showing(points, found[0].point if found else None)
     notes = {(d.point, d.metric): f"{d.run} ≠ {d.against}" for d in reversed(found)}
+    places = ["step", "rank"] if has_ranks else ["step"]
+    headings = [name.upper() for name in (*places, *(run.name for run in runs))]
     for metric in metrics_of(runs):
-        headings = ["STEP", *["RANK"] * has_ranks, *(run.name.upper() for run in runs)]
         rows = []
         for point in shown:
             if point is None:
                 rows.append(["..."] + [""] * len(headings))
                 continue
             values = [repr(run.steps[point][metric]) if metric in run.steps.get(point, ()) else "-" for run in runs]
-            rows.append([str(point.step), *[str(point.rank)] * has_ranks, *values, notes.get((point, metric), "")])
+            rows.append([*(str(getattr(point, name)) for name in places), *values, notes.get((point, metric), "")])
         display.heading(metric)
         display.table([*headings, ""], rows, right=headings)
 
 
 def _worth_showing(points: list[Point], first: Point | None) -> list[Point | None]:
-    if len(points) <= _MOST_ROWS:
+    if len(points) <= _MAX_ROWS:
         return [*points]
     centre = points.index(first) if first else 0
     shown: list[Point | None] = []

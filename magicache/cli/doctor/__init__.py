@@ -27,7 +27,7 @@ def doctor(device: str | None, as_json: bool) -> None:
     try:
         settings = Settings.from_environment(usable)
         checks = {name: check for name, check in CHECKS.items() if name != "remote" or "MAGICACHE_REMOTE" not in wrong}
-    except ConfigError as error:  # between settings, all of which are of the remote or the keys
+    except ConfigError as error:  # a conflict between settings; those are all about the remote or the keys
         results.append(("settings", "fail", str(error)))
         settings = Settings.from_environment(usable | {"MAGICACHE_REMOTE": "", "MAGICACHE_SIGNING_KEY_FILE": ""})
         checks = {name: check for name, check in CHECKS.items() if name != "remote"}

@@ -1,4 +1,4 @@
-"""What must work for the cache to. Each check gives a status, `ok`, `warn` or `fail`, and a message."""
+"""What the cache needs in order to work. Each check gives a status, `ok`, `warn` or `fail`, and a message."""
 
 import importlib.metadata
 import os
@@ -19,7 +19,7 @@ from magicache.store.local import Local
 from magicache.store.remote.threads import in_thread
 
 Result = tuple[str, str]
-_REMOTE_PATIENCE = 5  # times MAGICACHE_REMOTE_TIMEOUT
+_REMOTE_WAIT = 5  # times MAGICACHE_REMOTE_TIMEOUT
 
 
 def _torch(settings: Settings) -> Result:
@@ -125,10 +125,10 @@ def _remote(settings: Settings) -> Result:
             return "warn", f"{about}, which soon spends MAGICACHE_REMOTE_TIMEOUT; raise it"
         return "ok", about + (", and takes writes and leases" if writing else "")
 
-    patience = _REMOTE_PATIENCE * settings.remote_timeout
+    limit = _REMOTE_WAIT * settings.remote_timeout
     with suppress(TimeoutError):
-        return in_thread(probe).result(patience)
-    return "fail", f"{remote.name} gave no answer in {patience:g} s"
+        return in_thread(probe).result(limit)
+    return "fail", f"{remote.name} gave no answer in {limit:g} s"
 
 
 def _existing(path: str) -> str:

@@ -12,7 +12,7 @@ from magicache.explain.reasons import Reason
 from magicache.explain.spelling import short_name
 from magicache.store.events import TimedEvents
 
-_MOST_LINES = 5
+_MAX_LINES = 5
 _OUTCOMES = {"compiled": "compiled", "traced": "fell back to JIT", "refused": "raised CacheMissError"}
 _OUTCOMES["uncompiled"] = "ran uncompiled"
 _AOT_OFF = "AOT was off, so it is traced at each start. Set MAGI_COMPILE_AOT=1 to store it whole."
@@ -100,10 +100,10 @@ def _print(data: dict[str, Any], nearest: str) -> None:
     if data["also_changed"]:
         display.heading("Also changed")
         rest = f"; see `magicache diff {data['nearest'][:8]} {data['variant'][:8]}`"
-        display.listing(data["also_changed"], _MOST_LINES, rest)
+        display.listing(data["also_changed"], _MAX_LINES, rest)
     if data["same_process"]:
         display.heading("In the same process")
-        display.listing([f"{other['tag']}: {other['reason']}" for other in data["same_process"]], _MOST_LINES)
+        display.listing([f"{other['tag']}: {other['reason']}" for other in data["same_process"]], _MAX_LINES)
     if data["advice"]:
         display.heading("What to do")
         display.line(data["advice"], indent=2)

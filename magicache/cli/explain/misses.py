@@ -13,7 +13,7 @@ from magicache.store import journal
 from magicache.store.events import TimedEvents
 from magicache.store.records import Event, Variant
 
-_CANDIDATES = 16
+_MAX_CANDIDATES_COMPARED = 16
 _PAUSE = 300.0  # seconds without a miss, after which the next is taken to have a cause of its own
 
 
@@ -33,10 +33,10 @@ def recent_events(view: View) -> TimedEvents:
 
 def find(view: View, events: TimedEvents, name: str | None) -> Miss:
     """The latest of all, or of a tag; or the one that stored the variant with this ID."""
-    troubles = [(when, event) for when, event in events if event.kind in ("miss", "fallback")]
+    misses = [(when, event) for when, event in events if event.kind in ("miss", "fallback")]
     entries = view.entries
     if name is not None:
-        of_tag = [(when, event) for when, event in troubles if event.tag == name or fnmatchcase(event.tag, name)]
+        of_tag = [(when, event) for when, event in misses if event.tag == name or fnmatchcase(event.tag, name)]
         try:
             entries = view.named([name])
         except failures.Failure:
@@ -44,10 +44,10 @@ def find(view: View, events: TimedEvents, name: str | None) -> Miss:
                 raise
             entries = []
         stored = {(entry.variant.key, entry.variant.id) for entry in entries}
-        troubles = of_tag or [(when, event) for when, event in troubles if (event.key, event.variant) in stored]
+        misses = of_tag or [(when, event) for when, event in misses if (event.key, event.variant) in stored]
     latest = max(entries, key=lambda entry: (entry.is_frame, entry.variant.created), default=None)
-    if troubles and not (latest and latest.is_frame and latest.variant.created > troubles[-1][0]):
-        return _of_event(view, events, *_first_of_run(troubles))
+    if misses and not (latest and latest.is_frame and latest.variant.created > misses[-1][0]):
+        return _of_event(view, events, *_first_of_process(misses))
     if latest is None:
         raise failures.Failure(view.empty_line(), failures.NOT_FOUND)
     variant = latest.variant
@@ -56,13 +56,13 @@ def find(view: View, events: TimedEvents, name: str | None) -> Miss:
     return Miss(variant.created, event, "compiled", Reason.of(event), _fallback_of(variant, []), variant)
 
 
-def _first_of_run(troubles: TimedEvents) -> tuple[float, Event]:
+def _first_of_process(misses: TimedEvents) -> tuple[float, Event]:
     """The miss with which the latest process began to compile, as those that came soon after it often follow from it.
 
-    A first compile explains only other first compiles, and those for a tensor's traits, as in a stack of blocks.
+    If that one is only the first compile of its frame, a later miss with a real cause, such as an edit, tells more.
     """
-    run = [troubles[-1]]
-    for when, event in reversed(troubles[:-1]):
+    run = [misses[-1]]
+    for when, event in reversed(misses[:-1]):
         later, after = run[0]
         if event.process and event.process == after.process and event.kind == "miss":
             if (after.kind == "miss" and not after.seconds) or later - after.seconds - when > _PAUSE:
@@ -110,7 +110,7 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
         related = [v for v in related if not _other_rank(v, now)]
     related.sort(key=lambda v: (_other_rank(v, now), len(changes.changed_names(v.factors, now.factors)), -v.created))
     best: tuple[Variant | None, list[Reason]] = (None, [])
-    for candidate in related[:_CANDIDATES]:
+    for candidate in related[:_MAX_CANDIDATES_COMPARED]:
         with suppress(Damaged), contents.understood(candidate, now):
             found = differences.between(view.local, candidate, now)
             changed = [change for change in found.factors + found.premises if change.code is not Code.SOURCE]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -16,10 +16,9 @@ from magicache.store.records import Variant
 from magicache.store.remote import redact
 from magicache.store.remote.backend import ignore_progress
 from magicache.store.remote.connect import connect
-from magicache.store.remote.tier import COMPRESS_FROM, bound_key
+from magicache.store.remote.tier import COMPRESS_FROM, CONCURRENT_READS
 
-_SIDE_BY_SIDE = 8
-_LARGE = (2 << 20) + 1  # so that Redis takes it in parts
+_PROBE_BYTES = (2 << 20) + 1  # so that Redis takes it in parts
 
 
 class DirectRemote:
@@ -28,12 +27,12 @@ class DirectRemote:
             raise ConfigError("there is no remote: set MAGICACHE_REMOTE")
         self.name = redact.public_url(settings.remote)
         self._url, self._keys = settings.remote, settings.signing_keys
-        with self._errors_told():
+        with self._reporting_errors():
             # To a folder, `readonly` means only that a read does not count as a use.
             self._backend = connect(settings.replace(remote_mode="readonly"))
 
     @contextmanager
-    def _errors_told(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except (Damaged, ConfigError):
@@ -43,11 +42,11 @@ class DirectRemote:
 
     def inventory(self, watch: Watch = unwatched) -> Inventory:
         """A remote does not know when a variant was used, so its entries have the time it was compiled."""
-        with self._errors_told():
+        with self._reporting_errors():
             sizes = {name: n for name, n in self._backend.sizes().items() if re.fullmatch(format.OBJECT_NAME, name)}
         names = [name for name in sizes if name.startswith("variants/")]
-        entries, unreadable = [], []
-        pool = ThreadPoolExecutor(_SIDE_BY_SIDE)
+        entries, unreadable = [], dict[str, Damaged | OSError]()
+        pool = ThreadPoolExecutor(CONCURRENT_READS)
         try:
             for name, read in watch([(name, pool.submit(self._get, name)) for name in names], "Listing the remote"):
                 try:
@@ -55,7 +54,7 @@ class DirectRemote:
                         variant = format.decode_record(name, stored, self._keys)
                         entries.append(Entry(variant, len(stored), variant.created))
                 except Damaged as error:
-                    unreadable.append(str(error))
+                    unreadable[name] = error
         finally:
             pool.shutdown(cancel_futures=True)
         blobs = {name.rpartition("/")[2]: size for name, size in sizes.items() if name.startswith("blobs/")}
@@ -67,23 +66,22 @@ class DirectRemote:
             raise Damaged(f"{format.blob_name(sha256)} is missing in {self.name}")
         return format.decode_blob(sha256, stored, self._keys)
 
-    def write(self, variant: Variant, blobs: dict[str, Callable[[], bytes]]) -> None:
-        """Upload these blobs, one in memory at a time, and then the record."""
-        for sha256, read in blobs.items():
-            stored = format.encode_blob(sha256, read(), self._keys, compress_from=COMPRESS_FROM)
-            with self._errors_told():
-                self._backend.put(format.blob_name(sha256), stored)
-        with self._errors_told():
+    def put_blob(self, sha256: str, content: bytes) -> None:
+        stored = format.encode_blob(sha256, content, self._keys, compress_from=COMPRESS_FROM)
+        with self._reporting_errors():
+            self._backend.put(format.blob_name(sha256), stored)
+
+    def put_record(self, variant: Variant) -> None:
+        with self._reporting_errors():
             self._backend.put(format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys))
-            bound_key(variant.key, self._backend, ignore_progress)
 
     def probe(self, *, writing: bool) -> None:
         """Do what the store does, under names that nobody else wants: list and read, or write, lease and delete too."""
         key, sha256 = os.urandom(16).hex(), os.urandom(32).hex()
-        objects = {format.blob_name(sha256): bytes(_LARGE), format.record_name(key, key): b"probe"}
+        objects = {format.blob_name(sha256): bytes(_PROBE_BYTES), format.record_name(key, key): b"probe"}
         if self._url.startswith("file:"):  # there a record is a file as a blob is, and writing one may evict others
             objects.popitem()
-        with self._errors_told(), ExitStack() as written:
+        with self._reporting_errors(), ExitStack() as written:
             self._backend.ids(key)
             for name, content in objects.items():
                 if writing:
@@ -96,5 +94,5 @@ class DirectRemote:
                     raise OSError("it refused a conditional write, which leases need")
 
     def _get(self, name: str) -> bytes | None:
-        with self._errors_told():
+        with self._reporting_errors():
             return self._backend.get(name, ignore_progress)

@@ -1,7 +1,7 @@
 """One compile across machines.
 
 A lease is one line: `TOKEN BEAT SECONDS HOLDER`. Its holder raises BEAT four times in SECONDS. A waiter
-takes over one that it has seen stand still for nearly that long, so no two clocks have to agree.
+takes over one that it has seen stay unchanged for nearly that long, so no two clocks have to agree.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.link import Link
 from magicache.store.remote.threads import in_thread
 
-_STILL_SHARE = 0.8  # leaves time for a poll on either side, so that a takeover falls within the lease time
+# The share of the lease time after which an unchanged lease is taken over. The rest is for the polls before and after.
+_EXPIRY_SHARE = 0.8
 _LONGEST_POLL = 0.25
 
 
@@ -41,30 +42,33 @@ class Lease:
     def _line(self, beat: int) -> bytes:
         return f"{self._token} {beat} {self._seconds:g} pid {os.getpid()} on {socket.gethostname()}".encode()
 
-    def acquire(self, tag: str, timeout: float, is_needless: Callable[[], bool]) -> bool:
-        """False if it `is_needless` when the holder has changed. Raises TimeoutError or Unavailable."""
+    def acquire(self, tag: str, timeout: float, can_stop: Callable[[], bool]) -> bool:
+        """Take the lease, or return False if it changes hands and `can_stop` says so.
+
+        Raises TimeoutError or Unavailable.
+        """
         began = seen_at = time.monotonic()
         seen: bytes | None = None
-        said: tuple[str, bool] | None = None
+        logged: tuple[str, bool] | None = None
         pause = 0.01
         while True:
             seconds, holder = _parse(seen, self._seconds)
-            expired = seen if time.monotonic() - seen_at > _STILL_SHARE * seconds else None
-            [(taken, current)] = self._link.call(partial(self._attempt, expired), writes=True, charged=said is None)
+            expired = seen if time.monotonic() - seen_at > _EXPIRY_SHARE * seconds else None
+            [(taken, current)] = self._link.call(partial(self._attempt, expired), writes=True, charged=logged is None)
             if taken:
                 if expired:
                     log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
                 in_thread(self._renew)
                 return True
             now = time.monotonic()
-            if seen and (current or b"")[:32] != seen[:32] and not self._claim and is_needless():
+            if seen and (current or b"")[:32] != seen[:32] and not self._claim and can_stop():
                 return False
             if current != seen:
                 seen, seen_at = current, now
-            news = (_parse(current, self._seconds)[1], now - began > WARN_AFTER)
-            if current is not None and news != said:
-                said = news
-                (log.warning if news[1] else log.info)("%s: waiting for %s, which is compiling it", tag, news[0])
+            state = (_parse(current, self._seconds)[1], now - began > WARN_AFTER)
+            if current is not None and state != logged:
+                logged = state
+                (log.warning if state[1] else log.info)("%s: waiting for %s, which is compiling it", tag, state[0])
             if now - began >= timeout:
                 raise TimeoutError
             time.sleep(pause)
@@ -80,16 +84,16 @@ class Lease:
         if not self._claim and current in (None, expired):
             self._claim = in_thread(backend.swap, self._name, current, self._line(0), self._seconds)
             self._contested = False
-        patience = 0.02
+        interval = 0.02
         while self._claim:
-            if wait([self._claim], patience).done:
+            if wait([self._claim], interval).done:
                 claim, self._claim = self._claim, None
                 return claim.result(), None
             current = self._read(backend, progress)
             self._contested |= current not in (None, expired)
             if self._contested:
                 break
-            patience *= 2
+            interval *= 2
         return current == self._line(0), current
 
     def _read(self, backend: Backend, progress: Progress) -> bytes | None:

@@ -2,18 +2,16 @@
 
 Clients run in daemon threads, so no stalled socket, name lookup or mount holds the caller. The time
 that callers spend on slow or failing calls comes out of one budget, MAGICACHE_REMOTE_TIMEOUT. When it
-is spent, or a read fails, the remote is left alone until a probe in the background finds it well.
+is spent, or a read fails, the remote is left alone until a probe in the background finds it healthy again.
 """
 
 from __future__ import annotations
 
-import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 from magicache.config import Settings
 from magicache.errors import Damaged, log, raise_if_fatal
@@ -23,11 +21,11 @@ from magicache.store.remote import redact
 from magicache.store.remote.backend import Backend, Progress, ignore_progress
 from magicache.store.remote.connect import connect
 from magicache.store.remote.exit_hook import ExitHook
-from magicache.store.remote.threads import in_thread
+from magicache.store.remote.threads import Worker, in_thread
 
 Request = Callable[[Backend, Progress], Any]
 
-# A call is well if it takes no more than this share of the budget, plus its bytes at this rate.
+# A call is healthy if it takes no more than this share of the budget, plus its bytes at this rate.
 _HEALTHY_SHARE = 1 / 8
 _BYTES_PER_SECOND = 10e6
 _USABLE_SHARE = 0.8  # the rest of the budget covers importing the client
@@ -39,13 +37,6 @@ class Unavailable(Damaged):
     """The remote gave no answer. This has been reported already."""
 
 
-class _Write(NamedTuple):
-    request: list[Request]  # emptied when it starts, so that its bytes can be freed
-    size: int
-    otherwise: Callable[[], object]
-    done: Future[None]
-
-
 class Link:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.name = redact.public_url(settings.remote)
@@ -55,10 +46,10 @@ class Link:
         self._healthy = settings.remote_timeout * _HEALTHY_SHARE
         self._pause = settings.remote_timeout * 2
         self._spent = 0.0
-        self._queue: deque[_Write] = deque()
+        self._writer = Worker()
+        self._writes: dict[Future[Any], int] = {}  # those that have not finished, with their bytes
+        self._prober = Worker()
         self._lock = threading.Lock()
-        self._questions: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
-        self._asker: Future[None] | None = None
         self._fatal: BaseException | None = None
         self._closed = threading.Event()
         self.exit_hook = ExitHook(self.close)
@@ -92,15 +83,9 @@ class Link:
 
         If the remote is down when its turn comes, `otherwise` runs instead.
         """
-        with self._lock:
-            self._queue.append(_Write([request], size, otherwise, Future()))
-            if len(self._queue) == 1:
-                try:
-                    self._asker = self._asker or in_thread(self._answer)
-                    in_thread(self._work)
-                except RuntimeError:
-                    self._queue.clear()
-                    raise
+        write = self._writer.submit(lambda: self.directly(request) if self.up else otherwise())
+        self._writes[write] = size
+        write.add_done_callback(self._writes.pop)
 
     def directly(self, request: Request) -> Any:
         """Run a write in this thread, which nobody may be waiting for. None if it fails."""
@@ -111,53 +96,30 @@ class Link:
             return None
 
     def flush(self) -> None:
-        """Wait for the background work while it goes well. Starts no thread, which Python forbids at exit."""
+        """Wait for the background writes, for as long as the remote answers."""
         deadline = time.monotonic() + _FLUSH_SECONDS
-        with self._lock:
-            pending = list(self._queue)
-        for write in pending:
-            # A write may be backing off, as the remote asked. It is waited for while reads still get answers.
-            while self.up and not wait([write.done], self._healthy + write.size / _BYTES_PER_SECOND).done:
+        for write, size in self._writes.copy().items():
+            # A late write may only be backing off, as the remote told it to. A read shows whether the remote is down.
+            while self.up and not wait([write], self._healthy + size / _BYTES_PER_SECOND).done:
                 if time.monotonic() > deadline:
                     self._give_up("timeout", f"has not taken all uploads in {_FLUSH_SECONDS:g} s")
-                elif self._wait([self._ask()], []):
-                    wait([write.done], 0.5)
+                elif self._wait([ping := self._prober.submit(self._ping)], []):
+                    if error := ping.exception():
+                        self._failed(error, writes=False)
+                    wait([write], 0.5 if self.up else 0)
         self._raise_fatal()
-
-    def _ask(self) -> Future[Any]:
-        """Have the thread that waits for this ask the remote for nothing."""
-        self._questions.put(answer := Future[Any]())
-        return answer
-
-    def _answer(self) -> None:
-        while answer := self._questions.get():
-            try:
-                answer.set_result(self._backend.ids("0" * 32))
-            except Exception as error:
-                answer.set_exception(error)
-                self._failed(error, writes=False)
 
     def close(self) -> None:
         """Flush, and never probe again."""
         self.flush()
         self._closed.set()
-        self._questions.put(None)
-        self._asker = None
 
-    def _work(self) -> None:
-        while True:
-            write = self._queue[0]
-            if self.up:
-                self.directly(write.request.pop())
-            else:
-                write.otherwise()
-            write.done.set_result(None)
-            with self._lock:
-                self._queue.popleft()
-                if not self._queue:
-                    return
+    def _ping(self) -> None:
+        """The cheapest request: list the variants of a key that nobody uses."""
+        self._backend.ids("0" * 32)
 
     def _wait(self, calls: list[Future[Any]], sizes: list[int], charged: bool = True) -> bool:
+        """Wait for the calls, which add the bytes that they get to `sizes`. False if the budget ran out first."""
         began = time.monotonic()
 
         def overdue() -> float:
@@ -194,21 +156,19 @@ class Link:
             was_up, self.up = self.up, False
         if was_up:
             self._report(kind, why)
-            try:
-                in_thread(self._probe)
-            except RuntimeError:
-                log.debug("the remote %s will not be tried again: the process is ending", self.name)
+            self._prober.submit(self._probe)
 
     def _report(self, kind: EventKind, why: str) -> None:
         message = f"the remote {self.name} {why}; going on with the local store"
-        self._journal.trouble(Event(kind, message=message, cause="remote", tier="remote"), topic=self.name)
+        self._journal.report(Event(kind, message=message, cause="remote", tier="remote"), topic=self.name)
 
     def _probe(self) -> None:
+        """Ping a remote that is down, at growing intervals, until it answers in good time."""
         while not self._closed.wait(self._pause):
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)  # never shortened, in case the remote flaps
             began = time.monotonic()
             try:
-                self._backend.ids("0" * 32)
+                self._ping()
             except Exception as error:
                 log.debug("the remote %s still fails: %s", self.name, redact.describe(error, self._url))
                 continue

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from math import inf
 from urllib.parse import unquote
 
 from magicache.config import Settings
@@ -20,7 +19,7 @@ class FolderBackend:
         self._max_size = settings.max_size
         self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
         self._added = 0
-        self._turns: dict[tuple[str, int], float] = {}  # when we first saw each, as no clock of another machine counts
+        self._turns: dict[tuple[str, int], float] = {}  # when we first saw each turn, by our own clock
 
     def get(self, name: str, progress: Progress) -> bytes | None:
         stored = self._folder.get(name, lambda _, status: progress(status.st_size))
@@ -46,8 +45,8 @@ class FolderBackend:
         return {name: status.st_size for name, status in (*self._folder.records(), *self._folder.blobs())}
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
-        # A link is made atomically on NFS too, and fails if the name is taken. Linking the new content to a
-        # name made from the old admits one of those who saw `old`; a rename then ends its turn.
+        # Making a hard link is atomic on NFS too, and fails if the name is taken. All who saw `old` try to link their
+        # new content to one name, made from `old`. The one who succeeds has the turn, until it renames that link.
         self._folder.make("leases")
         turn = self._folder.path(f"tmp/{format.blob_id(name.encode() + old)[:32]}" if old is not None else name)
         try:
@@ -55,9 +54,10 @@ class FolderBackend:
                 os.link(staged, turn)
         except FileExistsError:
             with suppress(FileNotFoundError):
-                first_seen = self._turns.setdefault((turn, os.stat(turn).st_ctime_ns), time.monotonic()) if old else inf
-                if time.monotonic() - first_seen > seconds:  # killed in its turn
-                    os.unlink(turn)
+                if old:
+                    first_seen = self._turns.setdefault((turn, os.stat(turn).st_ctime_ns), time.monotonic())
+                    if time.monotonic() - first_seen > seconds:  # its owner was killed
+                        os.unlink(turn)
             return False
         if old is None:
             return True

@@ -18,10 +18,10 @@ from magicache.store.remote.lease import Lease
 from magicache.store.remote.link import Link, Unavailable
 
 COMPRESS_FROM = 1 << 10
-_SIDE_BY_SIDE = 8
-_LOADS_AT_ONCE = 8
-_MOST_RECORDS = 256  # that one lookup reads
-_BLOBS_TO_JUDGE = 2  # so many are read of every candidate, to see whether its premises hold
+CONCURRENT_READS = 8
+_MAX_VARIANTS_IN_MEMORY = 8
+_MAX_RECORDS_PER_LOOKUP = 256
+_BLOBS_READ_TO_CHECK_PREMISES = 2  # a caller that reads more is loading the variant
 
 _Identity = tuple[str, str, float]  # a variant that replaces another has a later `created`
 
@@ -51,7 +51,7 @@ class Remote:
     def variants(self, key: str, ids: list[str]) -> list[Variant]:
         found = []
         with suppress(Unavailable):
-            names = [format.record_name(key, entry) for entry in ids[:_MOST_RECORDS]]
+            names = [format.record_name(key, entry) for entry in ids[:_MAX_RECORDS_PER_LOOKUP]]
             for name, stored in self._get(names).items():
                 with self._journal.tolerate(f"use a variant in {self.link.name}", key=key, tier="remote"):
                     if isinstance(stored, Damaged):
@@ -66,17 +66,17 @@ class Remote:
             return format.decode_record(name, stored, self._keys)
         except Damaged as error:
             if not isinstance(error, format.Untrusted):
-                self._delete_record(name, still=lambda current: current == stored)
+                self._delete_record(name, matches=lambda current: current == stored)
             raise
 
     def blob(self, variant: Variant, sha256: str, is_local: Callable[[str], bool]) -> bytes:
         """One blob. Once the variant is evidently being loaded, fetches all the rest along with it."""
         with self._lock:
             fetched = self._fetched.setdefault(_identity(variant), {})
-            if len(self._fetched) > _LOADS_AT_ONCE:
+            if len(self._fetched) > _MAX_VARIANTS_IN_MEMORY:
                 del self._fetched[next(iter(self._fetched))]
         if sha256 not in fetched:
-            rest = variant.blobs.values() if len(fetched) >= _BLOBS_TO_JUDGE else ()
+            rest = variant.blobs.values() if len(fetched) >= _BLOBS_READ_TO_CHECK_PREMISES else ()
             others = [other for other in rest if not (other in fetched or is_local(other))]
             wanted = {format.blob_name(blob): blob for blob in (sha256, *others)}
             for name, stored in self._get(list(wanted)).items():
@@ -84,9 +84,11 @@ class Remote:
         content = fetched[sha256]
         if isinstance(content, Damaged):
             del fetched[sha256]
-            self._uploaded.discard(format.blob_name(sha256))
+            self._uploaded.discard(sha256)
             if not isinstance(content, format.Untrusted):
-                self._delete_record(format.record_name(variant.key, variant.id), still=partial(_is_record_of, variant))
+                self._delete_record(
+                    format.record_name(variant.key, variant.id), matches=partial(_is_record_of, variant)
+                )
             raise content
         return content
 
@@ -100,16 +102,16 @@ class Remote:
 
     def _get(self, names: Sequence[str]) -> dict[str, bytes | Damaged | None]:
         results = []
-        for start in range(0, len(names), _SIDE_BY_SIDE):
-            results += self.link.call(*(partial(_get, name) for name in names[start : start + _SIDE_BY_SIDE]))
+        for start in range(0, len(names), CONCURRENT_READS):
+            results += self.link.call(*(partial(_get, name) for name in names[start : start + CONCURRENT_READS]))
         return dict(zip(names, results, strict=True))
 
-    def _delete_record(self, name: str, still: Callable[[bytes], bool]) -> None:
+    def _delete_record(self, name: str, matches: Callable[[bytes], bool]) -> None:
         """Remove a record that can serve nobody, unless someone has published it anew."""
 
         def delete(backend: Backend, progress: Progress) -> None:
             stored = _get(name, backend, progress)
-            if isinstance(stored, bytes) and still(stored):
+            if isinstance(stored, bytes) and matches(stored):
                 backend.delete(name)
 
         if self._writable:
@@ -129,34 +131,28 @@ class Remote:
         self._rejected.add(_identity(variant))
 
     def upload(self, variant: Variant, contents: Mapping[str, bytes]) -> bool:
-        """Start to upload the blobs, and then the record. Each process sends a blob once, in case it is damaged."""
+        """Start to upload the blobs, and then the record.
+
+        Each process sends a blob once even if the remote has it, since that copy may be damaged.
+        """
         self.forget(variant)
         self._rejected.discard(_identity(variant))
         if not (self._writable and self.link.up):
             return False
         record = format.encode_record(variant, self._keys)
-        failed = False
 
-        def fail() -> None:
-            nonlocal failed
-            failed = True
+        def send(backend: Backend, progress: Progress) -> None:
+            for sha256, data in contents.items():
+                if sha256 not in self._uploaded:
+                    stored = format.encode_blob(sha256, data, self._keys, compress_from=COMPRESS_FROM)
+                    backend.put(format.blob_name(sha256), stored)
+                    self._uploaded.add(sha256)
+            backend.put(format.record_name(variant.key, variant.id), record)
 
-        def put(name: str, encode: Callable[[], bytes], backend: Backend, progress: Progress) -> None:
-            nonlocal failed
-            if not (failed or name in self._uploaded):
-                failed = True
-                backend.put(name, encode())
-                failed = False
-                self._uploaded.update([name] if name.startswith("blobs/") else [])
-
-        for sha256, data in contents.items():
-            encode = partial(format.encode_blob, sha256, data, self._keys, compress_from=COMPRESS_FROM)
-            self.link.later(partial(put, format.blob_name(sha256), encode), len(data), otherwise=fail)
-        self.link.later(partial(put, format.record_name(variant.key, variant.id), lambda: record), len(record))
-        self.link.later(lambda backend, progress: None if failed else bound_key(variant.key, backend, progress))
+        self.link.later(send, len(record) + sum(map(len, contents.values())))
         return True
 
-    def lease(self, key: str, tag: str, timeout: float, is_needless: Callable[[], bool]) -> Callable[[], None] | None:
+    def lease(self, key: str, tag: str, timeout: float, can_stop: Callable[[], bool]) -> Callable[[], None] | None:
         """Take the key's lease, and return what releases it; None if there is none to be had."""
         if not self._writable:
             return None
@@ -164,7 +160,7 @@ class Remote:
         if not (lease and lease.hold_again()):
             lease = Lease(self.link, key, self._settings.lease_time)
             try:
-                if not lease.acquire(tag, timeout, is_needless):
+                if not lease.acquire(tag, timeout, can_stop):
                     return None
             except Unavailable:
                 return None
@@ -183,21 +179,7 @@ def _get(name: str, backend: Backend, progress: Progress) -> bytes | Damaged | N
         return error
 
 
-def _created(name: str, stored: bytes | Damaged | None) -> float:
-    try:
-        return format.decode_record(name, stored, keys=()).created if isinstance(stored, bytes) else -1
-    except Damaged:
-        return -1
-
-
 def _is_record_of(variant: Variant, stored: bytes) -> bool:
-    return _created(format.record_name(variant.key, variant.id), stored) == variant.created
-
-
-def bound_key(key: str, backend: Backend, progress: Progress) -> None:
-    """Delete the oldest variants of a key that has too many."""
-    names = [format.record_name(key, entry) for entry in backend.ids(key) if format.is_hex(entry, 32)]
-    if len(names) > format.MAX_VARIANTS_PER_KEY:
-        names.sort(key=lambda name: _created(name, _get(name, backend, progress)))
-        for name in names[: -format.MAX_VARIANTS_PER_KEY]:
-            backend.delete(name)
+    with suppress(Damaged):
+        return format.decode_record(format.record_name(variant.key, variant.id), stored, ()).created == variant.created
+    return False
