@@ -16,7 +16,7 @@ SUITES = USUAL | {"cuda": cuda, "titan": titan}
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all but cuda and titan by default")
-    parser.add_argument("--all", action="store_true", help="also start Llama training, a diffusion model and 80 layers")
+    parser.add_argument("--all", action="store_true", help="also start Llama training and a diffusion model")
     parser.add_argument(
         "--gpu", action="store_true", help="fail if there is no GPU, where the default is to use the CPU"
     )

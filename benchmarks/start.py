@@ -11,9 +11,11 @@ from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
 TORCH_TOOLS = ["torch_compile", "cache_artifacts", "aot_compile", "precompile"]
 AOTI = ["aoti_load_package", "aoti_loader"]  # two ways to load what AOTInductor built; it cannot train
 ROUNDS = 5
+# The first result is held against eager's and AOTInductor's only here. On a small model it is mostly our import.
+LARGE = ("llama", 80, "inference")
 # Model, layers, task, and the speed-up over the best of TORCH_TOOLS that is asked of it.
-USUAL = [("plain", 12, "inference", 50), ("llama", 12, "inference", 50), ("plain", 12, "training", 30)]
-MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None), ("llama", 80, "inference", None)]
+USUAL = [("plain", 12, "inference", 50), ("llama", 12, "inference", 50), ("plain", 12, "training", 30), (*LARGE, None)]
+MORE = [("llama", 12, "training", None), ("diffusion", 12, "inference", None)]
 
 
 def measure(tool, case, folder, **settings):
@@ -92,20 +94,23 @@ def judge(rows, case, speed_up):
         bars.append(
             Bar(f"{title}: {row['run']}, times faster than torch.compile", best / row["seconds"], speed_up, True)
         )
-    for tool, limit in {"eager": 2, **dict.fromkeys(AOTI, 1)}.items():
-        if speed_up and (tool, "warm") in by:
-            bars.append(Bar(f"{title}: warm, times {tool}'s", ours[0]["seconds"] / by[tool, "warm"]["seconds"], limit))
+    warm, eager = ours[0], by["eager", "warm"]
+    bars.append(Bar(f"{title}: whole process, times eager's", warm["process_seconds"] / eager["process_seconds"], 1.2))
+    if case == LARGE:
+        bars.append(Bar(f"{title}: warm, times eager's", warm["seconds"] / eager["seconds"], 2))
+        for tool in (tool for tool in AOTI if (tool, "warm") in by):
+            bars.append(Bar(f"{title}: warm, times {tool}'s", warm["seconds"] / by[tool, "warm"]["seconds"], 1))
     if case[0] == "plain":
         bars.append(Bar(f"{title}: hits that imported the compiler", sum(row["imported"] for row in ours), 0))
     if case == ("plain", 12, "inference"):
-        bars.append(Bar(f"{title}: peak MB above eager", ours[0]["peak_mb"] - by["eager", "warm"]["peak_mb"], 30))
+        bars.append(Bar(f"{title}: peak MB above eager", warm["peak_mb"] - eager["peak_mb"], 30))
     return bars
 
 
 def main(folder, everything):
     measure("magicache", ("two_ops", 1, "inference"), folder / "first")  # torch precompiles its C++ headers once
     result, warm, cold = Result(), {}, {"magicache": 0.0, "torch_compile": 0.0}
-    for *case, speed_up in USUAL + MORE * everything:
+    for *case, speed_up in USUAL + MORE if everything else USUAL:
         print("starting {}, {} layers, {} ...".format(*case), file=sys.stderr, flush=True)
         rows = run_case(case := tuple(case), folder / "-".join(map(str, case)), judged=bool(speed_up))
         result.rows += rows
@@ -114,7 +119,6 @@ def main(folder, everything):
         for row in (row for row in rows if row["run"] == "cold"):
             cold[row["tool"]] += row["seconds"]
     result.bars.append(Bar("cold, all cases: times torch.compile's", cold["magicache"] / cold["torch_compile"], 1.1))
-    if everything:
-        growth = warm["llama", 80, "inference"] / warm["llama", 12, "inference"]
-        result.bars.append(Bar("warm at 80 layers: times that at 12", growth, 80 / 12))
+    growth = warm[LARGE] / warm["llama", 12, "inference"]
+    result.bars.append(Bar("warm at 80 layers: times that at 12", growth, 80 / 12))
     return result

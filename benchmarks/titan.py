@@ -13,9 +13,11 @@ ROUNDS = 3
 
 def first_step(tool, folder):
     flags = ["--module", "llama3", "--config", "llama3_debugmodel", *titan.COMMON.split(), "--training.steps", "1"]
-    arguments = [*torchrun(2), ROOT / "tests/trainers/titan.py", *flags, *["--compile.enable"] * (tool != "eager")]
-    cached = ["-m", "magicache", "run", "--", sys.executable] * (tool == "magicache")
-    output = run([*cached, *arguments], folder, **titan.ENVIRONMENT, TITAN_EAGER="1" * (tool == "eager"))
+    if tool != "eager":
+        flags = [*flags, "--compile.enable"]
+    arguments = [*torchrun(2), ROOT / "tests/trainers/titan.py", *flags]
+    cached = ["-m", "magicache", "run", "--", sys.executable] if tool == "magicache" else []
+    output = run([*cached, *arguments], folder, **titan.ENVIRONMENT, TITAN_EAGER="1" if tool == "eager" else "")
     reports = [json.loads(line[7:]) for line in output.splitlines() if line.startswith("REPORT ")]
     return max(report["first_step"] for report in reports), any(report["traced"] for report in reports)
 
