@@ -8,19 +8,38 @@ CUDA_TORCH := $(or $(TORCH),2.14.1)
 CUDA_VENV := .venv-torch$(CUDA_TORCH)$(SUFFIX)
 DOUBLE := tests/cuda/double/run $(CUDA_VENV)/bin/python
 CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+# Processes of pytest-xdist; 0 runs a suite in one process.
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
+QUICK := -m "not slow and not zoo and not distributed and not trainers and not gpu"
+# The oldest and the newest release of torch that magicache supports.
+RELEASES := 2.11.0 2.16.0
+# The store and the command line import no torch, but `magicache run` hooks into its import.
+TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) tests/cli/test_run.py
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz demo
+.PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-samples test-hugging-face release-envs
 .PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
-	$(PYTEST) -m "not slow and not zoo and not distributed and not trainers and not gpu"
+	$(PYTEST) $(QUICK)
+
+test-with-torch: $(VENV)/.ready
+	$(PYTEST) $(QUICK) $(TESTS_WITH_TORCH)
+
+test-releases: $(RELEASES:%=test-torch%)
+
+$(RELEASES:%=test-torch%): test-torch%:
+	$(MAKE) test-with-torch TORCH=$*
+
+test-samples: $(VENV)/.ready
+	$(BIN)/python -m tests.replay.samples
 
 test-slow: $(VENV)/.ready
 	$(PYTEST) -m slow
 
 test-zoo: $(VENV)/.models
-	$(BIN)/python -m pytest -n 2 -m zoo -k "not timm"
+	$(BIN)/python -m pytest -n $(WORKERS) -m zoo -k "not timm"
 
 # timm needs torchvision, which PyPI has only for the CUDA builds of torch.
 test-timm: cuda-env
@@ -32,6 +51,9 @@ test-distributed: $(VENV)/.ready
 
 test-modes: $(VENV)/.ready
 	$(BIN)/python -m pytest tests/distributed -m modes
+
+test-hugging-face: $(VENV)/.models
+	$(BIN)/python -m pytest tests/trainers -k "hugging_faces_trainer and plain"
 
 # torchtitan holds other packages to older releases, so it has an environment of its own.
 test-trainers: .venv-trainers/.ready
@@ -94,6 +116,9 @@ bench-all: $(VENV)/.models
 	$(BIN)/python -m benchmarks --all $(SUITES)
 
 env: $(VENV)/.ready
+
+release-envs:
+	for release in $(RELEASES); do $(MAKE) env TORCH=$$release || exit; done
 
 cuda-env:
 	$(MAKE) env TORCH=$(CUDA_TORCH)

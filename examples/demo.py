@@ -1,6 +1,7 @@
 """Run distilgpt2 in a cold process and then in a warm one, and compare both with eager."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import time
 
 MODEL = "distilbert/distilgpt2"
+TOLERANCE = 0.001
 PROMPT = "The quickest way to start a compiled model is"
 
 
@@ -15,6 +17,8 @@ def load(pretrained):
     import torch
     import transformers
 
+    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao if it is there, which warns
+        logging.getLogger(name).setLevel(logging.ERROR)
     if pretrained:
         tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
         return transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval(), tokens
@@ -60,6 +64,10 @@ def main():
                 f" largest difference from eager {facts['difference']:.1e}",
                 flush=True,
             )
+            if not facts["difference"] <= TOLERANCE:
+                sys.exit(f"The {run} result differs from eager's by more than {TOLERANCE}.")
+            if run == "warm" and (facts["misses"] or not facts["hits"]):
+                sys.exit("The warm process did not load the model from the cache.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from magicache.errors import MagicacheError
 from magicache.store import Event, counters
 
 TRAINER = """
-    import os, sys, torch
+    import torch
 
     def corrupt_backward(joint, inputs):
         for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
@@ -20,21 +20,31 @@ TRAINER = """
         joint.recompile()
         return joint
 
-    if "corrupt" in sys.argv:
-        from torch._functorch import config
-        config.joint_custom_pass = corrupt_backward
-    GAIN = os.getpid() if "unsteady" in sys.argv else 1
+    from torch._functorch import config
+    config.joint_custom_pass = corrupt_backward
     weight = torch.linspace(1, 7, 8, requires_grad=True)
-    loss_of = torch.compile(lambda w: w.sin().sum() + 0 * GAIN, backend="aot_eager")
+    loss_of = torch.compile(lambda w: w.sin().sum(), backend="aot_eager")
     for step in (1, 2, 3):
         loss = loss_of(weight)
         loss.backward()
         print(f"step: {step}  loss: {loss:.6f}  grad_norm: {weight.grad.norm():.6f}")
 """
 
+# Notes the events that a compiled trainer would, and so needs no torch.
+STAND_IN = """
+    import os, sys
+    from magicache.config import Settings
+    from magicache.store import Event, Store
 
-def compare(project, *options, argument=""):
-    project.write("train.py", TRAINER)
+    store = Store(Settings.from_environment())
+    is_warm = os.path.exists(store.settings.dir) and "unsteady" not in sys.argv
+    store.note(Event("hit", "Net") if is_warm else Event("graph_miss", "Net", "global GAIN: 2 → 3"))
+    print("step: 1  loss:", os.environ.get("LOSS", 1))
+"""
+
+
+def compare(project, script, *options, argument=""):
+    project.write("train.py", script)
     arguments = ("-m", "magicache", "compare", "--json", *options, "--", sys.executable, "train.py", argument)
     remote = {"MAGICACHE_REMOTE": project.folder / "remote", "MAGICACHE_TRUST": 1}
     run = project.run(*arguments, MAGICACHE_ON_MISS="error", **remote, check=False)
@@ -43,7 +53,7 @@ def compare(project, *options, argument=""):
 
 
 def test_a_pass_that_corrupts_only_backward_is_caught(project):
-    code, result = compare(project, "--assert-equal", argument="corrupt")
+    code, result = compare(project, TRAINER, "--assert-equal")
     first, (eager, cold, warm) = result["first_difference"], (run["steps"] for run in result["runs"].values())
     assert (code, result["passed"], result["problems"]) == (1, False, [])
     assert (first["step"], first["metric"]) == (1, "grad_norm")
@@ -52,16 +62,14 @@ def test_a_pass_that_corrupts_only_backward_is_caught(project):
     assert cold == warm
 
 
-@pytest.mark.slow
 def test_a_warm_run_that_compiled_fails_with_its_reason(project):
-    code, result = compare(project, argument="unsteady")
+    code, result = compare(project, STAND_IN, argument="unsteady")
     assert (code, result["first_difference"]) == (1, None)
-    assert re.fullmatch(r"the warm run compiled <lambda>: global GAIN: \d+ → \d+", *result["problems"])
+    assert result["problems"] == ["the warm run compiled Net: global GAIN: 2 → 3"]
 
 
-@pytest.mark.slow
 def test_a_baseline_takes_the_place_of_eager_and_only_an_assertion_fails_on_a_difference(project):
-    code, result = compare(project, "--baseline", f"A=1 {shlex.quote(sys.executable)} train.py corrupt")
+    code, result = compare(project, STAND_IN, "--baseline", f"LOSS=2 {shlex.quote(sys.executable)} train.py")
     assert (code, list(result["runs"])) == (0, ["baseline", "cold", "warm"])
     assert list(result["first_difference"]["values"]) == ["cold", "baseline"]
 

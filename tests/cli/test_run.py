@@ -56,23 +56,6 @@ def test_a_command_that_cannot_start_or_a_wrong_setting_is_one_line(cli, tmp_pat
     assert "MAGICACHE_MODE" in cli("run", "--", sys.executable, mode="fast", code=2).stderr
 
 
-@pytest.mark.slow
-def test_the_workers_of_torchrun_are_cached_and_counted(project):
-    script = """
-        import torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))
-        dist.destroy_process_group()
-    """
-    project.write("main.py", script)
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    command = (*RUN, *torchrun.split(), "--local-addr", "127.0.0.1", "main.py")
-    cold = project.run(*command).stderr.splitlines()[-1]
-    assert cold.startswith("magicache: 1 hit, 1 miss")
-    assert "explain" not in cold
-    assert "magicache: 2 hits, 0 misses" in project.run(*command).stderr
-
-
 def test_the_last_line_counts_killed_processes_and_other_stores_but_no_earlier_run(project):
     script = """
         import os

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+import magicache
 from magicache.explain.reasons import Code
 from tests.cli.records import MESH, ids, missed
 from tests.store.samples import environment
@@ -61,6 +62,10 @@ def test_no_verb_imports_torch(store):
     shown, imported = on_terminal(store, "--help")  # which imports them all
     assert "doctor" in shown and "magicache.store.remote.direct" in imported
     assert "torch" not in imported
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version").stdout == f"magicache {magicache.__version__}\n"
 
 
 def test_clear_asks_first(store, hostile, cli):

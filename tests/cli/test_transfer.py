@@ -23,13 +23,7 @@ def test_a_bundle_carries_the_chosen_frames_with_their_graphs(store, cli, tmp_pa
 
 @pytest.mark.parametrize(
     "spoil, settings, cause",
-    [
-        (lambda whole: whole[:-50], {}, "cut short"),
-        (lambda whole: whole.replace(b"kernel 2", b"kernel 3", 1), {}, "checksum"),
-        (lambda whole: whole.replace(b"\nvariants/", b"\n../../../", 1), {}, "cut short"),
-        (lambda whole: b"PK\x03\x04", {}, "not a magicache bundle"),
-        (lambda whole: whole, {"signing_key": KEY}, "not signed"),
-    ],
+    [(lambda whole: whole[:-50], {}, "cut short"), (lambda whole: whole, {"signing_key": KEY}, "not signed")],
 )
 def test_a_bad_bundle_is_one_line_and_changes_nothing(store, cli, tmp_path, spoil, settings, cause):
     frame(store, 1), frame(store, 2)

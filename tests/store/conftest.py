@@ -51,28 +51,35 @@ def store(new_store):
     return new_store()
 
 
-def _serve(server):
-    with ExitStack() as stack:
-        try:
-            port = stack.enter_context(server())
-        except servers.Missing as missing:
-            (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(str(missing))
-        yield port
+def _start(server, add_cleanup):
+    stack = ExitStack()
+    add_cleanup(stack.close)
+    try:
+        return stack.enter_context(server())
+    except servers.Missing as missing:
+        (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(str(missing))
+
+
+def _shared(server, config):
+    """One server for tests/store and tests/cli, which each have their own copy of a session's fixture."""
+    if server not in servers.PORTS:
+        servers.PORTS[server] = _start(server, config.add_cleanup)
+    return servers.PORTS[server]
 
 
 @pytest.fixture(scope="session")
-def redis_port():
-    yield from _serve(servers.redis)
+def redis_port(pytestconfig):
+    return _shared(servers.redis, pytestconfig)
 
 
 @pytest.fixture(params=[1, 3], ids=["one node", "three nodes"])
 def cluster_port(request):
-    yield from _serve(lambda: servers.redis_cluster(request.param))
+    return _start(lambda: servers.redis_cluster(request.param), request.addfinalizer)
 
 
 @pytest.fixture(scope="session")
-def s3_port():
-    yield from _serve(servers.s3)
+def s3_port(pytestconfig):
+    return _shared(servers.s3, pytestconfig)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pathlib import Path
 INSTALLED = Path(__file__).parents[2] / ".servers/env/bin"
 PASSWORD = "dummy-redis-password"
 S3_KEY, S3_SECRET = "dummy-access-key", "dummy-secret-key"
+PORTS = {}  # of the servers that run until the tests end
 
 
 class Missing(Exception):

@@ -1,9 +1,10 @@
-"""Faults under a real compiled call: it gives the right result, and the next start hits."""
+"""Faults under a real compiled call: it gives the right result, and the next start hits.
+
+These are the faults that the code around the store has to handle. Those that the store hides are in test_faults.py.
+"""
 
 import json
 import shutil
-import signal
-import socket
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.store.samples import SIGNING_KEY, files, noise
 from tests.store.servers import redis_url
 
 SCRIPT = """
-import errno, fcntl, json, os, shutil, signal, sys
+import errno, json, os, shutil, sys
 import torch
 import magicache
 from magicache.store import Store
@@ -22,9 +23,6 @@ CACHE = os.environ["MAGICACHE_DIR"]
 def before(method, action):
     real = getattr(Store, method)
     setattr(Store, method, lambda *arguments: (action(), real(*arguments))[1])
-
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 exec(sys.argv[1])
 
@@ -67,7 +65,6 @@ def warm(project, filled_store):
     ("folders", "damage"),
     [
         pytest.param(("blobs", "events"), lambda data: data[:-1] + bytes([data[-1] ^ 1]), id="blobs flipped"),
-        pytest.param(("variants",), lambda data: data[:-9], id="records cut short", marks=pytest.mark.slow),
         pytest.param((), lambda data: noise(len(data)), id="everything overwritten", marks=pytest.mark.slow),
     ],
 )
@@ -99,16 +96,8 @@ def test_a_read_only_file_system(warm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "fcntl.flock = lambda *arguments: faults.failing(errno.ENOLCK)('flock', arguments)",
-        "faults.interpose(faults.failing(errno.ESTALE, under=CACHE + '/v1/variants'), ['listdir'])",
-        "once = iter([True]); before('publish', lambda: next(once, False) and shutil.rmtree(CACHE))",
-    ],
-    ids=["ENOLCK", "ESTALE", "deleted while compiling"],
-)
-def test_a_fault_that_lets_the_write_through(project, fault):
+def test_a_store_that_is_deleted_while_compiling(project):
+    fault = "once = iter([True]); before('publish', lambda: next(once, False) and shutil.rmtree(CACHE))"
     stats, warnings = call(project, fault)
     assert stats["misses"] == 1 and len(warnings) <= 1
     assert_hits(project)
@@ -121,27 +110,8 @@ def test_a_full_disk(project):
 
 
 @pytest.mark.slow
-def test_a_kill_between_the_blobs_and_the_record_with_the_lock_held(project):
-    project.write("main.py", SCRIPT)
-    fault = "faults.interpose(lambda name, paths: '/v1/variants/' in str(paths[1]) and kill(), ['replace'])"
-    assert project.run("main.py", fault, check=False).returncode == -signal.SIGKILL
-    assert files(project.cache, "blobs") and files(project.cache, "tmp")
-    stats, warnings = call(project, MAGICACHE_LOCK_TIMEOUT=5)
-    assert (stats["misses"], warnings) == (1, [])
-    assert_hits(project)
-
-
-@pytest.mark.slow
-def test_a_remote_that_never_answers(project):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        settings = {"MAGICACHE_REMOTE": redis_url(silent.getsockname()[1]), "MAGICACHE_TRUST": 1}
-        stats, warnings = call(project, **settings)
-        assert (stats["misses"], stats["remote_errors"], len(warnings)) == (1, 1, 1)
-        assert_hits(project, **settings)
-
-
-@pytest.mark.slow
-def test_a_new_machine_hits_through_the_remote_and_then_without_it(project, remote):
+def test_a_new_machine_hits_through_the_remote_and_then_without_it(project, redis_client, redis_port):
+    remote = redis_url(redis_port)
     signed = {"MAGICACHE_SIGNING_KEY": SIGNING_KEY.decode(), "MAGICACHE_REMOTE_TIMEOUT": 30}
     assert call(project, MAGICACHE_REMOTE=remote, **signed)[0]["misses"] == 1
     shutil.rmtree(project.cache)

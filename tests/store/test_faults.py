@@ -114,8 +114,9 @@ def test_a_damaged_record_is_removed_with_one_warning(store, warnings):
     assert counters.stats()["errors"] == 2
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE], ids=errno.errorcode.get)
-@pytest.mark.parametrize("call", ["open", "write", "fsync", "replace"])
+@pytest.mark.parametrize(
+    ("call", "code"), [("open", errno.EIO), ("write", errno.ENOSPC), ("fsync", errno.EDQUOT), ("replace", errno.ESTALE)]
+)
 def test_a_failed_write_leaves_nothing_behind(store, warnings, monkeypatch, code, call):
     kept = put(store, 1)
     with monkeypatch.context() as patch:

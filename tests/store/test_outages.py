@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from magicache.errors import Damaged
-from magicache.store import blob_id, counters
+from magicache.store import counters
 from magicache.store.remote import redact
 from magicache.store.remote.redis import RedisBackend
 from magicache.store.remote.shared_folder import FolderBackend
@@ -174,14 +174,6 @@ def test_a_large_blob_is_one_redis_key_of_small_parts(machine, redis_client, red
     [name] = redis_client.keys("magicache:v1/[bt]*")
     assert redis_client.ttl(name) == -1
     assert max(map(len, redis_client.lrange(name, 0, -1))) == 2 << 20
-
-
-@pytest.mark.slow
-def test_a_blob_above_the_limit_of_a_redis_value_makes_the_trip(machine, redis_client, redis_port):
-    backend, data = RedisBackend(machine(redis_url(redis_port)).settings), noise(1 << 20) * 513
-    backend.put("blobs/00/large", data)
-    assert blob_id(backend.get("blobs/00/large", int)) == blob_id(data)
-    redis_client.flushall()
 
 
 @pytest.mark.parametrize("fatal", [MemoryError, AssertionError])

@@ -46,9 +46,10 @@ def test_torchtitan(project, name):
     assert len(losses[0]) >= 4 and losses[0] == losses[1] == losses[2]
 
 
-@pytest.mark.parametrize("flags", ["", "lora checkpointing", "ddp"])
+@pytest.mark.parametrize("flags", ["plain", "lora checkpointing", "ddp"])
 def test_hugging_faces_trainer(project, flags):
-    arguments = [*torchrun(2) * (flags == "ddp"), HERE / "hugging_face.py", *flags.split()]
+    launcher = torchrun(2) if flags == "ddp" else []
+    arguments = [*launcher, HERE / "hugging_face.py", *flags.split()]
     plain, cold, warm = (run.report["losses"] for run in plain_cold_and_warm(project, arguments))
     assert len(plain) == 4 and plain == cold == warm
     resumed = project.run("-m", "magicache", "run", "--", sys.executable, *arguments, "resume").report
