@@ -1,7 +1,5 @@
 """What events add up to. `magicache.stats()` and every report of the command line count them this way."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterable
