@@ -66,6 +66,11 @@ ROOT = -1  # the parent of a source that has none
 Source = tuple[str, int]  # where to look: a Python expression in which `{0}` is the value of a parent source, and that
 
 
+def escaped(text: str) -> str:
+    """Text as part of a source's template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 class Premise(NamedTuple):
     source: int
     kind: str

@@ -16,7 +16,6 @@ import torch
 
 from magicache.capture.frame import recheck
 from magicache.capture.frame.secrets import Secrets
-from magicache.capture.untraced.reads import escaped
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
 from magicache.keys.names import cell_values, reference
@@ -24,7 +23,7 @@ from magicache.keys.values import describe, digest
 from magicache.premises.check import Checks, first_occurrences
 from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
-from magicache.store.records import ROOT, Premise, Source, Table
+from magicache.store.records import ROOT, Premise, Source, Table, escaped
 from magicache.torch_compat import distributed
 
 _OF_CODE = ("is", "function", "equals", "value")

@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys.names import home, reference
 from magicache.keys.owners import Owner, is_library, owner_of_module
+from magicache.store.records import escaped
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
 from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys import sources
@@ -23,7 +23,7 @@ from magicache.keys.names import captured, codes_in, functions_in, home, is_immu
 from magicache.keys.owners import Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import outline, tensor_digest
 from magicache.premises import objects
-from magicache.store.records import Table
+from magicache.store.records import Table, escaped
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.private import is_dynamo_file

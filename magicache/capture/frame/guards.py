@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.builder import TableBuilder
 from magicache.errors import Unportable
 from magicache.keys.names import reference
 from magicache.keys.values import digest
 from magicache.premises import registries
-from magicache.store.records import ROOT
+from magicache.store.records import ROOT, escaped
 from magicache.torch_compat import distributed, launchers
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.dynamo import ChainedSource, Source, keywords_of

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 from magicache.premises.kinds import KINDS
-from magicache.store.records import ROOT, Table
+from magicache.store.records import ROOT, Table, escaped
 
 _SINGLETONS = ("None", "True", "False")
 _MAX_TENSORS_CHECKED_FIRST = 4
@@ -32,7 +32,7 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
         elif kind == "length" and observed == 0:
             tests[source].append("not {v}")
         elif recheck := KINDS[kind].recheck:
-            a, w = (repr(part).replace("{", "{{").replace("}", "}}") for part in (argument, observed))
+            a, w = (escaped(repr(part)) for part in (argument, observed))
             constant = f"object{firsts[source]}" if kind == "is" and source in firsts else f"c{index}"
             tests[source].append(recheck.format(v="{v}", c=constant, a=a, w=w))
             if "{c}" in recheck:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from magicache.capture.frame.builder import TableBuilder, escaped
+from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.calls import require_calls, require_tensor_fact
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.capture.frame.order import ordered_sets, uses_order_of_own_set
@@ -15,6 +15,7 @@ from magicache.keys.contents import reached_from
 from magicache.keys.names import captured, home, is_immutable
 from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import outline
+from magicache.store.records import escaped
 from magicache.torch_compat import private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized

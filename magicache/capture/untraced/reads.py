@@ -24,18 +24,13 @@ from magicache.premises import lookups
 from magicache.premises.check import Checks, check, first_occurrences
 from magicache.premises.kinds import KINDS
 from magicache.premises.scope import Roots, scope_of
-from magicache.store.records import ROOT, Source, Table
+from magicache.store.records import ROOT, Source, Table, escaped
 from magicache.torch_compat import operators, source_layout
 
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(...), range})
 # They have no state of their own, and torch or Python takes them apart unobserved.
 _HOLDERS = (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod, property)
 _SHORTEST_SECRET = 8
-
-
-def escaped(text: str) -> str:
-    """Text as part of a source's template."""
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 def is_programs(subject: object) -> bool:

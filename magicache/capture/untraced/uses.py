@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 
-from magicache.capture.untraced.reads import CONSTANTS, Reads, escaped, has_library_state, is_programs
+from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs
 from magicache.errors import Unportable
 from magicache.keys.names import home
 from magicache.keys.owners import Owner, owner_of_module
 from magicache.premises import lookups
+from magicache.store.records import escaped
 from magicache.torch_compat import operators, private, purity, source_layout
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter, types.MappingProxyType)
