@@ -10,6 +10,7 @@ from dataclasses import field
 from typing import Any, Literal, Self
 
 from magicache.errors import ConfigError, log, warn_once
+from magicache.policy import Policy
 from magicache.record import Record
 
 Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
@@ -66,7 +67,7 @@ class Settings(Record):
         if "log" in values:
             log.setLevel(values.pop("log"))
         settings = cls(**values)
-        if settings.remote and settings.mode not in ("off", "eager"):
+        if settings.remote and Policy.of(settings).is_cached:
             _check_remote(settings)
         return settings
 

@@ -15,6 +15,7 @@ from magicache.api.copies import watch_for_copies
 from magicache.api.entries import CompiledMethod, compiled_function, name_of
 from magicache.config import Options, Settings
 from magicache.errors import ConfigError
+from magicache.policy import Policy
 
 T = TypeVar("T")
 
@@ -94,7 +95,7 @@ def compile(
         is_target = callable(target) or isinstance(target, classmethod) or hasattr(target, method_name or "forward")
         require("the target", target, is_target, "a class, a model, a method or a function")
         settings = Settings.from_environment()
-        if disable or settings.mode == "eager" or (enable_if is not None and not enable_if()):
+        if disable or not Policy.of(settings).is_compiled or (enable_if is not None and not enable_if()):
             return target
         return _apply(target, method_name, checked, settings)
 
@@ -178,4 +179,5 @@ def _compile_through_class(target: Any, name: str, options: Options, settings: S
 
 def _blank(base: Any, name: str, fields: dict[str, Any]) -> Any:
     target, settings = base.__new__(base), Settings.from_environment()
-    return target if settings.mode == "eager" else _compile_through_class(target, name, Options(**fields), settings)
+    is_compiled = Policy.of(settings).is_compiled
+    return _compile_through_class(target, name, Options(**fields), settings) if is_compiled else target

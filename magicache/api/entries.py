@@ -13,6 +13,7 @@ import torch
 from magicache.api.copies import Rebindable, watch_for_copies
 from magicache.api.dynamic_dims import check_names, declared_dims
 from magicache.config import Options, Settings
+from magicache.policy import Policy
 from magicache.runtime import unsupported
 from magicache.torch_compat import tensors, torch_compile
 from magicache.torch_compat.trampoline import trampoline
@@ -58,8 +59,8 @@ def name_of(target: object) -> str:
 
 def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
     """If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument."""
-    if settings.mode in ("off", "eager") or missing_from_torch:
-        entry = _plain_entry(function, options, settings)
+    if not Policy.of(settings).is_cached or missing_from_torch:
+        entry = _plain_entry(function, options, Policy.of(settings))
     else:
         entry = _cached_entry(function, options, settings, needs_frame, is_method)
     if not missing_from_torch:
@@ -93,11 +94,11 @@ def _cached_entry(function: Any, options: Options, settings: Settings, needs_fra
     return entry
 
 
-def _plain_entry(function: Any, options: Options, settings: Settings) -> Any:
-    is_eager = settings.mode == "eager"
-    if missing_from_torch and settings.mode not in ("off", "eager"):
-        unsupported.report(missing_from_torch, settings)
-        is_eager = settings.on_miss == "eager"
+def _plain_entry(function: Any, options: Options, policy: Policy) -> Any:
+    is_eager = not policy.is_compiled
+    if missing_from_torch and policy.is_cached:
+        unsupported.report(missing_from_torch, policy)
+        is_eager = policy.runs_uncompiled
     compiled = function if is_eager else unsupported.plain_compile(function, options)
     declared = options.dynamic_arg_dims
 
@@ -159,7 +160,7 @@ class CompiledMethod(Rebindable):
 def _unpickled(owner: object, method: Any, fields: dict[str, Any], follows: str) -> Callable[..., Any]:
     function = getattr(type(owner), method) if isinstance(method, str) else method
     settings = Settings.from_environment()
-    if settings.mode == "eager":
+    if not Policy.of(settings).is_compiled:
         return types.MethodType(function, owner)
     if follows:
         watch_for_copies(owner)

@@ -14,6 +14,7 @@ from magicache.api.arguments import checked_options
 from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, warn_once
+from magicache.policy import Policy
 from magicache.runtime.unsupported import plain_compile, report
 from magicache.torch_compat import torch_compile
 
@@ -22,9 +23,9 @@ _CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph")
 
 def install() -> None:
     """Cache every later `torch.compile` and `Module.compile` call, those inside libraries too."""
-    settings = Settings.from_environment()  # a wrong setting is reported here, not from inside a library
-    if entries.missing_from_torch and settings.mode != "eager":
-        report(entries.missing_from_torch, settings)
+    policy = Policy.of(Settings.from_environment())  # a wrong setting is reported here, not from inside a library
+    if entries.missing_from_torch and policy.is_compiled:
+        report(entries.missing_from_torch, policy)
     else:
         torch_compile.take_its_place(_compile)
 
@@ -35,14 +36,14 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
         return torch_compile.original(model, **keywords)
     if model is None:
         return functools.partial(torch.compile, **keywords)
-    settings = Settings.from_environment()
-    if settings.mode == "off" or keywords.get("disable"):
+    policy = Policy.of(Settings.from_environment())
+    if (policy.is_compiled and not policy.is_cached) or keywords.get("disable"):
         return torch_compile.original(model, **keywords)
     given = {name: value for name, value in keywords.items() if value is not None}
     if uncached := [name for name, value in given.items() if name not in _CACHED_KEYWORDS and value is not False]:
         message = f"torch.compile with this {uncached[0]} is not cached"
-        if settings.on_miss == "strict":
-            raise CacheMissError(f"{message}, and MAGICACHE_ON_MISS is strict")
+        if not (policy.may_trace or policy.runs_uncompiled):
+            raise CacheMissError(f"{message}, and {policy.on_miss}")
         warn_once(message)
         return torch_compile.original(model, **keywords)
     return Context(checked_options(**{name: given[name] for name in _CACHED_KEYWORDS if name in given}))(model)

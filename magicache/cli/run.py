@@ -11,6 +11,7 @@ import click
 from magicache.cli import display
 from magicache.cli.launch import Outcome, launch
 from magicache.config import Settings
+from magicache.policy import Policy
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -36,7 +37,7 @@ def run(command: tuple[str, ...]) -> None:
 
 def _summary(outcome: Outcome, settings: Settings) -> str:
     if not outcome.events:
-        if settings.mode in ("off", "eager"):
+        if not Policy.of(settings).is_cached:
             return f"nothing was cached: MAGICACHE_MODE is {settings.mode}"
         return "no compiled code ran on this machine; other nodes are not counted"
     counts = outcome.counts

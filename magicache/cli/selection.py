@@ -11,6 +11,7 @@ import click
 
 from magicache.cli import display, failures
 from magicache.config import Settings, parse_duration, parse_size
+from magicache.policy import Policy
 from magicache.store.inventory import Entry, Inventory, take_inventory
 from magicache.store.local import Local
 from magicache.store.records import Variant
@@ -77,7 +78,7 @@ class View:
 
 def open_local(*, changing: bool = False) -> tuple[Settings, Local]:
     settings = Settings.from_environment()
-    if changing and settings.mode == "readonly":
+    if changing and not Policy.of(settings).may_write:
         raise failures.Failure("nothing is changed while MAGICACHE_MODE is readonly", failures.USAGE)
     local = Local(settings)
     local.check_trust()

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
+from magicache import kinds
 from magicache.cli import display, selection
-from magicache.explain import changes, contents, spelling
+from magicache.explain import changes, contents, spelling, words
 from magicache.store.inventory import Entry
 from magicache.store.records import Table
 
@@ -70,21 +71,22 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
         "size": view.inventory.size([entry]),
         "reason": variant.reason,
         "fallback": variant.fallback,
-        "loads": variant.details.get("paths", []),
-        "loads_because": variant.details.get("indirect", []),
-        "host": variant.details.get("host", {}),
-        "inputs": variant.details.get("inputs", []),
+        "loads": variant.details.paths,
+        "loads_because": variant.details.indirect,
+        "host": variant.details.host,
+        "inputs": variant.details.inputs,
         "placements": {name: {"placements": layout[0], "mesh": layout[1]} for name, layout in layouts.items()},
-        "sources": variant.details.get("places", {}),
+        "sources": variant.details.places,
         "kernels": [{"sha256": sha, "size": view.inventory.blob_bytes.get(sha)} for sha in kernels.values()],
-        "factors": contents.plain_factors(variant) | variant.details.get("host", {}),
+        "factors": contents.plain_factors(variant) | variant.details.host,
     }
 
 
 def _premises(table: Table) -> list[dict[str, str]]:
-    rows = [("state", name, changes.state_value(name, value)) for name, value in table.state.items()]
-    rows += [(premise[1], *contents.statement(table, premise)) for premise in table.premises]
-    rows = [row for row in rows if row[:2] != ("holds", "True")]  # Dynamo's shape guard of a static frame
+    rows = [("state", name, words.state_value(name, value)) for name, value in table.state.items()]
+    rows += [
+        (premise[1], *changes.statement(table, premise)) for premise in table.premises if premise[1] != kinds.REACHED
+    ]
     rows += [("same", name, f"the same object as {first}") for name, first in contents.aliases(table)]
     return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
 
@@ -107,7 +109,7 @@ def _print_head(data: dict[str, Any]) -> None:
 def _print_parts(data: dict[str, Any]) -> None:
     if inputs := [tensor for tensor in data["inputs"] if not tensor["name"].endswith("._local_tensor")]:
         display.heading("Inputs")
-        display.fields((tensor["name"], contents.signature(tensor)) for tensor in inputs)
+        display.fields((tensor["name"], spelling.signature(tensor)) for tensor in inputs)
     meshes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, layout in data["placements"].items():
         meshes[layout["mesh"]][layout["placements"]].append(name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from magicache.errors import Damaged
@@ -66,42 +66,3 @@ def plain_factors(variant: Variant) -> dict[str, str]:
 
 def mode_of(variant: Variant) -> str:
     return variant.kind.upper() if variant.kind in ("aot", "jit") else variant.kind
-
-
-def signature(tensor: dict[str, Any]) -> str:
-    """As in `float32[dynamic, 4] on cuda:0`."""
-    text = f"{str(tensor.get('dtype')).removeprefix('torch.')}{spelling.dims(tensor.get('size', []))}"
-    return text if tensor.get("device") in (None, "cpu") else f"{text} on {tensor['device']}"
-
-
-def statement(table: Table, premise: Sequence[Any]) -> tuple[str, str]:
-    """What a premise is about, and what it says of it."""
-    source, kind, argument, observed = premise
-    name = spelling.readable(table.expression(source))
-    if kind == "tensor":
-        traits = (signature(observed), "requires grad" * observed["requires_grad"], observed["placements"])
-        return name, ", ".join(
-            filter(None, (observed["type"], *traits, f"strides {spelling.dims(observed['stride'])}"))
-        )
-    if kind in ("has", "contains"):
-        return name, f"{'has' if observed else 'lacks'} {argument!r}"
-    if kind == "method":
-        return f"{name}.{argument}", observed
-    if kind == "source":
-        return f"module {argument[0]}", "its source, but for comments and layout"
-    if kind in ("machine", "host", "ranks"):
-        return f"machine, for {argument}" if kind == "machine" else kind, ", ".join(
-            f"{trait} {value}" for trait, value in observed.items()
-        )
-    if kind in ("operator", "device"):
-        return f"{kind} {argument}", observed
-    if kind in ("python kernels", "patches"):
-        return f"{kind} for torch's ops", ", ".join(observed) or "none"
-    if kind == "protocol":
-        return name, f"the code of {', '.join(observed) or 'no special method'}"
-    if kind == "marks":
-        return name, f"dims marked within {argument}" if argument else "no dim is marked dynamic or static"
-    if kind == "holds":
-        return name, "holds"
-    is_value = kind in ("is", "equals", "described", "function", "instance", "code")
-    return name, str(observed) if is_value else f"{kind} {observed}"

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from magicache.explain import changes, contents
+from magicache import kinds
+from magicache.explain import changes, contents, words
 from magicache.explain.reasons import Code, Reason
 from magicache.store.local import Local
 from magicache.store.records import Table, Variant
 
-_OF_A_CLASS = ("method", "protocol", "registered")  # kinds that differ as a matter of course for another class
 _OF_LAYOUTS = (Code.PLACEMENTS, Code.MESH, Code.PLACEMENTS_AND_MESH)
 
 
@@ -21,17 +21,17 @@ class Differences(NamedTuple):
 
 
 def between(local: Local, before: Variant, now: Variant) -> Differences:
-    places = before.details.get("places", {}) | now.details.get("places", {})
+    places = before.details.places | now.details.places
     factors = changes.of_factors(before.factors, now.factors, places.get(now.frame, ""))
     old, new = contents.premises_of(local, before), contents.premises_of(local, now)
     old_rows, new_rows = _by_subject(old), _by_subject(new)
-    changed = changes.of_state(old.state, new.state) if old.state and new.state else []
+    changed = words.of_state(old.state, new.state) if old.state and new.state else []
     subjects = [subject for subject, row in old_rows.items() if row[3] != new_rows.get(subject, row)[3]]
-    replaced = {expression for expression, kind, _ in subjects if kind == "is"}
+    replaced = {expression for expression, kind, _ in subjects if kind == kinds.IS}
     changed += [
         changes.of_premise(old, old_rows[subject], new_rows[subject][3], places)
         for subject in subjects
-        if not (subject[0] in replaced and subject[1] in _OF_A_CLASS)
+        if not (subject[0] in replaced and kinds.OF_CLASS in kinds.named(subject[1]).traits)
     ]
     changed = [reason for reason in {reason.text: reason for reason in changed}.values() if reason not in factors]
     return Differences(_folded(factors), _folded(changed), [*_only_in(old, new)], [*_only_in(new, old)])
@@ -56,9 +56,9 @@ def _renamed(reason: Reason, name: str) -> Reason:
 def _by_subject(table: Table) -> dict[tuple[str, ...], list[Any]]:
     rows = {}
     for source, kind, argument, observed in table.premises:
-        if kind == "source":  # its argument has the fingerprints
+        if kind == kinds.SOURCE:  # its argument has the fingerprints
             argument, observed = argument[:1], argument[-1]
-        says_how_to_look = kind in ("tensor", "patches", "python kernels", "host", "ranks")  # and not what at
+        says_how_to_look = kinds.ARGUMENT_IS_NO_SUBJECT in kinds.named(kind).traits
         subject: tuple[str, ...] = (table.expression(source), kind, "" if says_how_to_look else repr(argument))
         rows[subject] = [source, kind, argument, observed]
     return rows
@@ -67,7 +67,7 @@ def _by_subject(table: Table) -> dict[tuple[str, ...], list[Any]]:
 def _only_in(table: Table, other: Table) -> Iterator[str]:
     others = _by_subject(other)
     yield from (
-        ": ".join(contents.statement(table, row)) for key, row in _by_subject(table).items() if key not in others
+        ": ".join(changes.statement(table, row)) for key, row in _by_subject(table).items() if key not in others
     )
     for name, first in sorted(set(contents.aliases(table)) - set(contents.aliases(other))):
         yield f"{name}: the same object as {first}"

@@ -39,7 +39,7 @@ class Code(enum.Enum):
     CODE = "{name}{place}: code changed"
     SOURCE = "the source of module {name} changed"
     NO_SOURCE = "the source of module {name} cannot be read"
-    PYTHON_KERNEL = "the Python kernel of {name} changed"
+    KERNEL = "the kernel of {name} changed"
     ADDED = "{name} was added"
     REMOVED = "{name} was removed"
     IS_NOW = "{name} is now {trait}"

@@ -1,6 +1,7 @@
 """Dynamo's expressions and our fingerprints, spelt as a user would."""
 
 import re
+from typing import Any
 
 _DIGEST = re.compile(r" ?#[0-9a-f]{32}")
 _REWRITES = [
@@ -88,3 +89,9 @@ def split_layout(layout: str) -> tuple[str, str]:
     """The placements of a tensor, and its mesh."""
     placements, _, mesh = layout.partition(" on ")
     return placements.replace("(dim=", "("), mesh
+
+
+def signature(tensor: dict[str, Any]) -> str:
+    """As in `float32[dynamic, 4] on cuda:0`."""
+    text = f"{str(tensor.get('dtype')).removeprefix('torch.')}{dims(tensor.get('size', []))}"
+    return text if tensor.get("device") in (None, "cpu") else f"{text} on {tensor['device']}"

@@ -18,6 +18,11 @@ def current_gpu() -> int | None:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
 
+def index_of_gpu() -> int:
+    """This starts CUDA, if need be."""
+    return torch.cuda.current_device()
+
+
 def is_current_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and device.index is not None and device.index == current_gpu()
 

@@ -15,12 +15,15 @@ import torch
 
 from magicache.config import Options
 from magicache.errors import Unportable
-from magicache.keys import compiler_config, cpu, devices, machine, sources
+from magicache.keys import compiler_config, cpu, devices, machine
 from magicache.keys.names import class_name, module_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.record import Record
 from magicache.torch_compat import distributed, private, settings, trampoline
+from magicache.torch_compat.protocols import Frame
 
+# Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
+ARTIFACT_VERSION = 2
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
 
 Factors = dict[str, str]
@@ -42,7 +45,7 @@ class Key(Record):
         return Key(factors | {"graph": graph}, self.given)
 
 
-def frame_key(frame: Any, options: Options, cpu_level: str) -> Key:
+def frame_key(frame: Frame, options: Options, cpu_level: str) -> Key:
     """Raises Unportable for a frame that must not use the store."""
     chosen = {"backend": compiler_config.backend(options.backend)}
     factors, given = compiler_config.fingerprints(chosen | compiler_config.overrides(options.options, options.backend))
@@ -54,16 +57,16 @@ def frame_key(frame: Any, options: Options, cpu_level: str) -> Key:
     return Key({name: text for name, text in factors.items() if text}, given)
 
 
-def frame_name(frame: Any) -> str:
+def frame_name(frame: Frame) -> str:
     name = private.name_of_code(frame.f_code)
     return name if frame.f_globals is vars(trampoline) else f"{module_name(frame.f_globals)}.{name}"
 
 
-def _frame(frame: Any, options: Options) -> Factors:
-    return {"format": f"#{sources.own_release()}", "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
+def _frame(frame: Frame, options: Options) -> Factors:
+    return {"format": str(ARTIFACT_VERSION), "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
 
 
-def _model(frame: Any, options: Options) -> Factors:
+def _model(frame: Frame, options: Options) -> Factors:
     """Keeps the variants of different models apart where they enter through one shared decorator."""
     values = [*frame.f_locals.values()]
     values += [value[0] for value in values if type(value) is tuple and value]
@@ -71,11 +74,11 @@ def _model(frame: Any, options: Options) -> Factors:
     return {"model": next(models, "")}
 
 
-def _software(frame: Any, options: Options) -> Factors:
+def _software(frame: Frame, options: Options) -> Factors:
     return {"python": machine.python_build(), "torch": machine.torch_build(), **settings.backend_flags()}
 
 
-def _arguments(frame: Any, options: Options) -> Factors:
+def _arguments(frame: Frame, options: Options) -> Factors:
     return {
         "mode": options.mode or "",
         "dynamic": "" if options.dynamic is None else str(options.dynamic),
@@ -85,11 +88,11 @@ def _arguments(frame: Any, options: Options) -> Factors:
     }
 
 
-def _buckets(frame: Any, options: Options) -> Factors:
+def _buckets(frame: Frame, options: Options) -> Factors:
     return {"DDP bucket size": str(distributed.ddp_bucket_bytes() or "")}  # Dynamo splits graphs by it
 
 
-def _tensors(frame: Any, options: Options) -> Factors:
+def _tensors(frame: Frame, options: Options) -> Factors:
     """Placements and meshes of the inputs, parameters and buffers, and the accelerators that they are on."""
     if not distributed.may_have_layouts() and not torch.cuda.is_initialized():
         return {}

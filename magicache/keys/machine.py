@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -10,6 +9,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import torch
 
@@ -31,17 +31,9 @@ def _c_libraries() -> str:
     """The releases of the C and C++ runtimes that stored kernels were linked against."""
     if sys.platform != "linux":
         return platform.release()
-    standard = os.path.basename(os.path.realpath(_loaded_file("libstdc++.so.6")))
+    standard = " ".join(sorted(set(re.findall(r"libstdc\+\+\S*", Path("/proc/self/maps").read_text(errors="replace")))))
     glibc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else "no glibc"
     return f"{glibc}, {standard}"
-
-
-def _loaded_file(library: str) -> str:
-    """Asked of the loader, as reading /proc/self/maps takes a millisecond in a large process."""
-    link_map, get_link_map = ctypes.POINTER(ctypes.c_char_p)(), 2  # its second word is the path
-    handle = ctypes.c_void_p(ctypes.CDLL(library)._handle)
-    ctypes.pythonapi.dlinfo(handle, get_link_map, ctypes.byref(link_map))
-    return os.fsdecode(link_map[1])
 
 
 def host(names: Iterable[str]) -> dict[str, str]:

@@ -1,33 +1,12 @@
-"""Fingerprints of source files: magicache's own, and those of the modules that took part in a trace."""
+"""Fingerprints of the source files of the modules that took part in a trace."""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
-from collections.abc import Iterator
+from pathlib import Path
 
 import xxhash
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_NO_PART_IN_A_VARIANT = ("cli", "explain", "store", "__pycache__")
-
-
-@functools.cache
-def own_release() -> str:
-    """Changes with the code that writes or checks a variant, so no release trusts what another one left out."""
-    hasher = xxhash.xxh3_128()
-    for path in _sources_in(_PACKAGE):
-        hasher.update(_read(path))
-    return hasher.hexdigest()
-
-
-def _sources_in(folder: str) -> Iterator[str]:
-    for name in sorted(os.listdir(folder)):
-        if name.endswith((".py", ".pyc")):
-            yield f"{folder}/{name}"
-        elif name not in _NO_PART_IN_A_VARIANT and os.path.isdir(f"{folder}/{name}"):
-            yield from _sources_in(f"{folder}/{name}")
 
 
 def module_fingerprints(name: str) -> list[str] | None:
@@ -49,20 +28,11 @@ def _path(module: str) -> str:
 
 @functools.cache
 def _of_bytes(path: str) -> str:
-    return xxhash.xxh3_128_hexdigest(_read(path))
+    return xxhash.xxh3_128_hexdigest(Path(path).read_bytes())
 
 
 @functools.cache
 def _of_code(path: str) -> str:
     import ast
 
-    return xxhash.xxh3_128_hexdigest(ast.dump(ast.parse(_read(path))).encode())
-
-
-def _read(path: str) -> bytes:
-    """With half the system calls of `open`, as a hit reads over a hundred files."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, os.fstat(descriptor).st_size)
-    finally:
-        os.close(descriptor)
+    return xxhash.xxh3_128_hexdigest(ast.dump(ast.parse(Path(path).read_bytes())).encode())

@@ -8,11 +8,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from magicache import kinds
 from magicache.premises.check import Checks
-from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.torch_compat.frame_hook import Recheck
 from magicache.torch_compat.private import TensorGuards, dict_version
+from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.thread_state import BoundState
 
 
@@ -21,7 +22,7 @@ def _version_of(container: object) -> object:
     return dict_version(container) if type(container) is dict else object()
 
 
-def bind(checks: Checks, values: list[Any], frame: Any, graphs: list[str]) -> Recheck:
+def bind(checks: Checks, values: list[Any], frame: Frame, graphs: list[str]) -> Recheck:
     """`graphs` are the frame's globals that hold its graph, which may hold tensors such as an optimizer's state."""
     scope, frame_globals = scope_of(frame), frame.f_globals
 
@@ -38,7 +39,7 @@ def bind(checks: Checks, values: list[Any], frame: Any, graphs: list[str]) -> Re
     premises = checks.table.premises
     for name, index in scope["KEPT"].items():
         source, kind, argument, _ = premises[index]
-        kept = scope[name] = KINDS[kind].keep(values[source], argument)
+        kept = scope[name] = kinds.BY_NAME[kind].keep(values[source], argument)
         if isinstance(kept, weakref.ref) and kept is not values[source]:
             scope[name] = weakref.ref(values[source], release)
     for name, indices in scope["TENSORS"].items():

@@ -7,17 +7,15 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from magicache import kinds
 from magicache.errors import is_fatal
 from magicache.keys.values import outline
-from magicache.premises.kinds import KINDS
 from magicache.premises.members import one_check
 from magicache.premises.scope import scope_of
 from magicache.record import Record
 from magicache.store.records import ROOT, Missing, Premise, Table
 from magicache.torch_compat.private import DisableTorchFunction
 from magicache.torch_compat.thread_state import portable_state
-
-_MEMOIZED = frozenset({"is", "function", "value"})
 
 
 class Checks(Record):
@@ -62,7 +60,7 @@ def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:
     """Compare stored premises with a frame that is about to run."""
     result, table = Check(checks), checks.table
     if table.state and (state := portable_state(outline)) != table.state:
-        result.difference = Difference(table, Premise(ROOT, "state", None, table.state), state, 0)
+        result.difference = Difference(table, Premise(ROOT, kinds.STATE, None, table.state), state, 0)
         return result
     with DisableTorchFunction(), one_check():
         for difference in _differences(checks, frame, given, result.values):
@@ -74,7 +72,9 @@ def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:
     if result.difference is None and (firsts := first_occurrences(table.objects, result.values)) != table.firsts:
         for source, before, now in zip(table.objects, table.firsts, firsts, strict=True):
             if before != now:
-                result.difference = Difference(table, Premise(source, "same", None, before), now, len(table.premises))
+                result.difference = Difference(
+                    table, Premise(source, kinds.SAME, None, before), now, len(table.premises)
+                )
                 break
     return result
 
@@ -95,8 +95,10 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
     table = checks.table
     fetch, local_values, sources = eval(checks.accessors, scope_of(frame, given)), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
-    observers = {name: kind.observe for name, kind in KINDS.items()}
-    memo: dict[str, dict[int, Any]] = {kind: {} for kind in _MEMOIZED}
+    observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
+    memo: dict[str, dict[int, Any]] = {
+        name: {} for name, kind in kinds.BY_NAME.items() if kinds.BY_IDENTITY in kind.traits
+    }
     special = {*shared, *memo}
     failed: set[int] = set()
     fetched = 0
@@ -138,8 +140,8 @@ def _is_shape(premise: Premise, now: Any) -> bool:
     """Whether the sizes that a variant saw still apply after this difference. See `shapes.recall`."""
     if isinstance(now, Missing):
         return False
-    if premise.kind == "tensor":
+    if premise.kind == kinds.TENSOR:
         return all(now[trait] == before or trait in ("size", "stride") for trait, before in premise.observed.items())
-    if premise.kind == "equals":
+    if premise.kind == kinds.EQUALS:
         return now.lstrip("-").isdigit() and premise.observed.lstrip("-").isdigit()
-    return premise.kind in ("holds", "marks", "source")
+    return kinds.KEEPS_SIZES in kinds.BY_NAME[premise.kind].traits

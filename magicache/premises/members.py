@@ -53,7 +53,7 @@ def method(cls: type, name: str) -> str:
     return f"code #{text_digest(found)}"
 
 
-def protocol(cls: type, _: None) -> dict[str, str]:
+def protocol(cls: type) -> dict[str, str]:
     """Any other special method counts by being there: if it was called, it was traced."""
     known = _inherited.get({})
     defined: set[str] = set()
@@ -80,7 +80,7 @@ def attributes(value: Any, names: set[str]) -> list[str]:
     return sorted(found)
 
 
-def namespace(value: Any, _: None) -> list[str]:
+def namespace(value: Any) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
     if isinstance(value, dict):  # they may be its keys, and a long key may be a secret
         return [name if len(name) <= LONGEST_TEXT else f"<{outline(name)}>" for name in _plain_names(*vars(value))]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import types
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from magicache.errors import Unportable
-from magicache.keys import devices
+from magicache.keys import devices, hidden
 from magicache.keys.contents import contents
 from magicache.keys.names import class_name, functions_in, home
-from magicache.keys.values import describe, describe_class, digest
+from magicache.keys.values import describe, describe_class, digest, outline
 from magicache.torch_compat import distributed, private, tensors
 
 
@@ -35,6 +37,29 @@ def of_constant(value: Any) -> str:
         value.storage_offset(),
     )
     return f"a tensor #{digest(fingerprint(value), facts, value.untyped_storage().size())}"
+
+
+def hashed(value: object) -> str:
+    """For text that may be a secret. See Note [Hidden text]."""
+    if isinstance(value, str | bytes):
+        hidden.remember(value)
+    return "unset" if value is None else f"#{digest(fingerprint(value))}"
+
+
+def keys(mapping: Collection[object]) -> str:
+    return describe([outline(key) for key in mapping]) if len(mapping) > 8 else f"[{', '.join(map(outline, mapping))}]"
+
+
+def context(method: types.MethodType) -> str:
+    """For a bound method of a context manager such as `torch.no_grad()`."""
+    return f"{class_name(type(method.__self__))}({getattr(method.__self__, 'mode', '')})"
+
+
+def has_tensors(value: object, depth: int = 8) -> bool:
+    if isinstance(value, torch.Tensor | torch.nn.Module) or home(value).startswith("numpy"):
+        return True
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return depth > 0 and any(has_tensors(item, depth - 1) for item in items)
 
 
 def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -> dict[str, Any]:
@@ -62,7 +87,7 @@ def _tensor_type(tensor: torch.Tensor) -> str:
     return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name
 
 
-def prepare_state(optimizer: Any, _: None) -> bool:
+def prepare_state(optimizer: Any) -> bool:
     """Make an optimizer's missing state. Dynamo does so while it traces `step`, and the compiled code expects it."""
     initialize = next(functions_in(tensors.state_initializer(optimizer)))
     if not isinstance(optimizer, torch.optim.Optimizer) or not home(initialize).startswith("torch.optim."):

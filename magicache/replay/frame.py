@@ -19,6 +19,7 @@ from magicache.replay import lines
 from magicache.replay.graph.load import load_graph
 from magicache.store import Store, Variant
 from magicache.torch_compat import distributed, frame_hook, private
+from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.stand_ins import DynamoModule
 
 _bindings = itertools.count()
@@ -28,7 +29,7 @@ _resumes: dict[tuple[object, ...], types.CodeType] = {}
 
 
 def load_frame(
-    store: Store, settings: Settings, variant: Variant, frame: Any, values: list[Any]
+    store: Store, settings: Settings, variant: Variant, frame: Frame, values: list[Any]
 ) -> tuple[types.CodeType, list[str]]:
     """The code to run in place of `frame`, and the globals that hold its graph. `values` are of the sources."""
     stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals)
@@ -58,7 +59,7 @@ def load_frame(
 
 
 def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
-    if variant.details["live"]:  # it takes tensors of the model that is at hand
+    if variant.details.live:  # it takes tensors of the model that is at hand
         return load_graph(store, settings, variant)
     place = (variant.key, variant.blobs["graph"], settings.direct_load, current_gpu(), *distributed.labels().items())
     if place not in _graphs:

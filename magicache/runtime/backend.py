@@ -36,7 +36,7 @@ from magicache.replay.graph.load import load_graph
 from magicache.runtime.search import Search
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
-from magicache.store.records import Kind, Table
+from magicache.store.records import Details, Table, VariantKind
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.shape_guards import ShapeGuards
@@ -53,15 +53,17 @@ class Job:
         self.graphs: list[Graph] = []
         self.error: BaseException | None = None  # that must reach the user even if Dynamo is told to suppress errors
 
-    def variant(self, key: Key, name: str, kind: Kind, blobs: dict[str, str], seconds: float, **fields: Any) -> Variant:
+    def variant(
+        self, key: Key, name: str, kind: VariantKind, blobs: dict[str, str], seconds: float, **fields: Any
+    ) -> Variant:
         tag, now = self.search.tag, time.time()
         return Variant(key.digest, name, kind, tag, self.frame, now, blobs=blobs, compile_seconds=seconds, **fields)
 
-    def refuse(self, reason: Reason, verb: str, settings: Settings, store: Store) -> None:
+    def refuse(self, reason: Reason, verb: str, store: Store) -> None:
         search = self.search
         store.note(reason.event("miss", search.tag, search.key.digest if search.key else "", outcome="refused"))
         what = f"{search.tag}: {self.frame} would have to be {verb}"
-        self.error = CacheMissError(plain(f"{what}, and MAGICACHE_ON_MISS is {settings.on_miss}: {reason.text}"))
+        self.error = CacheMissError(plain(f"{what}, and {search.policy.on_miss}: {reason.text}"))
         raise self.error
 
 
@@ -93,7 +95,7 @@ class CachingBackend:
         held = graph.held = list(held_tensors(module).values())
         search, key = self.job.search, self._key(graph, module)
         guards = ShapeGuards(module, inputs)
-        may_load = not graph.refusal and self.settings.mode != "refresh" and not search.audited
+        may_load = not graph.refusal and search.policy.may_reuse and not search.audited
         if key and may_load and (loaded := self._load(graph, key, guards, [*held, *inputs])):
             return lambda *values: loaded(*held, *values)
         started, counted = time.perf_counter(), key.digest if key else ""
@@ -135,8 +137,8 @@ class CachingBackend:
         if self.job.search.key is None:
             return None
         # What could not be stored before is left to torch's caches, which a compile for the store does not use.
-        earlier = (variant.details.get("refusal") for variant in self.job.search.holding)
-        if self.settings.mode != "refresh" and (refusal := next(filter(None, earlier), "")):
+        earlier = (variant.details.refusal for variant in self.job.search.matched_but_not_loadable)
+        if self.job.search.policy.may_reuse and (refusal := next(filter(None, earlier), "")):
             graph.refusal, graph.was_tried = refusal, True
         graph.refusal = next(iter(self.job.watch.trace.problems), graph.refusal)
         if self._freezes() and self._setting("freezing_discard_parameters"):
@@ -158,28 +160,28 @@ class CachingBackend:
         return self.options.backend == "inductor" and self._setting("freezing") and not torch.is_grad_enabled()
 
     def _starting(self, graph: Graph) -> None:
-        if self.settings.on_miss == "error" and not self.job.search.audited:
-            search = self.job.search
+        search = self.job.search
+        if not (search.policy.may_compile or search.audited):
             reason = (
                 Code.TEXT("bypass", why=graph.refusal)
                 if graph.refusal
                 else why_missed(search, self.store, has_traced=True)
             )
-            self.job.refuse(reason, "compiled", self.settings, self.store)
+            self.job.refuse(reason, "compiled", self.store)
         graph.compiled = True
 
     def _load(self, graph: Graph, key: Key, guards: ShapeGuards, inputs: list[Any]) -> Callable[..., Any] | None:
         roots = Roots(named_roots(graph.uses.parts if graph.uses else []) | {"inputs": inputs})
         for variant in self.store.variants(key.digest):
             with faults_caught(self.store, variant, self.job.search.tag):
-                if not guards.hold(variant.details["guards"]):
+                if not guards.hold(variant.details.guards):
                     continue
                 premises = Table(**json.loads(self.store.read(variant, "graph premises")))
                 with private.no_dispatch_modes():
                     if check(Checks.of(premises, []), roots, key.given).difference:
                         continue
                 loaded = load_graph(self.store, self.settings, variant)
-                guards.install(variant.details["guards"])
+                guards.install(variant.details.guards)
                 tier = self.store.used(variant)
                 saved, tag = variant.compile_seconds, self.job.search.tag
                 self.store.note(Event("graph_hit", tag, "", "", variant.key, variant.id, tier, saved))
@@ -200,13 +202,9 @@ class CachingBackend:
         if Secrets(self.job.trace).are_in(contents.values()):
             raise Unportable("it holds a value of the environment or a long key, which may be a secret")
         roles, graph.blobs = by_id(contents)
-        details = {
-            "guards": guards.expression(),
-            "path": artifact.path,
-            "indirect": artifact.indirect,
-            "live": bool(reads.kept),
-        }
-        name = digest(roles["graph premises"], details["guards"])
+        indirect = [artifact.indirect] if artifact.indirect else []
+        details = Details(guards=guards.expression(), paths=[artifact.path], indirect=indirect, live=bool(reads.kept))
+        name = digest(roles["graph premises"], details.guards)
         graph.variant = self.job.variant(key, name, "graph", roles, seconds, details=details)
         if self.job.search.audited:
             return

@@ -3,7 +3,7 @@
 1. `run` makes the dispatcher torch's frame callback, and calls the user's function.
 2. A frame that has a bound variant whose premises still hold runs that, with no Python of ours but the check.
 3. For any other frame torch calls `__call__`.
-4. `_search` makes its key, and checks the premises of that key's variants. `_load` binds the first that holds.
+4. `Searcher` makes its key, and checks the premises of that key's variants. `_load` binds the first that holds.
 5. If none holds, `_take_turns` lets one process compile while those that need the same wait, and search again.
 6. `FrameCompiler.compile`, in `miss.py`, lets torch compile the frame, and publishes the result.
 
@@ -18,7 +18,6 @@ A wait that brings nothing leaves a rank behind the others. All such waits take 
 
 from __future__ import annotations
 
-import collections
 import functools
 import inspect
 import os
@@ -31,23 +30,22 @@ import torch
 
 from magicache.artifacts.faults import faults_caught
 from magicache.config import Options, Settings, is_tested
-from magicache.errors import Unportable, log, raise_if_fatal, warn_once
-from magicache.keys.factors import frame_key
+from magicache.errors import log, warn_once
 from magicache.keys.owners import Owner, owner_of_file
+from magicache.policy import Policy
 from magicache.premises import binding
-from magicache.premises.check import Checks, check
 from magicache.replay.frame import load_frame
-from magicache.runtime.search import Found, Search
+from magicache.runtime.search import Found, Search, Searcher
 from magicache.runtime.unsupported import or_else_torchs
 from magicache.store import Event, open_store
-from magicache.torch_compat import distributed, frame_hook, private, stand_ins, torch_compile, trampoline
+from magicache.torch_compat import distributed, frame_hook, torch_compile, trampoline
+from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.undo import collector_paused
 
 if TYPE_CHECKING:
     from magicache.runtime.miss import FrameCompiler
 
-_MOST_LOADS = 1024  # of one variant, as for ever new objects; past it, Dynamo's own recompile limit decides
-_MOST_TURNS = 3
+MAX_TURNS = 3
 _PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *frame_hook.PLUMBING)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _dispatchers: list[Dispatcher] = []
@@ -65,14 +63,16 @@ def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
 class Dispatcher:
     def __init__(self, options: Options, settings: Settings) -> None:
         self.options, self.settings, self.store = options, settings, open_store(settings)
-        self.aot = settings.aot if options.aot is None else options.aot
-        if self.aot and not is_tested(torch.__version__):
-            self.aot = False
+        self.policy = Policy.of(settings, options.aot)
+        if self.policy.is_aot and not is_tested(torch.__version__):
+            self.policy = Policy.of(settings, aot=False)
             warn_once(f"torch {torch.__version__} is not a tested release, so frames are traced at each start (JIT)")
+        if self.policy.runs_uncompiled and not self.policy.is_aot:
+            warn_once(f"{self.policy.on_miss} and AOT is off, so every call runs uncompiled; set MAGI_COMPILE_AOT=1")
+        self._searcher = Searcher(options, settings.cpu, self.policy, self.store)
         self._calls = threading.local()
-        self._loads: collections.Counter[tuple[str, str]] = collections.Counter()
         self._bound = frame_hook.Bound()
-        if settings.on_miss == "eager":
+        if self.policy.runs_uncompiled:
             from magicache.runtime.uncompiled import Uncompiled
 
             self._uncompiled = Uncompiled()
@@ -94,18 +94,18 @@ class Dispatcher:
             self._calls.current = outer
 
     @or_else_torchs
-    def __call__(self, frame: Any, *dynamos_state: Any) -> Any:
-        code, is_eager = frame.f_code, self.settings.on_miss == "eager"
+    def __call__(self, frame: Frame, *dynamos_state: Any) -> Any:
+        code, is_eager = frame.f_code, self.policy.runs_uncompiled
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
         if is_eager and self._uncompiled.has_just_missed(frame):
             return frame_hook.skip_once(under_it_too=True)
-        search = self._search(frame)
+        search = self._searcher.first(frame, self._calls.current.tag)
         while True:
             if search.found:
-                if answer := self._load(search, search.found):
-                    return answer
-                search = self._search(frame, search)
+                if not isinstance(outcome := self._load(search, search.found), Search):
+                    return outcome
+                search = self._searcher.again(outcome)
             elif is_eager:
                 return self._uncompiled.answer(search, self.store)
             elif isinstance(outcome := self._take_turns(search, dynamos_state), Search):
@@ -114,51 +114,16 @@ class Dispatcher:
                 return outcome
 
     @collector_paused()
-    def _search(self, frame: Any, earlier: Search | None = None) -> Search:
-        """Variants are tried oldest first, so that the same calls pick the same ones."""
-        search = Search(frame, self._calls.current.tag, earlier, self.aot)
-        try:
-            with private.DisableTorchFunction():
-                stand_ins.prepare_libraries()
-                search.key = frame_key(frame, self.options, self.settings.cpu)
-        except Exception as error:
-            raise_if_fatal(error)
-            log.debug("no key", exc_info=True)
-            search.refusal = str(error) if isinstance(error, Unportable) else f"its key could not be made ({error!r})"
-            return search
-        may_load = self.aot and self.settings.mode != "refresh"
-        for variant in self.store.variants(search.key.digest, search.likely_first):
-            if (variant.id, variant.created) in search.failed:
-                continue
-            with faults_caught(self.store, variant, search.tag) as faults:
-                result = check(Checks.from_bytes(self.store.read(variant, "checks")), frame, search.key.given)
-                if result.difference is not None:
-                    result.values.clear()
-                    search.others.append((variant, result))
-                elif may_load and variant.kind == "aot" and self.settings.mode == "audit":
-                    search.audited = variant
-                    break
-                elif may_load and variant.kind != "jit" and self._loads[variant.id, variant.key] < _MOST_LOADS:
-                    search.found = Found(variant, result.checks, result.values)
-                    break
-                elif variant.kind != "skip":
-                    search.holding.append(variant)
-                    if not may_load:
-                        break
-            search.fault = faults[0] if faults else search.fault
-        return search
-
-    @collector_paused()
     def _load(self, search: Search, found: Found) -> Any:
-        """The answer for torch, or None if the variant failed."""
+        """The answer for torch, or the search with this variant marked as failed."""
         frame, tag, variant = search.frame, search.tag, found.variant
         if variant.kind == "skip":
             self.store.used(variant)
-            return frame_hook.skip_until_reset(frame.f_code, variant.details["skip"])
+            return frame_hook.skip_until_reset(frame.f_code, variant.details.skip)
         with faults_caught(self.store, variant, tag) as faults, self._bound.one_at_a_time(variant):
             if answer := self._bound.again(frame):  # another thread was quicker
                 return answer
-            self._loads[variant.id, variant.key] += 1
+            self._searcher.loads[variant.key, variant.id] += 1
             code, graphs = load_frame(self.store, self.settings, variant, frame, found.values)
             recheck = binding.bind(found.checks, found.values, frame, graphs)
             if not recheck(frame.f_locals):
@@ -168,20 +133,18 @@ class Dispatcher:
             log.info("%s: %s", tag, message)
             self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
             return self._bound.run_instead(frame, code, recheck)
-        search.fault = faults[0]
-        search.failed.add((variant.id, variant.created))
-        return None
+        return search.after_failure(variant, faults[0])
 
     def _take_turns(self, search: Search, dynamos_state: tuple[Any, ...]) -> Any:
         """The answer of a compile, or a new search if something was stored meanwhile. See Note [Taking turns]."""
         had_dynamo = torch_compile.optimized_module_class() is not None
         compiler = self._get_compiler()  # seconds of imports, which need not wait for the lock
-        if search.others and not had_dynamo and (again := self._search(search.frame, search)).found:
+        if search.others and not had_dynamo and (again := self._searcher.again(search)).found:
             compiler.note_late_hit(search, again.found.variant)
             return again
-        is_alone = self.settings.mode == "refresh" or self.settings.on_miss != "compile" or search.turn >= _MOST_TURNS
+        is_alone = not (self.policy.may_reuse and self.policy.may_compile) or search.turn >= MAX_TURNS
         patience = distributed.timeout() / 2 - self._waited_in_vain
-        if search.key and not (is_alone or search.holding or search.audited) and patience > 0:
+        if search.key and not (is_alone or search.matched_but_not_loadable or search.audited) and patience > 0:
             key, began = search.key.digest, time.monotonic()
             has_news = functools.partial(self.store.has_other_than, key, search.listed)
             with self.store.lock(search.lock_name(), search.tag, patience, has_news):
@@ -189,8 +152,8 @@ class Dispatcher:
                 if not has_news():
                     self._waited_in_vain += waited
                     return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
-            search = self._search(search.frame, search)
-            self._waited_in_vain += 0 if search.found or search.holding else waited
+            search = self._searcher.again(search)
+            self._waited_in_vain += 0 if search.found or search.matched_but_not_loadable else waited
             return search
         return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from magicache.artifacts.faults import faults_caught
-from magicache.capture.frame.record import Record, frame_record, skip_record
+from magicache.capture.frame.record import FrameRecord, frame_record, skip_record
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, log, warn_once
 from magicache.explain import changes
@@ -29,7 +29,7 @@ from magicache.torch_compat.patches import patched
 
 class FrameCompiler:
     def __init__(self, options: Options, settings: Settings, store: Store, bound: frame_hook.Bound) -> None:
-        self.options, self.settings, self.store, self.bound = options, settings, store, bound
+        self.store, self.bound = store, bound
         self.backend = CachingBackend(options, settings, store)
         self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic)
 
@@ -46,7 +46,7 @@ class FrameCompiler:
             seconds = time.perf_counter() - started
             if search.audited is not None:
                 with faults_caught(self.store, search.audited, search.tag):
-                    audit(self.store, self.settings, search.audited, job, answer)
+                    audit(self.store, search.audited, job, answer)
             elif search.key is not None:
                 with faults_caught(self.store, None, search.tag):
                     if recheck := self._conclude(search.key, job, answer, seconds):
@@ -59,9 +59,9 @@ class FrameCompiler:
 
     def _recall_shapes(self, search: Search) -> None:
         """Give Dynamo the sizes that earlier processes saw, so that it makes the same dims dynamic."""
-        if self.settings.mode != "refresh":
-            holding = [search.audited] if search.audited else search.holding[:1]
-            for variant in holding or [variant for variant, check in search.others if check.only_shapes]:
+        if search.policy.may_reuse:
+            matched = [search.audited] if search.audited else search.matched_but_not_loadable[:1]
+            for variant in matched or [variant for variant, check in search.others if check.only_shapes]:
                 if "history" in variant.blobs:
                     with faults_caught(self.store, variant, search.tag):
                         shapes.recall(search.frame, self.store.read(variant, "history"))
@@ -73,7 +73,9 @@ class FrameCompiler:
             stack.callback(setattr, self.backend, "job", outer)
             for enter in self.dynamo.enter_exit_hooks:
                 stack.callback(enter())
-            stack.enter_context(patched("all guards", *["whole graph under DDP"] * bool(job.bucket_bytes)))
+            stack.enter_context(patched("all guards"))
+            if job.bucket_bytes:
+                stack.enter_context(patched("whole graph under DDP"))
             stack.enter_context(job.watch.observing(sys._getframe()))
             job.trace = stack.enter_context(
                 observing(frame.f_code, job.watch.run_constant, lambda: self._starting(job))
@@ -91,25 +93,25 @@ class FrameCompiler:
     def _starting(self, job: Job) -> None:
         """Dynamo has decided to trace the frame."""
         job.watch.start_trace()
-        if self.settings.on_miss == "strict" and not job.search.audited:
-            job.refuse(why_missed(job.search, self.store), "traced", self.settings, self.store)
+        if not (job.search.policy.may_trace or job.search.audited):
+            job.refuse(why_missed(job.search, self.store), "traced", self.store)
 
     def _conclude(self, key: Key, job: Job, answer: Any, seconds: float) -> frame_hook.Recheck | None:
         """Store the frame, and give its bound premises if it was stored whole."""
         search = job.search
         if answer.guarded_code is None:
-            if search.aot and (skipped := skip_record(search.frame, job.trace, answer)):
+            if search.policy.is_aot and (skipped := skip_record(search.frame, job.trace, answer)):
                 self._publish(key, job, skipped, "", seconds)
             return None
         compiled = any(graph.compiled for graph in job.graphs)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
         if refusal and not any(graph.is_fault for graph in job.graphs):
             self._note_fallback(job, Code.COMPILED_EACH_START, refusal)
-        known = search.holding[0] if search.holding and not compiled else None
-        if known and not search.aot:
+        known = search.matched_but_not_loadable[0] if search.matched_but_not_loadable and not compiled else None
+        if known and not search.policy.is_aot:
             self.store.used(known)
             return None
-        record = frame_record(search.frame, job.trace, job.watch, answer, job.graphs, search.aot)
+        record = frame_record(search.frame, job.trace, job.watch, answer, job.graphs, search.policy.is_aot)
         record.fallback = refusal or record.fallback
         if record.fallback and not refusal:
             self._note_fallback(job, Code.TRACED_EACH_START, record.fallback)
@@ -126,15 +128,15 @@ class FrameCompiler:
         return record.recheck
 
     def _reason(self, search: Search, refusal: str, compiled: bool) -> Reason:
-        if self.settings.mode == "refresh":
+        if not search.policy.may_reuse:
             return Code.REFRESH("refresh")
-        if search.holding and refusal:
+        if search.matched_but_not_loadable and refusal:
             return Code.TEXT("bypass", why=refusal)
-        if search.holding and not compiled and not search.fault:
+        if search.matched_but_not_loadable and not compiled and not search.fault:
             return Code.ONLY_GRAPH("new")
         return why_missed(search, self.store, has_traced=True)
 
-    def _publish(self, key: Key, job: Job, record: Record, reason: str, seconds: float) -> Variant:
+    def _publish(self, key: Key, job: Job, record: FrameRecord, reason: str, seconds: float) -> Variant:
         roles, blobs = by_id(record.contents)
         for graph in job.graphs[:1] if record.kind != "skip" else ():
             if graph.variant:
@@ -142,12 +144,12 @@ class FrameCompiler:
                 blobs |= graph.blobs
                 seconds += 0 if graph.compiled else graph.variant.compile_seconds
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": record.details}
-        hints = (bool(record.details.get("rank")), record.details.get("dynamic", True))
+        hints = (bool(record.details.rank), record.details.dynamic)
         name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
         variant = job.variant(key, name, record.kind, roles, seconds, **fields)
         if self.store.publish(variant, blobs):
-            for old in job.search.holding:
-                if old.id != variant.id and (old.kind == "jit" or self.settings.mode == "refresh"):
+            for old in job.search.matched_but_not_loadable:
+                if old.id != variant.id and (old.kind == "jit" or not job.search.policy.may_reuse):
                     self.store.discard(old)
         return variant
 

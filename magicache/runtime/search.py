@@ -1,4 +1,4 @@
-"""What a search of the store found for one frame.
+"""Search the store for the variant of one frame.
 
 Note [Finding a variant among many]
 A variant's id starts with a hash of its rank and one of its arguments' shapes, or with zeros where any will do:
@@ -11,25 +11,33 @@ So the listing of a key tells which few to read. That is only a hint: the premis
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from magicache.keys.factors import Key
+from magicache.artifacts.faults import faults_caught
+from magicache.config import Options
+from magicache.errors import Unportable, log, raise_if_fatal
+from magicache.keys.factors import Key, frame_key
 from magicache.keys.values import digest
-from magicache.premises.check import Check, Checks
+from magicache.policy import Policy
+from magicache.premises.check import Check, Checks, check
 from magicache.record import Record
-from magicache.store import Variant
-from magicache.torch_compat import distributed, private
+from magicache.store import Store, Variant
+from magicache.torch_compat import distributed, private, stand_ins
+from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.undo import collector_paused
 
 if TYPE_CHECKING:
     from magicache.explain.reasons import Reason
 
 _ANY_RANK, _ANY_SHAPES = "0000", "000000"
-_FEW = 8  # so many are all read
-_MOST_UNLIKELY = 32  # they serve to explain the miss, and to tell which sizes vary
+MAX_LOADS = 1024  # of one variant, as for ever new objects; past it, Dynamo's own recompile limit decides
+MAX_ALWAYS_READ = 8
+MAX_UNLIKELY_READ = 32  # they serve to explain the miss, and to tell which sizes vary
 
 
 class Found(Record):
@@ -38,30 +46,26 @@ class Found(Record):
     values: list[Any]  # of the table's sources
 
 
-class Search:
-    def __init__(self, frame: Any, tag: str, earlier: Search | None, aot: bool) -> None:
-        self.frame, self.tag, self.aot = frame, tag, aot
-        self.began = time.monotonic()
-        self.turn: int = earlier.turn + 1 if earlier else 0
-        self.fault: Reason | None = earlier.fault if earlier else None
-        self.failed: set[tuple[str, float]] = earlier.failed if earlier else set()  # variants that did not load
-        self.key: Key | None = None  # a frame without one is neither loaded nor stored,
-        self.refusal = ""  # and this says why
-        self.listed: set[str] = set()  # the ids that were under the key
-        self.found: Found | None = None
-        self.holding: list[Variant] = []  # their premises hold, but they are not to be loaded
-        self.audited: Variant | None = None  # it would be loaded, but is to be compared with a fresh compile
-        self.others: list[tuple[Variant, Check]] = []
+class Search(Record):
+    """What one search found."""
 
-    def likely_first(self, ids: list[str]) -> tuple[list[str], list[str]]:
-        """Those that may fit, and some of the rest. See Note [Finding a variant among many]."""
-        self.listed.update(ids)
-        if len(ids) <= _FEW:
-            return ids, []
-        ranks, shapes = (_ANY_RANK, _rank_hint()), (_ANY_SHAPES, shapes_hint(self.frame))
-        of_rank = {name for name in ids if name[:4] in ranks}
-        likely = {name for name in of_rank if name[4:10] in shapes}
-        return sorted(likely), sorted(of_rank - likely)[:_MOST_UNLIKELY] + sorted({*ids} - of_rank)[:1]
+    frame: Frame
+    tag: str
+    policy: Policy
+    began: float
+    turn: int  # how many searches for this call came before
+    fault: Reason | None  # the last that any of them met
+    failed: frozenset[tuple[str, float]]  # the id and time of each variant that did not load
+    key: Key | None = None  # a frame without one is neither loaded nor stored,
+    refusal: str = ""  # and this says why
+    listed: frozenset[str] = frozenset()  # the ids that were under the key
+    found: Found | None = None
+    matched_but_not_loadable: tuple[Variant, ...] = ()  # their premises hold, but the frame has to be traced
+    audited: Variant | None = None  # it would be loaded, but is to be compared with a fresh compile
+    others: tuple[tuple[Variant, Check], ...] = ()
+
+    def after_failure(self, variant: Variant, fault: Reason) -> Search:
+        return self.replace(fault=fault, failed=self.failed | {(variant.id, variant.created)})
 
     def new_id(self, content: str, needs_rank: bool, is_dynamic: bool) -> str:
         shapes = _ANY_SHAPES if is_dynamic else shapes_hint(self.frame)
@@ -69,16 +73,85 @@ class Search:
 
     def lock_name(self) -> str:
         """Equal for processes that differ from what is stored in the same way."""
-        differences = (check.difference for _, check in self.others if check.difference)
+        differences = (result.difference for _, result in self.others if result.difference)
         seen = sorted({f"{table.expression(premise.source)} {now}" for table, premise, now, _ in differences})
         return digest(self.key, seen) if seen or self.key is None else self.key.digest
+
+
+class Searcher:
+    """Searches for one set of options."""
+
+    def __init__(self, options: Options, cpu_level: str, policy: Policy, store: Store) -> None:
+        self._options, self._cpu_level, self._policy, self._store = options, cpu_level, policy, store
+        self.loads: collections.Counter[tuple[str, str]] = collections.Counter()  # by key and id
+
+    def first(self, frame: Frame, tag: str) -> Search:
+        return self._search(Search(frame, tag, self._policy, time.monotonic(), 0, None, frozenset()))
+
+    def again(self, last: Search) -> Search:
+        return self._search(
+            Search(last.frame, last.tag, last.policy, time.monotonic(), last.turn + 1, last.fault, last.failed)
+        )
+
+    @collector_paused()
+    def _search(self, start: Search) -> Search:
+        try:
+            with private.DisableTorchFunction():
+                stand_ins.prepare_libraries()
+                key = frame_key(start.frame, self._options, self._cpu_level)
+        except Exception as error:
+            raise_if_fatal(error)
+            log.debug("no key", exc_info=True)
+            refusal = str(error) if isinstance(error, Unportable) else f"its key could not be made ({error!r})"
+            return start.replace(refusal=refusal)
+        return self._check_variants(start, key)
+
+    def _check_variants(self, start: Search, key: Key) -> Search:
+        """They are tried oldest first, so that the same calls pick the same ones."""
+        policy, fault, found, audited = self._policy, start.fault, None, None
+        listed: set[str] = set()
+        matched, others = [], []
+
+        def likely_first(ids: list[str]) -> tuple[list[str], list[str]]:
+            listed.update(ids)
+            return _likely_first(ids, start.frame)
+
+        for variant in self._store.variants(key.digest, likely_first):
+            if (variant.id, variant.created) in start.failed:
+                continue
+            with faults_caught(self._store, variant, start.tag) as faults:
+                result = check(Checks.from_bytes(self._store.read(variant, "checks")), start.frame, key.given)
+                if result.difference is not None:
+                    result.values.clear()
+                    others.append((variant, result))
+                elif policy.may_load and policy.audits and variant.kind == "aot":
+                    audited = variant
+                elif policy.may_load and variant.kind != "jit" and self.loads[variant.key, variant.id] < MAX_LOADS:
+                    found = Found(variant, result.checks, result.values)
+                elif variant.kind != "skip":
+                    matched.append(variant)
+            fault = faults[0] if faults else fault
+            if found or audited or (matched and not policy.may_load):
+                break
+        matches = {"found": found, "audited": audited, "matched_but_not_loadable": tuple(matched)}
+        return start.replace(key=key, fault=fault, listed=frozenset(listed), others=tuple(others), **matches)
+
+
+def _likely_first(ids: list[str], frame: Frame) -> tuple[list[str], list[str]]:
+    """Those that may fit, and some of the rest. See Note [Finding a variant among many]."""
+    if len(ids) <= MAX_ALWAYS_READ:
+        return ids, []
+    ranks, shapes = (_ANY_RANK, _rank_hint()), (_ANY_SHAPES, shapes_hint(frame))
+    of_rank = {name for name in ids if name[:4] in ranks}
+    likely = {name for name in of_rank if name[4:10] in shapes}
+    return sorted(likely), sorted(of_rank - likely)[:MAX_UNLIKELY_READ] + sorted({*ids} - of_rank)[:1]
 
 
 def _rank_hint() -> str:
     return digest(distributed.rank())[:4]
 
 
-def shapes_hint(frame: Any) -> str:
+def shapes_hint(frame: Frame) -> str:
     return digest([*_shapes(list(frame.f_locals.values()), depth=3)])[:6]
 
 

@@ -6,14 +6,15 @@ import time
 from typing import Any
 
 from magicache.errors import log
-from magicache.premises.kinds import has_tensors
+from magicache.premises.objects import has_tensors
 from magicache.runtime.search import Search, shapes_hint
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
+from magicache.torch_compat.protocols import Frame
 
 _SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
 _LONGEST_PAUSE = 1.0
-_MOST_REMEMBERED = 10_000
+MAX_REMEMBERED = 10_000
 
 
 class Uncompiled:
@@ -21,7 +22,7 @@ class Uncompiled:
         self._next_search: dict[tuple[int, str], float] = {}
         self._recorded: set[tuple[str, str, str]] = set()
 
-    def has_just_missed(self, frame: Any) -> bool:
+    def has_just_missed(self, frame: Frame) -> bool:
         return time.monotonic() < self._next_search.get((id(frame.f_code), shapes_hint(frame)), 0.0)
 
     def answer(self, search: Search, store: Store) -> Any:
@@ -31,7 +32,7 @@ class Uncompiled:
         is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
         if torch_compile.is_skipped(code.co_filename) or not is_wanted:  # Dynamo would start further in
             return frame_hook.skip_once(under_it_too=False)
-        if len(self._next_search) > _MOST_REMEMBERED:
+        if len(self._next_search) > MAX_REMEMBERED:
             self._next_search.clear()
             self._recorded.clear()
         now, shapes = time.monotonic(), shapes_hint(frame)

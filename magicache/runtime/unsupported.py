@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
-from magicache.config import Options, Settings
+from magicache.config import Options
 from magicache.errors import CacheMissError, MagicacheError, is_fatal, warn_once
+from magicache.policy import Policy
 from magicache.torch_compat import torch_compile
+from magicache.torch_compat.protocols import Frame
 
 MISSING_NAME = (AttributeError, ImportError)
 
@@ -25,11 +27,11 @@ def plain_compile(target: Any, options: Options) -> Any:
     return torch_compile.original(target, options=options.options or None, **arguments)
 
 
-def report(missing: BaseException, settings: Settings) -> None:
+def report(missing: BaseException, policy: Policy) -> None:
     """Warn, or raise where the settings forbid the compile that is to follow."""
     message = f"torch {torch.__version__} lacks something that magicache uses ({missing})"
-    if settings.on_miss in ("error", "strict"):
-        raise CacheMissError(f"{message}, and MAGICACHE_ON_MISS is {settings.on_miss}")
+    if not (policy.may_compile or policy.runs_uncompiled):
+        raise CacheMissError(f"{message}, and {policy.on_miss}")
     warn_once(f"{message}, so torch.compile works without the cache", topic="unsupported torch")
 
 
@@ -37,23 +39,23 @@ def or_else_torchs(callback: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates the dispatcher's frame callback."""
 
     @functools.wraps(callback)
-    def call(dispatcher: Any, frame: Any, *dynamos_state: Any) -> Any:
+    def call(dispatcher: Any, frame: Frame, *dynamos_state: Any) -> Any:
         try:
             return callback(dispatcher, frame, *dynamos_state)
         except Exception as error:
             if is_fatal(error) or isinstance(error, MagicacheError) or (missing := _missing_name(error)) is None:
                 raise
-        if dispatcher.settings.on_miss == "eager":
+        if dispatcher.policy.runs_uncompiled:
             from magicache.torch_compat.frame_hook import skip_once
 
-            report(missing, dispatcher.settings)
+            report(missing, dispatcher.policy)
             return skip_once(under_it_too=True)
         torchs = plain_compile(torch.nn.Identity(), dispatcher.options).dynamo_ctx
         with contextlib.ExitStack() as stack:
             for enter in torchs.enter_exit_hooks:
                 stack.callback(enter())
             answer = torchs.callback(frame, *dynamos_state)  # if the error was the program's own, this raises it
-        report(missing, dispatcher.settings)
+        report(missing, dispatcher.policy)
         return answer
 
     return call

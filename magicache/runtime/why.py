@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from magicache import kinds
 from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import readable
@@ -11,27 +12,21 @@ from magicache.runtime.search import Search
 from magicache.store import Store, Variant
 
 _STARTS_TO_TELL = 2
-_MOST_MEASURED = 8
-_MEANT_TO_DIFFER = ("source", "tensor", "ranks", "host", "machine", "gpu index", "state", "weights", "holds")
+MAX_CANDIDATES_COMPARED = 8
 
 
 def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason:
     if search.key is None:
         return Code.TEXT("bypass", why=search.refusal)
-    if not (has_traced or search.fault) and (search.holding or not search.aot):
-        fallback = search.holding[0].fallback if search.holding else ""
-        return (
-            Code.TEXT("bypass", why=fallback)
-            if fallback
-            else Code.ONLY_GRAPH("new")
-            if search.aot
-            else Code.AOT_OFF("config")
-        )
-    if search.fault or search.holding:
+    if not (has_traced or search.fault) and (search.matched_but_not_loadable or not search.policy.is_aot):
+        if search.matched_but_not_loadable and search.matched_but_not_loadable[0].fallback:
+            return Code.TEXT("bypass", why=search.matched_but_not_loadable[0].fallback)
+        return Code.ONLY_GRAPH("new") if search.policy.is_aot else Code.AOT_OFF("config")
+    if search.fault or search.matched_but_not_loadable:
         return search.fault or Code.GRAPH_GONE("graph")
     if nearest := _nearest(search):
         variant, (table, premise, seen, _) = nearest
-        return changes.of_premise(table, premise, seen, variant.details.get("places", {}))
+        return changes.of_premise(table, premise, seen, variant.details.places)
     now, rank = search.key.factors, search.key.factors.get("rank", "")
     related = [v for v in store.catalog(search.tag) if v.frame == now["frame"] and v.factors != now]
     if not related:
@@ -47,7 +42,7 @@ def _nearest(search: Search) -> tuple[Variant, Difference] | None:
     near = [(v, c.difference, c) for v, c in search.others if c.difference and v.kind != "skip"]
     near.sort(key=lambda each: (each[2].only_shapes, each[1].held, each[0].created), reverse=True)
     if len(near) > 1 and not near[0][2].only_shapes:
-        near = [each for each in near if each[1].premise.kind != "state"][:_MOST_MEASURED] or near[:1]
+        near = [each for each in near if each[1].premise.kind != "state"][:MAX_CANDIDATES_COMPARED] or near[:1]
         near.sort(key=lambda each: distance(each[2].checks, search.frame, search.key.given if search.key else {}))
     return near[0][:2] if near else None
 
@@ -64,7 +59,11 @@ def why_it_never_hits(search: Search, stored: Variant) -> str:
     alike = [
         difference for variant, difference in missed if variant.blobs.get("summary") == stored.blobs.get("summary")
     ]
-    places = [table.expression(premise.source) for table, premise, *_ in alike if premise.kind not in _MEANT_TO_DIFFER]
+    places = [
+        table.expression(premise.source)
+        for table, premise, *_ in alike
+        if kinds.MEANT_TO_DIFFER not in kinds.BY_NAME[premise.kind].traits
+    ]
     if len(places) >= _STARTS_TO_TELL and len(set(places)) == 1:
         return f"{readable(places[0])} has been different at each of {len(places) + 1} compiles, with the same graph"
     return ""

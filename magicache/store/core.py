@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from magicache.config import Settings
 from magicache.errors import Damaged
+from magicache.policy import Policy
 from magicache.store import format
 from magicache.store.journal import Journal
 from magicache.store.local import Local
@@ -30,7 +31,7 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.local = Local(settings)
-        self._writable = settings.mode != "readonly"
+        self._writable = Policy.of(settings).may_write
         self._begin()
 
     def _begin(self) -> None:
@@ -88,7 +89,7 @@ class Store:
                     found.append(variant)
         return _oldest_first(found)
 
-    def has_other_than(self, key: str, ids: set[str]) -> bool:
+    def has_other_than(self, key: str, ids: frozenset[str]) -> bool:
         """Whether either tier has a variant under `key` that is not among these."""
         with self._this_process().tolerate("read the store", key=key):
             remote = self._remote()

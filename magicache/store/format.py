@@ -21,7 +21,7 @@ from typing import Any, get_args
 import xxhash
 
 from magicache.errors import Damaged
-from magicache.store.records import Kind, Variant
+from magicache.store.records import Details, Variant, VariantKind
 
 VERSION_FOLDER = "v1"
 MAGIC = b"magicache/1 "
@@ -88,7 +88,7 @@ def size_limit(name: str) -> int:
 
 
 def encode_record(variant: Variant, keys: Keys) -> bytes:
-    fields = {name: getattr(variant, name) for name in _FIELD_TYPES}
+    fields = {name: getattr(variant, name) for name in _FIELD_TYPES} | {"details": variant.details.to_json()}
     if problem := _problem_with(fields):
         raise ValueError(f"the record has {problem}")
     payload = json.dumps(fields, separators=(",", ":")).encode()
@@ -107,6 +107,7 @@ def decode_record(name: str, stored: bytes, keys: Keys) -> Variant:
         raise Damaged(f"{name} has {problem}")
     if record_name(fields["key"], fields["id"]) != name:
         raise Damaged(f"{name} holds the record of another name")
+    fields["details"] = Details.from_json(fields["details"])
     return Variant(**{field: fields[field] for field in _FIELD_TYPES})  # later releases may add fields
 
 
@@ -119,7 +120,7 @@ def _problem_with(fields: Any) -> str | None:
     valid = {
         "key": is_hex(fields["key"], 32),
         "id": is_hex(fields["id"], 32),
-        "kind": fields["kind"] in get_args(Kind),
+        "kind": fields["kind"] in get_args(VariantKind),
         "created": 0 <= fields["created"] < 1e11,
         "compile_seconds": abs(fields["compile_seconds"]) < 1e11,
         "factors": all(isinstance(value, str) for value in fields["factors"].values()),

@@ -10,8 +10,36 @@ import xxhash
 
 from magicache.record import Record
 
-Kind = Literal["aot", "jit", "skip", "graph"]
+VariantKind = Literal["aot", "jit", "skip", "graph"]
 EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout"]
+
+
+class Details(Record):
+    """What the runtime knows of a variant before it reads a blob. Each kind of variant sets its own fields."""
+
+    # A frame
+    places: dict[str, str] = field(default_factory=dict)  # the file and line of each traced function
+    inputs: list[dict[str, Any]] = field(default_factory=list)  # the name, dtype, size and place of its tensors
+    host: dict[str, str] = field(default_factory=dict)  # the traits of the machine that its kernels rely on
+    rank: str = ""  # if it serves only that one
+    dynamic: bool = True  # it may serve other sizes than those of its first call
+    graphs: list[str] = field(default_factory=list)  # their keys
+    refusal: str = ""  # why its graph could not be stored, if that showed only after a compile
+    skip: list[int] = field(default_factory=list)  # of a frame that is left to Python: what Dynamo answered
+    # A graph, and a frame that has one
+    paths: list[str] = field(default_factory=list)  # how it loads
+    indirect: list[str] = field(default_factory=list)  # why it loads through torch
+    live: bool = False  # it holds tensors or functions of the program's
+    guards: str = ""  # on its sizes, as an expression
+    # A record that was read keeps its JSON, so that it is copied whole, with the fields that only its release knows.
+    stored: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Details:
+        return cls(**{name: stored[name] for name in cls.__match_args__[:-1] if name in stored}, stored=stored)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__[:-1]} if self.stored is None else self.stored
 
 
 class Variant(Record):
@@ -23,7 +51,7 @@ class Variant(Record):
 
     key: str
     id: str
-    kind: Kind
+    kind: VariantKind
     tag: str
     frame: str
     created: float
@@ -32,12 +60,12 @@ class Variant(Record):
     reason: str = ""  # why it was compiled
     fallback: str = ""  # why a `jit` frame could not be stored whole
     compile_seconds: float = 0.0
-    details: dict[str, Any] = field(default_factory=dict)  # JSON that the store does not interpret
+    details: Details = field(default_factory=Details)
 
     @property
     def rank(self) -> str:
         """As in `0 of 8`, if it serves only that one."""
-        return self.factors.get("rank") or str(self.details.get("rank") or "")
+        return self.factors.get("rank") or str(self.details.rank or "")
 
     @property
     def public_id(self) -> str:

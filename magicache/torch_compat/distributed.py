@@ -11,6 +11,7 @@ Groups with the same backend and ranks are numbered in the order in which they w
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 import weakref
@@ -22,7 +23,6 @@ import torch.distributed as dist
 
 _DEEPEST_ARGUMENT = 4
 _SPMD = ("_local_type", "_partition_spec")
-SAME_SPEC = "{v}._check_equals({c}, skip_shapes=True)"  # compares two DTensorSpecs
 _labelled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _labels: list[dict[str, str]] = [{}]
 
@@ -146,6 +146,12 @@ def layout(tensor: torch.Tensor) -> str:
     if tensors is not None and isinstance(tensor, tensors.DTensor):
         return _describe_spec(tensor._spec)
     return " ".join(_describe_spmd(vars(tensor).get(name)) for name in _SPMD) if has_spmd_types(tensor) else ""
+
+
+def same_spec(spec: Any) -> Callable[[Any], bool]:
+    """Compares other DTensorSpecs with this one as it is now."""
+    kept = copy.copy(spec)
+    return lambda other: other._check_equals(kept, skip_shapes=True)
 
 
 def has_spmd_types(tensor: torch.Tensor) -> bool:

@@ -22,6 +22,7 @@ import torch
 
 from magicache.record import Record
 from magicache.torch_compat.private import TORCH_FOLDER
+from magicache.torch_compat.protocols import Frame
 
 Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
 
@@ -131,7 +132,7 @@ class Bound:
     def one_at_a_time(self, variant: Any) -> Any:
         return self._loading.setdefault((os.getpid(), variant.key + variant.id), threading.RLock())
 
-    def run_instead(self, frame: Any, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
+    def run_instead(self, frame: Frame, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
         """Run `code` in place of this frame, and of later ones for which `recheck` holds.
 
         `dynamos` is Dynamo's own guarded code, if this takes its place.
@@ -144,7 +145,7 @@ class Bound:
         _register_for_reset(frame.f_code)
         return manager.answer(getattr(dynamos, "compile_id", None))
 
-    def again(self, frame: Any) -> Answer | None:
+    def again(self, frame: Frame) -> Answer | None:
         """The answer for this frame, if another thread has bound a variant that fits it while this thread waited.
 
         torch adds a cache entry for every answer, so that variant gets a second one. Dynamo's recompile limit counts
@@ -196,7 +197,7 @@ class _WhenDynamoIsImported:
 
 
 class _GuardManager:
-    def __init__(self, recheck: Recheck, frame: Any, code: CodeType) -> None:
+    def __init__(self, recheck: Recheck, frame: Frame, code: CodeType) -> None:
         self.original, self.code = weakref.ref(frame.f_code), code
         self.check = recheck
         self.root = self.diff_guard_root = _RootGuardManager()

@@ -150,9 +150,7 @@ def _defaults_now(module_name: str, variables: tuple[tuple[str, str], ...]) -> d
         if isinstance(value, _config_module._Config):
             value.value_type = entry.value_type  # installing takes it from the annotation
             value = _default_of(type(entry)(*(value, name)[: type(entry).__init__.__code__.co_argcount - 1]))
-        if (
-            first in scope and type(value) in (bool, int, float, str, type(None)) and os.sep not in str(value)
-        ):  # no path
+        if first in scope and type(value) in (bool, int, float, str, type(None)) and os.sep not in str(value):
             found[name] = value
     return found
 

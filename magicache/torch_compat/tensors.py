@@ -29,7 +29,7 @@ def dim_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
     return {mark: sorted(dims) for mark, dims in marks.items() if dims}
 
 
-def dim_hints(tensor: torch.Tensor, _: None) -> dict[str, str]:
+def dim_hints(tensor: torch.Tensor) -> dict[str, str]:
     """Whatever else marking a dim leaves on a tensor: its bounds, its hint for tuning, and the like."""
     hints = {}
     for name, value in vars(tensor).items():
@@ -45,7 +45,7 @@ def marks_within(tensor: torch.Tensor, traced: dict[str, list[int]]) -> bool:
     return all(set(dims) <= set(traced.get(mark, ())) for mark, dims in dim_marks(tensor).items())
 
 
-def hook_layout(module: torch.nn.Module, _: None = None) -> list[list[int]]:
+def hook_layout(module: torch.nn.Module) -> list[list[int]]:
     """Which hooks have which flags, by position: their ids are counters of the process."""
     # Dynamo's sources count hooks in the order they were added, which `prepend` does not change.
     added = (*dict.keys(module._forward_pre_hooks), *dict.keys(module._forward_hooks))
@@ -62,6 +62,10 @@ def shared_storage(tensors: Any, mutated: list[int]) -> list[list[int]]:
     groups = [group for group in owners.values() if len(group) > 1 and not set(mutated).isdisjoint(group)]
     offsets = {index: tensors[index].storage_offset() for group in groups for index in group}
     return [[part for index in group for part in (index, offsets[index] - offsets[group[0]])] for group in groups]
+
+
+def storage_offsets(values: list[object]) -> list[int | None]:
+    return [value.storage_offset() if isinstance(value, torch.Tensor) else None for value in values]
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

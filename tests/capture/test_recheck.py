@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from magicache import kinds
 from magicache.capture.frame import recheck
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.secrets import Secrets
@@ -25,13 +26,13 @@ def bound(local_values):
     frame = SimpleNamespace(f_locals=local_values, f_globals={}, f_builtins={})
     table = TableBuilder(frame, Secrets(Trace()), {}, {})
     owner, x, rest = (table.source(f"L[{name!r}]") for name in local_values)
-    for name, kind in (("gain", "equals"), ("flag", "equals"), ("text", "equals"), ("items", "length")):
+    for name, kind in (("gain", kinds.EQUALS), ("flag", kinds.EQUALS), ("text", kinds.EQUALS), ("items", kinds.LENGTH)):
         table.require(table.source(f"{{0}}.{name}", owner), kind)
-    table.require(owner, "has", "{extra}")
+    table.require(owner, kinds.HAS, "{extra}")
     for index in range(MANY):
-        table.require(table.source(f"{{0}}['k{index}']", table.source("{0}.options", owner)), "equals")
+        table.require(table.source(f"{{0}}['k{index}']", table.source("{0}.options", owner)), kinds.EQUALS)
     for source in (x, table.source("{0}.weight", owner), *(table.source(f"{{0}}[{i}]", rest) for i in range(6))):
-        table.require(source, "tensor", [[3], [1]])
+        table.require(source, kinds.TENSOR, [[3], [1]])
     table.require_same(x, table.source("{0}.tied", owner))
     return binding.bind(table.finish({}), table.values, frame, [])
 

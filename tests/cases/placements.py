@@ -106,7 +106,7 @@ def label_in_the_model(compile):
     return compile(labelled)(torch.randn(3, requires_grad=True))
 
 
-@case(why="DTensor's rule for aten.sin.default: code or state changed")
+@case(why="DTensor's rule for aten.sin.default")
 def sharding_rule(compile):
     wanted = Replicate() if CHANGED else Shard(0)
     propagator = DTensor._op_dispatcher.sharding_propagator

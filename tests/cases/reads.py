@@ -294,7 +294,7 @@ def python_kernel_for_one_of_torchs_ops_is_edited(compile):
         op._dispatch_cache.clear()
 
 
-@case(why="the Python kernel of aten.linear.default", like_eager=False, new_graph=True)
+@case(why="the kernel of aten.linear.default", like_eager=False, new_graph=True)
 def python_kernel_is_added_for_an_op_that_leaves_no_node(compile):
     op, key = torch.ops.aten.linear.default, torch.DispatchKey.AutogradCPU
     if CHANGED:

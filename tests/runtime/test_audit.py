@@ -8,11 +8,11 @@ pytestmark = pytest.mark.slow
 # The script makes a hole in the premises: the check of constants always passes.
 SCRIPT = """
     import os, torch, magicache
-    from magicache.premises.kinds import KINDS
+    from magicache import kinds
     from tests.support.inside import report
 
     GAIN, LABEL = int(os.environ.get("GAIN", 2)), os.environ.get("LABEL", "first")
-    KINDS["equals"] = KINDS["equals"].replace(observe=lambda value, argument: "a hole in the premises")
+    kinds.EQUALS.observe = lambda value, argument: "a hole in the premises"
 
     @magicache.compile(backend="aot_eager", model_tag="model")
     def forward(x):

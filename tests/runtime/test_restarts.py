@@ -228,7 +228,10 @@ def test_an_untested_torch_release_gets_jit_and_one_warning(project):
     project.run("future.py")
     warm = project.run("future.py")
     assert (warm.report["stats"]["hits"], warm.report["stats"]["graph_hits"]) == (0, 1)
-    assert warm.stderr.count("not a tested release") == 1
+    assert warm.report["traced"] and warm.stderr.count("not a tested release") == 1
+    assert [path for path in project.cache.glob("v1/variants/*/*") if b'"kind":"aot"' in path.read_bytes()] == []
+    project.run("main.py")
+    assert not project.run("main.py").report["traced"]  # so it was the release that kept the frame from being stored
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from magicache.errors import Damaged
 from magicache.store import Variant, blob_id
+from magicache.store.records import Details
 
 ROOT = Path(__file__).parents[2]
 KEY = "ab" * 16
@@ -29,6 +30,7 @@ def sample(number=1, *, key=KEY, contents=None, **fields):
     if contents is None:
         contents = {"code": b"code %d" % number, "kernel": b"kernel %d " % number * 300}
     fields = {"kind": "aot", "tag": "model", "frame": "forward", "created": float(number)} | fields
+    fields["details"] = Details.from_json(fields.get("details", {}))
     variant = Variant(key, hex32(number), blobs={role: blob_id(data) for role, data in contents.items()}, **fields)
     return variant, {blob_id(data): data for data in contents.values()}
 

@@ -19,10 +19,19 @@ from tests.torch_compat import private_names
 TREES = private_names.trees(private_names.ROOM).values()
 PATHS = sorted({path for tree in TREES for path in private_names.paths_into_torch(tree)})
 WORDS = sorted({word for tree in TREES for word, _ in private_names.private_words(tree)})
-# Names that some supported release or build lacks. The code that uses each allows for that.
-OPTIONAL = {"_FastCudaLauncher", "_StaticCudaLauncher", "_is_fake_tensor", "_partition_spec", "_type2backend"}
-OPTIONAL |= {"_clear_modes_wrapper", "_tf_disabled_wrapper", "_tf_subclass_disabled_wrapper"}
-OPTIONAL |= {"_FlatLayout", "_defers_input_alignment", "_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking"}
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+# Names that only some of the supported releases have -> the first and the last that must. The code allows for that.
+SPANS = {
+    **dict.fromkeys(("_FastCudaLauncher", "_FlatLayout", "_defers_input_alignment"), (13, 99)),
+    **dict.fromkeys(("_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking", "_make_fn", "_native"), (13, 99)),
+    **dict.fromkeys(("_clear_modes_wrapper", "_tf_subclass_disabled_wrapper", "_is_fake_tensor"), (16, 99)),
+    "_tf_disabled_wrapper": (13, 14),
+}
+ABSENT = {name for name, (first, last) in SPANS.items() if not (2, first) <= RELEASE <= (2, last)}
+ABSENT |= {"_backends", "_local_type", "_partition_spec", "_type2backend"}  # of spmd_types and einops
+ABSENT |= set() if torch.version.cuda else {"_FastCudaLauncher", "_StaticCudaLauncher"}
+
+PARTS_OF_NAMES = {"_custom_", "_dynamo_", "_global_", "_log_api_usage", "_marked_static", "_static_input_type"}
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs
@@ -40,23 +49,28 @@ HARMLESS = re.compile(
 )
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [path for path in PATHS if ABSENT.isdisjoint(path.split("."))])
 def test_a_name_that_we_reach_from_torch_is_there(path):
-    if OPTIONAL.isdisjoint(path.split(".")):
-        pkgutil.resolve_name(path)
+    owner, _, name = path.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(owner), name) or importlib.util.find_spec(path)
+
+
+def names_in_torch():
+    source = b"".join(path.read_bytes() for path in Path(torch.__file__).parent.rglob("*.py*") if path.suffix != ".pyc")
+    native = {*dir(torch._C), *dir(torch._C._dynamo.guards), *dir(torch.Tensor)}
+    return native | {word.decode() for word in set(re.findall(rb"\b_\w+", source))}
 
 
 def test_every_other_private_name_is_still_in_torchs_source():
-    """Attributes of objects, and names in strings."""
-    source = b"".join(path.read_bytes() for path in Path(torch.__file__).parent.rglob("*.py*") if path.suffix != ".pyc")
-    native = {*dir(torch._C), *dir(torch._C._dynamo.guards), *dir(torch.Tensor)}
+    """Attributes of objects, and names in strings. Each has to be there as a whole word, but for the listed parts."""
+    known = names_in_torch()
     assert len(WORDS) > 100
-    missing = [word for word in WORDS if word not in native | OPTIONAL and word.encode() not in source]
-    assert not missing, " ".join(missing)
+    assert [word for word in WORDS if word not in known | ABSENT | PARTS_OF_NAMES] == []
+    assert [part for part in PARTS_OF_NAMES if not any(part in name for name in known)] == []
 
 
-def test_no_name_is_called_optional_that_we_do_not_use():
-    assert OPTIONAL.issubset(WORDS)
+def test_no_name_is_excused_that_we_do_not_use():
+    assert {*SPANS, *ABSENT, *PARTS_OF_NAMES} <= set(WORDS)
 
 
 @pytest.mark.parametrize(("module", "path"), sorted({row[:2] for rows in patches.PATCHES.values() for row in rows}))

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame import recheck
 from magicache.capture.frame.secrets import Secrets
 from magicache.errors import Unportable, raise_if_fatal
@@ -21,19 +22,17 @@ from magicache.explain.spelling import readable
 from magicache.keys.names import cell_values, reference
 from magicache.keys.values import describe, digest
 from magicache.premises.check import Checks, first_occurrences
-from magicache.premises.kinds import KINDS
 from magicache.premises.scope import scope_of
 from magicache.store.records import ROOT, Premise, Source, Table, escaped
 from magicache.torch_compat import distributed
+from magicache.torch_compat.protocols import Frame
 
-_OF_CODE = ("is", "function", "equals", "value")
 _ROOT = re.compile(r"L\['\w+'\]")
-_OF_CONTAINERS = ("length", "keys", "all keys", "contains")
 
 
 class TableBuilder:
     def __init__(
-        self, frame: Any, secrets: Secrets, copies: dict[int, tuple[Any, Any]], given: dict[str, object]
+        self, frame: Frame, secrets: Secrets, copies: dict[int, tuple[Any, Any]], given: dict[str, object]
     ) -> None:
         """`copies` has containers as they were when the trace read them."""
         self.secrets, self._copies = secrets, copies
@@ -44,9 +43,9 @@ class TableBuilder:
         self._accessors: dict[str, Any] = {}
         self._indices: dict[Source, int] = {}
         self._definitions: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
-        self._premises: dict[tuple[int, str, str], Premise] = {}
+        self._premises: dict[tuple[int, kinds.Kind, str], Premise] = {}
         self._written: dict[str, Any] = {}
-        self._kinds: dict[int, set[str]] = defaultdict(set)  # by source
+        self._kinds: dict[int, set[kinds.Kind]] = defaultdict(set)  # by source
         self._firsts: dict[int, int] = {}  # id of a value -> the first source that gave it
         self.recallable: set[str] = set()  # secrets that a check of these premises finds again
         self._pairs: dict[tuple[int, int], None] = {}
@@ -73,7 +72,7 @@ class TableBuilder:
             self._firsts.setdefault(id(self.values[index]), index)
             if isinstance(self.values[index], type | types.ModuleType):
                 self._definitions.setdefault(id(self.values[index]), index)
-                self.require(index, "is")
+                self.require(index, kinds.IS)
         return index
 
     def _added(self, template: str, parent: int) -> int:
@@ -94,7 +93,7 @@ class TableBuilder:
             template = _ROOT.sub(lambda match: spelt[match[0]], template)
             indices.append(self._added(template, ROOT if parent == ROOT else indices[parent]))
         for source, kind, argument, observed in table.premises:
-            self.require(indices[source], kind, argument, observed)
+            self.require(indices[source], kinds.named(kind), argument, observed)
 
     def _without_secrets(self, template: str, parent: int) -> str:
         for key in self.secrets.keys:
@@ -105,9 +104,9 @@ class TableBuilder:
                 self.recallable.add(key)
         return template
 
-    def nowhere(self) -> int:
-        """The source of premises whose argument says all."""
-        return self.source("None")
+    def require_here(self, kind: kinds.Kind, argument: Any = None) -> Any:
+        """A premise on the process or the machine, whose argument says all."""
+        return self.require(self.source("None"), kind, argument)
 
     def type_of(self, source: int) -> int:
         return self.source("type({0})", source)
@@ -143,12 +142,12 @@ class TableBuilder:
                 return self.source("{0}.__globals__", source)
         raise Unportable("it is looked up in globals that no name leads to")
 
-    def kinds_of(self, source: int) -> set[str]:
+    def kinds_of(self, source: int) -> set[kinds.Kind]:
         return self._kinds[source]
 
     def guarded_code(self) -> list[Any]:
         """The functions and code objects that a premise already fingerprints."""
-        values = (self.values[source] for source, kind, _ in self._premises if kind in _OF_CODE)
+        values = (self.values[source] for source, kind, _ in self._premises if kinds.HAS_CODE in kind.traits)
         return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
 
     def spells(self, text: str) -> bool:
@@ -160,23 +159,31 @@ class TableBuilder:
     def expression(self, source: int) -> str:
         return self._table.expression(source)
 
-    def require(self, source: int, kind: str, argument: Any = None, observed: Any = None) -> Any:
+    def require(self, source: int, kind: kinds.Kind, argument: Any = None, observed: Any = None) -> Any:
         """Add a premise and give its observation, which is made now unless one is given."""
         template, parent = self.parent_of(source)
-        if template == "{0}.group_name" and distributed.is_group(self.values[parent]) and kind in ("equals", "value"):
-            source, kind = parent, "instance"  # see Note [Group labels]
+        if (
+            template == "{0}.group_name"
+            and distributed.is_group(self.values[parent])
+            and kind in (kinds.EQUALS, kinds.VALUE)
+        ):
+            source, kind = parent, kinds.INSTANCE  # see Note [Group labels]
         slot = (source, kind, repr(argument))
         if slot not in self._premises:
             value = self.values[source]
-            if kind in _OF_CONTAINERS and id(value) in self._copies and type(self._copies[id(value)][1]) is type(value):
+            if (
+                kinds.OF_CONTAINER in kind.traits
+                and id(value) in self._copies
+                and type(self._copies[id(value)][1]) is type(value)
+            ):
                 value = self._copies[id(value)][1]
-            observed = KINDS[kind].observe(value, argument) if observed is None else observed
+            observed = kind.observe(value, argument) if observed is None else observed
             if (written := self._as_written([argument, observed])) != [argument, observed]:
                 raise Unportable(f"{argument!r} cannot be written down")
-            if kind == "secret" and isinstance(value, str | bytes):
+            if kind == kinds.SECRET and isinstance(value, str | bytes):
                 self.recallable |= self.secrets.values & {os.fsdecode(value)}
             self._kinds[source].add(kind)
-            self._premises[slot] = Premise(source, kind, *written)
+            self._premises[slot] = Premise(source, kind.name, *written)
         return self._premises[slot].observed
 
     def _as_written(self, data: object) -> Any:
@@ -188,13 +195,13 @@ class TableBuilder:
     def require_variable(self, name: bytes, value: bytes | None) -> None:
         """Of the environment. Only a hash of its value is stored."""
         source = self.source(escaped(f"module('os').environ._data.get({name!r})"))
-        self.require(source, "secret", None, KINDS["secret"].observe(value, None))
+        self.require(source, kinds.SECRET, None, kinds.SECRET.observe(value, None))
 
-    def require_names(self, kind: str, names: set[str], sources: list[int]) -> None:
+    def require_names(self, kind: kinds.Kind, names: set[str], sources: list[int]) -> None:
         """Add a premise for each source, which says which of these names it has."""
-        self._table.names[kind] = sorted(names)
+        self._table.names[kind.name] = sorted(names)
         for source in sources if names else ():
-            self.require(source, kind, None, KINDS[kind].observe(self.values[source], names))
+            self.require(source, kind, None, kind.observe(self.values[source], names))
 
     def instances(self, among: type | tuple[type, ...]) -> list[tuple[int, Any]]:
         """Each one that the sources lead to, with the first source that does."""
@@ -206,7 +213,7 @@ class TableBuilder:
             self._pairs[min(first, second), max(first, second)] = None
 
     def finish(self, state: dict[str, Any]) -> Checks:
-        self.require(self.source("True"), "reached")  # the last source, so that a check fetches them all
+        self.require(self.source("True"), kinds.REACHED)  # the last source, so that a check fetches them all
         paired = {source for pair in self._pairs for source in pair}
         objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
         premises = sorted((premise[:] for premise in self._premises.values()), key=itemgetter(0))  # as plain tuples

@@ -13,10 +13,11 @@ from magicache.keys.names import codes_in, reference
 from magicache.keys.values import describe
 from magicache.premises import registries
 from magicache.torch_compat.compiler import dynamo
+from magicache.torch_compat.protocols import Frame
 
 
 def frame_blob(
-    code: types.CodeType, frame: Any, guards: GuardTranslator, graph: Graph | None, held: list[int]
+    code: types.CodeType, frame: Frame, guards: GuardTranslator, graph: Graph | None, held: list[int]
 ) -> bytes:
     """`held` are the sources of the tensors that the graph holds."""
     trace = guards.trace
@@ -49,7 +50,7 @@ def frame_blob(
     return blob
 
 
-def _lines(codes: list[types.CodeType], frame: Any, guards: GuardTranslator) -> list[records.Lines]:
+def _lines(codes: list[types.CodeType], frame: Frame, guards: GuardTranslator) -> list[records.Lines]:
     """Of the frame's function, and of each inlined function that some of `codes` is a part of."""
     starts = {(inner.co_filename, inner.co_firstlineno) for code in codes for inner in codes_in(code)}
     inlined = {id(code) for code in guards.trace.code if code is not frame.f_code}
@@ -79,7 +80,7 @@ def _globals_used(code: types.CodeType) -> list[str]:
     return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
 
 
-def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: list[int]) -> records.Global:
+def _installed(name: str, value: Any, frame: Frame, graph: Graph | None, held: list[int]) -> records.Global:
     if isinstance(value, types.ModuleType):
         return records.ModuleGlobal(value.__name__)
     if value is frame.f_builtins:
@@ -95,7 +96,7 @@ def _installed(name: str, value: Any, frame: Any, graph: Graph | None, held: lis
     raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
 
 
-def _resume(value: Any, frame: Any) -> records.ResumeGlobal:
+def _resume(value: Any, frame: Frame) -> records.ResumeGlobal:
     code, form, scope = dynamo.resume_parts(value, frame.f_globals)
     _check_constants(code, frame)
     used = _globals_used(code)
@@ -107,7 +108,7 @@ def _resume(value: Any, frame: Any) -> records.ResumeGlobal:
     return records.ResumeGlobal(code, form, scope, imports)
 
 
-def _check_constants(code: types.CodeType, frame: Any) -> None:
+def _check_constants(code: types.CodeType, frame: Frame) -> None:
     """A copy must do as well as the constant itself."""
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -119,5 +120,5 @@ def _check_constants(code: types.CodeType, frame: Any) -> None:
                 raise Unportable(f"it holds {constant!r:.60}, an object of this process") from None
 
 
-def _has_name(scope: object, frame: Any) -> bool:
+def _has_name(scope: object, frame: Frame) -> bool:
     return scope is frame.f_globals or pickling.module_of(scope) is not None

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
@@ -24,6 +25,7 @@ from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
 from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.protocols import Variable
 from magicache.torch_compat.purity import ABOUT_THE_GPU, ASKED_OF_TENSOR, PURE_IN_TORCH, PURE_OF_TENSOR, is_pure
 
 # Their answers may differ between processes, and asking changes nothing. So are those that Dynamo lists as foldable.
@@ -67,7 +69,7 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
     elif function is isinstance or function is issubclass:
         _require_subclass(table, guards, call, function.__name__)
     elif function is hash:
-        table.require(table.source("hash('a string')"), "fact")
+        table.require(table.source("hash('a string')"), kinds.FACT)
     elif any(function is other for other in _OF_REAL_OBJECTS):
         for argument in (item for given in (*call.args, *call.kwargs.values()) for item in _items(given)):
             if _is_folded(call.result) or function is inspect.signature:
@@ -77,7 +79,7 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
         if not (owner_of_module(call.caller) is Owner.PYTHON and is_pure(call.caller)):
             _repeat(table, guards, call, function)
     elif getattr(function, "__name__", "") in ABOUT_THE_GPU:
-        table.require(table.nowhere(), "machine", str(torch.accelerator.current_accelerator()))
+        table.require_here(kinds.MACHINE, str(torch.accelerator.current_accelerator()))
     elif callable(function) and _is_folded(call.result) and not _is_pure(call.callee, function):
         if function not in constant_fold_functions:
             raise Unportable("Dynamo ran it while tracing, and its result may differ in another process")
@@ -90,12 +92,12 @@ def _is_folded(result: Any) -> bool:
     return any(is_a(item, variables.ConstantVariable) and item.value is not None for item in constants)
 
 
-def _items(variable: Any) -> list[Any]:
+def _items(variable: Variable) -> list[Any]:
     items = vars(realized(variable)).get("items")
     return [leaf for item in items for leaf in _items(item)] if isinstance(items, list) else [variable]
 
 
-def _is_pure(callee: Any, function: Any) -> bool:
+def _is_pure(callee: Variable, function: Any) -> bool:
     """Classes only build their instances. A function of the user's is either traced or fingerprinted whole."""
     if isinstance(function, type | private.OperatorBase | private.OpOverloadPacket):
         return True
@@ -121,10 +123,10 @@ def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: 
     is_plain = is_a(then, variables.ConstantVariable) and type(then.value) in (bool, int, str)
     if is_plain and then.value != table.values[source]:
         raise Unportable("its result changed while it was compiled")
-    table.require(source, "fact")
+    table.require(source, kinds.FACT)
 
 
-def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Any, template: str) -> None:
+def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Variable, template: str) -> None:
     variable, value = realized(variable), real_object(variable)
     if is_a(variable, variables.ConstantVariable) or value is None or isinstance(value, str | int | float):
         return
@@ -136,7 +138,7 @@ def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Any, temp
         return
     if " at 0x" in str(table.values[source]) and "signature" not in template:
         raise Unportable("its result holds an address of this process")
-    table.require(source, "fact")
+    table.require(source, kinds.FACT)
 
 
 def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, question: str) -> None:
@@ -145,7 +147,7 @@ def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, 
     for cls in (real_object(item) for item in _items(call.args[1])):
         if not isinstance(cls, type) or type(cls).__instancecheck__ is type.__instancecheck__:
             continue
-        has_source = subject.source and guards.is_outside(subject.source)
+        has_source = subject.source is not None and guards.is_outside(subject.source)
         try:
             kind = real_object(subject) if question == "issubclass" else subject.python_type()
         except NotImplementedError:
@@ -154,13 +156,13 @@ def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, 
         if is_library(cls) and is_library(kind) and (is_by_type or not has_source):
             continue
         against = escaped(table.expression(table.locate(cls)[0]))
-        if has_source and not is_by_type:
+        if subject.source is not None and has_source and not is_by_type:
             source = table.source(f"{question}({{0}}, {against})", guards.source(subject.source))
         elif is_by_type:
             source = table.source(f"issubclass({{0}}, {against})", table.locate(kind)[0])
         else:
             raise Unportable(f"{type(cls).__name__} decides it for an object that was made while tracing")
-        table.require(source, "fact")
+        table.require(source, kinds.FACT)
 
 
 def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, name: str, result: Any) -> None:
@@ -172,7 +174,7 @@ def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, na
         defining = next((cls for cls in type(owner.value).__mro__ if name in vars(cls)), object)
         # A container's items have sources, and an optimizer's state has a premise of its own.
         if home(defining) not in ("builtins", "collections") and not isinstance(owner.value, torch.optim.Optimizer):
-            table.require(source, "value")
+            table.require(source, kinds.VALUE)
 
 
 def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: Any) -> None:
@@ -185,4 +187,4 @@ def require_tensor_fact(table: TableBuilder, source: int | None, name: str, resu
         return
     template = ASKED_OF_TENSOR.get(name, f"{{0}}.{name}()" if is_method else f"{{0}}.{name}")
     for each in [source] if source is not None else [source for source, _ in table.instances(torch.Tensor)]:
-        table.require(table.source(template, each), "fact")
+        table.require(table.source(template, each), kinds.FACT)

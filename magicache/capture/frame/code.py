@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
@@ -27,9 +28,10 @@ from magicache.store.records import Table, escaped
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.private import is_dynamo_file
+from magicache.torch_compat.protocols import Frame
 
 
-def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registries: set[str]) -> dict[str, str]:
+def require_inlined_code(table: TableBuilder, trace: Trace, frame: Frame, registries: set[str]) -> dict[str, str]:
     """Add a premise for each function that was traced, and give their files and lines by qualified name."""
     traced = {id(code): code for code in trace.code if not is_dynamo_file(code.co_filename)}
     covered = list(codes_in(frame.f_code))
@@ -42,16 +44,16 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registri
             places[f"{home(value)}.{code.co_qualname}"] = place_of(code)
     for cls, source in _classes(table).items():
         with table.covering(cls.__qualname__):
-            table.require(source, "protocol")
+            table.require(source, kinds.PROTOCOL)
             for registry in sorted(registries):
-                table.require(source, "registered", registry)
+                table.require(source, kinds.REGISTERED, registry)
             # Methods are found from the object's own class, which also notices a new override.
             for name, function in _methods(cls):
                 if any(id(code) in traced for code in codes_in(function.__code__)):
-                    table.require(source, "method", name)
+                    table.require(source, kinds.METHOD, name)
                     covered += codes_in(function.__code__)
                     if function in closures:
-                        table.require(source, "closure", name)
+                        table.require(source, kinds.CLOSURE, name)
                     if not is_library(function):
                         places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
     known = set(map(id, covered))
@@ -62,14 +64,14 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Any, registri
     return places
 
 
-def require_source_files(table: TableBuilder, frame: Any) -> None:
+def require_source_files(table: TableBuilder, frame: Frame) -> None:
     """See Note [Source files]. These come last, so that a miss names the edit itself if another premise sees it."""
     classes = [base for cls in _classes(table) for base in cls.__mro__]
     modules = {module_name(frame.f_globals), *map(home, [*table.values, *classes])}
     last = table.source("'source files'")
     for name in sorted(name for name in modules if owner_of_module(name) in (Owner.PACKAGE, Owner.USER)):
         if fingerprints := sources.module_fingerprints(name):
-            table.require(last, "source", [name, *fingerprints])
+            table.require(last, kinds.SOURCE, [name, *fingerprints])
 
 
 def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:
@@ -83,12 +85,12 @@ def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: 
                 raise Unportable(problem or "its result depends on arguments that are no constants")
             sources = table.locate(function)
             for source in sources:
-                table.require(source, "code")
+                table.require(source, kinds.CODE)
             spelt = (f"{keyword}={guards.literal(value)}".lstrip("=") for keyword, value in arguments)
             call = table.source(f"call_again({', '.join(['{0}', *spelt])})", sources[-1])
-            table.require(call, "value", None, objects.fingerprint(result))
+            table.require(call, kinds.VALUE, None, objects.fingerprint(result))
             if isinstance(result, torch.Tensor):
-                table.require(call, "weights", None, f"#{tensor_digest(result)}")
+                table.require(call, kinds.WEIGHTS, None, f"#{tensor_digest(result)}")
             guards.results[id(result)] = call
 
 
@@ -99,13 +101,13 @@ def source_of_constant(guards: GuardTranslator, tensor: torch.Tensor) -> int:
     return guards.results[id(tensor)]
 
 
-def require_optimizers(table: TableBuilder, trace: Trace, frame: Any) -> None:
+def require_optimizers(table: TableBuilder, trace: Trace, frame: Frame) -> None:
     """Have a hit make the state of each optimizer whose state Dynamo made. It keeps a weak reference to those."""
     for name in sorted(name for name in trace.installed if name.startswith(dynamo.OPTIMIZER)):
         with table.covering("its optimizer"):
             if not frame.f_globals.get("__name__", "").startswith("torch.optim."):
                 raise Unportable("its state is made in the middle of the frame")
-            table.require(table.locate(frame.f_globals[name]())[0], "optimizer")
+            table.require(table.locate(frame.f_globals[name]())[0], kinds.OPTIMIZER)
 
 
 def require_untraced(table: TableBuilder, guards: GuardTranslator, reads: Table, roots: dict[str, Any]) -> None:
@@ -160,7 +162,7 @@ def _require_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool
             except AttributeError:
                 continue
             if any(inner is code for inner in found):
-                for kind in ("code", "closure") if with_cells else ("code",):
+                for kind in (kinds.CODE, kinds.CLOSURE) if with_cells else (kinds.CODE,):
                     table.require(table.source(f"resolve({name!r}, {path!r})"), kind)
                 return found
     if owner_of(code) is Owner.PYTHON:  # Dynamo chose it, as when it traces the Python version of a C function

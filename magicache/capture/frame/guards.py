@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.errors import Unportable
 from magicache.keys.names import reference
@@ -20,9 +21,10 @@ from magicache.premises import registries
 from magicache.store.records import ROOT, escaped
 from magicache.torch_compat import distributed, launchers
 from magicache.torch_compat.compiler import dynamo
-from magicache.torch_compat.compiler.dynamo import ChainedSource, Source, keywords_of
+from magicache.torch_compat.compiler.dynamo import ChainedSource, keywords_of
 from magicache.torch_compat.compiler.reads import ENVIRONMENT
 from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.protocols import Frame, Guard, Source
 from magicache.torch_compat.tensors import HOOK_TABLES, dim_marks
 
 # The table's state covers these.
@@ -39,7 +41,7 @@ _IMPORT = re.compile(r"__import__\('(\w+)[\w.]*'\)")
 
 
 class GuardTranslator:
-    def __init__(self, table: TableBuilder, trace: Trace, frame: Any) -> None:
+    def __init__(self, table: TableBuilder, trace: Trace, frame: Frame) -> None:
         self.table = table
         self.trace = trace
         self.globals = frame.f_globals
@@ -47,7 +49,7 @@ class GuardTranslator:
         self._typed = {guard.name for guard in trace.guards if guard.create_fn_name() == "TYPE_MATCH"}
         self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
         self.results: dict[int, int] = {}  # id of what an `assume_constant_result` function gave -> that call
-        self._sources: dict[Any, int] = {}
+        self._sources: dict[Source, int] = {}
         self._tensors: dict[int, int] = {}  # id -> source
 
     def translate(self, with_sizes: bool) -> None:
@@ -67,7 +69,7 @@ class GuardTranslator:
                     raise Unportable("they overlap in memory")
                 self.table.require_same(self.source(guard.input_source_a), self.source(guard.input_source_b))
 
-    def is_in_dynamo(self, source: Any) -> bool:
+    def is_in_dynamo(self, source: Source) -> bool:
         """Such a source needs no premise: the key has torch's build and settings. A check would import Dynamo."""
         if dynamo.IN_DYNAMO.search(source.name):
             return True
@@ -78,25 +80,25 @@ class GuardTranslator:
             source = source.base
         return False
 
-    def is_outside(self, source: Any) -> bool:
+    def is_outside(self, source: Source) -> bool:
         """Whether a source leads to something of the program's, not to what Dynamo has or made for this trace."""
         return source.guard_source.name not in _OF_THIS_TRACE and not self.is_in_dynamo(source)
 
-    def _translate(self, kind: str, guard: Any) -> None:
+    def _translate(self, kind: str, guard: Guard) -> None:
         source = guard.originating_source
         if kind == "SHAPE_ENV":
             for expression in guard.code_list or ():
-                if not self.table.require(self.table.source(self._portable(escaped(expression))), "holds"):
+                if not self.table.require(self.table.source(self._portable(escaped(expression))), kinds.HOLDS):
                     raise Unportable(f"{expression} does not hold")
         elif kind == "HASATTR":
             owner, name = dynamo.attribute_asked_for(guard)
-            self.table.require(self.source(owner), "has", name)
+            self.table.require(self.source(owner), kinds.HAS, name)
         elif kind not in _TRANSLATIONS:
             raise Unportable(f"Dynamo's {kind} guard cannot be stored")
         elif not self.is_incidental_key(source):
             _TRANSLATIONS[kind](self, self.source(source), guard)
 
-    def source(self, source: Any) -> int:
+    def source(self, source: Source) -> int:
         if source not in self._sources:
             if isinstance(source, ChainedSource):
                 self._sources[source] = self.table.source(self._template(source), self.source(source.base))
@@ -104,9 +106,9 @@ class GuardTranslator:
                 self._sources[source] = self.table.source(self._portable(escaped(source.name)))
         return self._sources[source]
 
-    def _template(self, source: Any) -> str:
+    def _template(self, source: Source) -> str:
         template, index = dynamo.template_of(source), getattr(source, "index", None)
-        if isinstance(index, Source):  # the n-th key of the same dict
+        if isinstance(index, dynamo.Source):  # the n-th key of the same dict
             base = self.source(source.base)
             key = list(dict.keys(self.table.values[base]))[index.index]
             by_position = escaped(index.name).replace(escaped(source.base.name), "{0}")
@@ -180,148 +182,153 @@ class GuardTranslator:
             return False
         return os.fsdecode(value) in self.table.secrets.values or bool(_ENVIRON.search(self.table.expression(source)))
 
-    def is_incidental_key(self, source: Any) -> bool:
+    def is_incidental_key(self, source: Source) -> bool:
         """Whether this is a hook's id or some key of a registry, for which a premise of another kind stands."""
         if not source.is_dict_key() or not isinstance(source, ChainedSource):
             return False
         owner = self._hook_owner(self.source(source.base))
         if owner is not None:
-            self.table.require(owner, "hooks")
+            self.table.require(owner, kinds.HOOKS)
         return owner is not None or self._is_registry(self.source(source.base))
 
-    def identity(self, source: int, guard: Any) -> None:
+    def identity(self, source: int, guard: Guard) -> None:
         value = self.table.values[source]
         is_lasting = value is None or isinstance(value, _LASTING)
         if isinstance(value, types.CodeType):
-            self.table.require(source, "equals")
+            self.table.require(source, kinds.EQUALS)
             owner = self.table.parent_of(source)[1]
             if isinstance(self.table.values[owner], types.FunctionType):
-                self.table.require(owner, "function")
+                self.table.require(owner, kinds.FUNCTION)
             return
         self.addresses.setdefault(id(value), source)
         # With a guard on its type, Dynamo treats it as any other object, and guards what it reads of it.
         is_traced = isinstance(value, torch.optim.Optimizer) or guard.name in self._typed
         is_traced = is_traced and not isinstance(value, torch.Tensor)
-        self.table.require(source, "is" if is_lasting else "traced instance" if is_traced else "instance")
+        self.table.require(source, kinds.IS if is_lasting else kinds.TRACED_INSTANCE if is_traced else kinds.INSTANCE)
 
-    def equality(self, source: int, guard: Any) -> None:
+    def equality(self, source: int, guard: Guard) -> None:
         value = self.table.values[source]
         if isinstance(value, types.CodeType):
             self.identity(source, guard)
         elif self._is_secret(source):
-            self.table.require(source, "secret")
+            self.table.require(source, kinds.SECRET)
             self.table.type_of(source)
         else:
             self.table.require(
-                source, "described" if isinstance(value, float | complex) and value != value else "equals"
+                source, kinds.DESCRIBED if isinstance(value, float | complex) and value != value else kinds.EQUALS
             )
 
-    def function(self, source: int, guard: Any) -> None:
+    def function(self, source: int, guard: Guard) -> None:
         if type(self.table.values[source]) is types.FunctionType:
-            self.table.require(source, "function")
+            self.table.require(source, kinds.FUNCTION)
         else:
             self.identity(source, guard)
 
-    def length(self, source: int, guard: Any) -> None:
+    def length(self, source: int, guard: Guard) -> None:
         if not self._is_registry(source):
-            self.table.require(source, "length")
+            self.table.require(source, kinds.LENGTH)
         if not isinstance(self.table.values[source], dict):
             self.table.type_of(source)
 
-    def keys(self, source: int, guard: Any) -> None:
+    def keys(self, source: int, guard: Guard | None) -> None:
         mapping = self.table.values[source]
         if mapping and (owner := self._hook_owner(source)) is not None:
-            self.table.require(owner, "hooks")
+            self.table.require(owner, kinds.HOOKS)
         elif not self._is_registry(source):
-            self.table.require(source, "keys")
+            self.table.require(source, kinds.KEYS)
 
-    def contents(self, source: int, guard: Any) -> None:
+    def contents(self, source: int, guard: Guard) -> None:
         if not self._is_registry(source):
-            self.table.require(source, "contents")
+            self.table.require(source, kinds.CONTENTS)
 
-    def contains(self, source: int, guard: Any) -> None:
+    def contains(self, source: int, guard: Guard) -> None:
         self._has_key(source, keywords_of(guard)["key"])
 
     def lacks(self, source: int, key: Any) -> None:
         """`key` is Dynamo's variable for one that was looked for in vain."""
-        if self.table.kinds_of(source).isdisjoint(("keys", "contents")) and not self._is_registry(source):
+        if self.table.kinds_of(source).isdisjoint((kinds.KEYS, kinds.CONTENTS)) and not self._is_registry(source):
             if key.is_python_constant() and _is_spellable(key.as_python_constant()):
                 self._has_key(source, key.as_python_constant())
             else:
                 self.all_keys(source)
 
     def all_keys(self, source: int) -> None:
-        kinds, mapping = self.table.kinds_of(source), self.table.values[source]
-        if "keys" in kinds or ("length" in kinds and not mapping) or self._is_registry(source):
+        known, mapping = self.table.kinds_of(source), self.table.values[source]
+        if kinds.KEYS in known or (kinds.LENGTH in known and not mapping) or self._is_registry(source):
             return
         if (owner := self._hook_owner(source)) is not None:
-            self.table.require(owner, "hooks")
+            self.table.require(owner, kinds.HOOKS)
         else:
-            self.table.require(source, "all keys")
+            self.table.require(source, kinds.ALL_KEYS)
 
     def _has_key(self, source: int, key: Any) -> None:
         container = self.table.values[source]
         if (owner := self._hook_owner(source)) is not None:
-            self.table.require(owner, "hooks")
+            self.table.require(owner, kinds.HOOKS)
         elif container is ENVIRONMENT:
             self.table.require_variable(key, ENVIRONMENT.get(key))
         elif type(key) is str and key in self.table.secrets.values | self.table.secrets.keys:
-            self.table.require(self.table.source(f"has_key({{0}}, {digest(key)!r})", source), "equals")
+            self.table.require(self.table.source(f"has_key({{0}}, {digest(key)!r})", source), kinds.EQUALS)
         elif type(key) is str and type(container) in (dict, set, types.MappingProxyType):
-            self.table.require(source, "contains", key)
+            self.table.require(source, kinds.CONTAINS, key)
         else:
             base = "dict" if isinstance(container, dict) else "type({0})"
-            self.table.require(self.table.source(f"{base}.__contains__({{0}}, {self.literal(key)})", source), "equals")
+            self.table.require(
+                self.table.source(f"{base}.__contains__({{0}}, {self.literal(key)})", source), kinds.EQUALS
+            )
 
-    def tensor(self, source: int, guard: Any) -> None:
+    def tensor(self, source: int, guard: Guard) -> None:
         tensor = self.table.values[source]
         if dynamo.match_on_id_for_tensor(guard):
             self.identity(source, guard)
         elif (first := self._tensors.setdefault(id(tensor), source)) != source:
             self.table.require_same(first, source)
         else:
-            self.table.require(source, "tensor", self.trace.static_sizes[guard.originating_source])
+            self.table.require(source, kinds.TENSOR, self.trace.static_sizes[guard.originating_source])
             if not isinstance(tensor, torch.nn.Parameter):
-                self.table.require(source, "marks", dim_marks(tensor))
-                self.table.require(source, "hints")
+                self.table.require(source, kinds.MARKS, dim_marks(tensor))
+                self.table.require(source, kinds.HINTS)
             if distributed.has_spmd_types(tensor):
-                self.table.require(source, "layout")
+                self.table.require(source, kinds.LAYOUT)
             self._require_what_backends_assume(source, tensor)
 
     def _require_what_backends_assume(self, source: int, tensor: torch.Tensor) -> None:
         """Dynamo has no guard for these, yet they shape the compiled code."""
         if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             # AOTAutograd writes to a leaf in another way, and detaches a non-leaf that gets no gradient.
-            self.table.require(self.table.source("{0}.is_leaf", source), "fact")
+            self.table.require(self.table.source("{0}.is_leaf", source), kinds.FACT)
         if not tensor.is_cpu and launchers.is_static_input(tensor):
-            self.table.require(self.table.source("is_misaligned({0})", source), "fact")
+            self.table.require(self.table.source("is_misaligned({0})", source), kinds.FACT)
 
-    def opaque(self, source: int, guard: Any) -> None:
+    def opaque(self, source: int, guard: Guard) -> None:
         if dynamo.has_guard_function(type(self.table.values[source])):
-            self.table.require(source, "equals")
+            self.table.require(source, kinds.EQUALS)
 
-    def duplicate(self, source: int, guard: Any) -> None:
+    def duplicate(self, source: int, guard: Guard) -> None:
         other = keywords_of(guard)["source_b"]
         if not self.is_in_dynamo(other) and self.table.values[source] is self.table.values[self.source(other)]:
             self.table.require_same(source, self.source(other))
 
 
-_Translation = Callable[[GuardTranslator, int, Any], object]
+_Translation = Callable[[GuardTranslator, int, Guard], object]
 
 
-def _premise(kind: str, template: str = "{0}") -> _Translation:
+def _premise(kind: kinds.Kind, template: str = "{0}") -> _Translation:
     return lambda self, source, guard: self.table.require(self.table.source(template, source), kind)
 
 
 def _typed(template: str) -> _Translation:
-    return lambda self, source, guard: (self.table.type_of(source), _premise("equals", template)(self, source, guard))
+    return lambda self, source, guard: (
+        self.table.type_of(source),
+        _premise(kinds.EQUALS, template)(self, source, guard),
+    )
 
 
-def _not_in_dict(self: GuardTranslator, source: int, guard: Any) -> None:
-    self.table.require(self.table.source("{0}.__dict__", source), "contains", keywords_of(guard)["attr"])
+def _not_in_dict(self: GuardTranslator, source: int, guard: Guard) -> None:
+    self.table.require(self.table.source("{0}.__dict__", source), kinds.CONTAINS, keywords_of(guard)["attr"])
 
 
-def _order(guard: Any) -> tuple[object, ...]:
+def _order(guard: Guard) -> tuple[object, ...]:
     """Shape guards read tensors that the others vouch for. Dynamo's own globals, and keys that are the
     address of an object, are found through the sources of the others."""
     has_address = bool(_ADDRESS.search(f"{guard.name} {keywords_of(guard).get('key')}"))
@@ -350,17 +357,17 @@ _BY_TRANSLATION: list[tuple[str, _Translation]] = [
     ("OPAQUE_OBJ_GUARD_FN_MATCH", GuardTranslator.opaque),
     ("DUPLICATE_INPUT", GuardTranslator.duplicate),
     ("NOT_PRESENT_IN_GENERIC_DICT", _not_in_dict),
-    ("NOT_NONE_MATCH WEAKREF_ALIVE", _premise("present")),
-    ("NATIVE_METHOD_MATCH", _premise("described")),
-    ("DISPATCH_KEY_SET_MATCH", _premise("equals", "{0}.raw_repr()")),
-    ("TENSOR_SUBCLASS_METADATA_MATCH", _premise("subclass")),
-    ("DTENSOR_SPEC_MATCH", _premise("spec")),
+    ("NOT_NONE_MATCH WEAKREF_ALIVE", _premise(kinds.PRESENT)),
+    ("NATIVE_METHOD_MATCH", _premise(kinds.DESCRIBED)),
+    ("DISPATCH_KEY_SET_MATCH", _premise(kinds.EQUALS, "{0}.raw_repr()")),
+    ("TENSOR_SUBCLASS_METADATA_MATCH", _premise(kinds.SUBCLASS)),
+    ("DTENSOR_SPEC_MATCH", _premise(kinds.SPEC)),
     ("CONSTANT_SUBCLASS_MATCH", _typed("{0}.__getnewargs__()")),
     ("TUPLE_ITERATOR_LEN LIST_REVERSEITERATOR_LEN", _typed("{0}.__length_hint__()")),
     ("RANGE_ITERATOR_MATCH", _typed("{0}.__reduce__()[1:]")),
     ("COUNT_ITERATOR_MATCH", _typed("repr({0})")),
-    ("NO_TANGENT_MATCH", _premise("equals", "has_tangent({0})")),
-    ("FAKE_TENSOR_MATCH", _premise("equals", "is_fake_tensor({0})")),
-    ("COW_TENSOR_MATCH", _premise("equals", "is_cow_tensor({0})")),
+    ("NO_TANGENT_MATCH", _premise(kinds.EQUALS, "has_tangent({0})")),
+    ("FAKE_TENSOR_MATCH", _premise(kinds.EQUALS, "is_fake_tensor({0})")),
+    ("COW_TENSOR_MATCH", _premise(kinds.EQUALS, "is_cow_tensor({0})")),
 ]
 _TRANSLATIONS = {kind: translation for kinds, translation in _BY_TRANSLATION for kind in kinds.split()}

@@ -25,6 +25,7 @@ from magicache.torch_compat.compiler.reads import (
     realized,
     sets_in,
 )
+from magicache.torch_compat.protocols import Variable
 
 # What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
 _BLIND_TO_ORDER = (
@@ -69,7 +70,7 @@ def uses_order_of_own_set(reads: Reads, codes: list[CodeType]) -> bool:
     return False
 
 
-def _members(variable: Any) -> list[object]:
+def _members(variable: Variable) -> list[object]:
     """Those whose hash may differ between processes."""
     members = (real_object(key.vt, default=0) for key in vars(realized(variable))["items"])
     return [member for member in members if type(member) not in (bool, int, float) and isinstance(member, Hashable)]
@@ -86,12 +87,12 @@ def _read_in_order(call: Call) -> Iterable[Any]:
     is_unbound = owner is not None and any(real_object(owner) is cls for cls in (set, frozenset))
     if is_unbound or (owner is not None and is_set(owner)):
         return (call.args[:1] if is_unbound else [owner]) if name in ("pop", "__iter__", "__repr__") else ()
-    if name in _PASSING_ON and _is_builtin_container(owner):
+    if name in _PASSING_ON and owner is not None and _is_builtin_container(owner):
         return ()
     if not call.kwargs and any(function is blind for blind in _BLIND_TO_ORDER):
         return ()
     return arguments if any(function is shallow for shallow in _ONE_LEVEL_DEEP) else sets_in(arguments)
 
 
-def _is_builtin_container(variable: Any) -> bool:
+def _is_builtin_container(variable: Variable) -> bool:
     return is_a(variable, variables.ConstDictVariable) or is_a(variable, variables.BaseListVariable)

@@ -4,10 +4,10 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.graph import Graph
 from magicache.keys.devices import is_current_gpu
@@ -17,6 +17,7 @@ from magicache.store.records import Table
 from magicache.torch_compat import distributed
 from magicache.torch_compat.compiler.reads import native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.protocols import Variable
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
@@ -26,10 +27,10 @@ def require_ranks(
     table: TableBuilder, trace: Trace, untraced: Table, bytecode: types.CodeType, graphs: list[Graph]
 ) -> str:
     """Gives the rank, if it became a premise. See Note [Group labels]."""
-    stored = [needed for graph in graphs for needed in graph.arguments_of("groups")]
+    stored = [needed for graph in graphs for needed in graph.arguments_of(kinds.GROUPS)]
     used = {label for needed in stored for label in needed["groups"]}
-    is_asked = any(kind == "all groups" for _, kind, _, _ in untraced.premises)
-    is_asked |= any(graph.arguments_of("all groups") or (graph.uses and graph.uses.knows_ranks) for graph in graphs)
+    is_asked = any(kind == kinds.ALL_GROUPS for _, kind, _, _ in untraced.premises)
+    is_asked |= any(graph.arguments_of(kinds.ALL_GROUPS) or (graph.uses and graph.uses.knows_ranks) for graph in graphs)
     if not (used or is_asked or _asks_for_ranks(trace)):
         return ""
     # A name may differ only where the group came from an object, whose premise has its label.
@@ -40,7 +41,7 @@ def require_ranks(
     fixed |= labels.keys() & set(_texts(trace, bytecode))
     if any("group_name" in code.co_names and not is_library(code) for code in trace.code):
         fixed |= of_objects
-    table.require(table.nowhere(), "ranks", {"groups": sorted(used), "names": sorted(fixed)})
+    table.require_here(kinds.RANKS, {"groups": sorted(used), "names": sorted(fixed)})
     return distributed.rank()
 
 
@@ -57,7 +58,7 @@ def _asks_for_ranks(trace: Trace) -> bool:
     return any(map(_is_of_distributed, asked))
 
 
-def _is_of_distributed(variable: Any) -> bool:
+def _is_of_distributed(variable: Variable) -> bool:
     value = real_object(variable)
     if isinstance(value, torch.nn.Module | types.ModuleType) or getattr(value, "__name__", "") in _NEED_NO_RANK:
         return False
@@ -85,7 +86,7 @@ def require_gpu_index(table: TableBuilder, trace: Trace, graphs: list[Graph]) ->
     if any(g.uses and "cuda" in g.uses.devices for g in graphs) or any(map(is_current_gpu, values)):
         in_graph = any(g.uses and (g.uses.knows_gpu or g.uses.uses_streams) for g in graphs)
         if in_graph or table.spells("index=") or _reads_an_index(trace):
-            table.require(table.nowhere(), "gpu index")
+            table.require_here(kinds.GPU_INDEX)
 
 
 def _reads_an_index(trace: Trace) -> bool:
@@ -106,6 +107,6 @@ def _reads_an_index(trace: Trace) -> bool:
     return False
 
 
-def _is_gpu(variable: Any) -> bool:
+def _is_gpu(variable: Variable) -> bool:
     value = real_object(variable)
     return isinstance(value, torch.device) and value.type == "cuda" and value.index is not None

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from types import CodeType
 
-from magicache.premises.kinds import KINDS
+from magicache import kinds
 from magicache.store.records import ROOT, Table, escaped
 
 _SINGLETONS = ("None", "True", "False")
@@ -27,17 +27,17 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
     firsts = dict(zip(table.objects, table.firsts, strict=True))
     kept: dict[str, int] = {}  # a constant of the code -> the premise that it is made for
     for index, (source, kind, argument, observed) in enumerate(table.premises):
-        if kind == "equals" and observed in _SINGLETONS:
+        if kind == kinds.EQUALS and observed in _SINGLETONS:
             tests[source].append(f"{{v}} is {observed}")
-        elif kind == "length" and observed == 0:
+        elif kind == kinds.LENGTH and observed == 0:
             tests[source].append("not {v}")
-        elif recheck := KINDS[kind].recheck:
+        elif recheck := kinds.BY_NAME[kind].recheck:
             a, w = (escaped(repr(part)) for part in (argument, observed))
-            constant = f"object{firsts[source]}" if kind == "is" and source in firsts else f"c{index}"
+            constant = f"object{firsts[source]}" if kind == kinds.IS and source in firsts else f"c{index}"
             tests[source].append(recheck.format(v="{v}", c=constant, a=a, w=w))
             if "{c}" in recheck:
                 kept[constant] = index
-    tensors = {source: index for index, (source, kind, _, _) in enumerate(table.premises) if kind == "tensor"}
+    tensors = {source: index for index, (source, kind, _, _) in enumerate(table.premises) if kind == kinds.TENSOR}
     named = {*tensors, *(source for pair in pairs for source in pair)}
     steps, arguments = _fetch_and_test(table, tests, named), _arguments(table)
     _skip_unchanged_dicts(table, steps, named)
@@ -98,7 +98,7 @@ def _skip_unchanged_dicts(table: Table, steps: dict[int, list[str]], named: set[
     items = defaultdict(list)
     for source, kind, _, observed in table.premises:
         template, parent = table.sources[source]
-        if kind == "equals" and uses[source] == 1 and _ITEM.fullmatch(template) and _IMMUTABLE.fullmatch(observed):
+        if kind == kinds.EQUALS and uses[source] == 1 and _ITEM.fullmatch(template) and _IMMUTABLE.fullmatch(observed):
             items[parent].append(source)
     for parent, sources in items.items():
         if len(sources) >= _MIN_ITEMS_TO_WATCH_VERSION:

@@ -1,11 +1,12 @@
 """Make the variant of a frame from what was observed while Dynamo compiled it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame import code, placement
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.bytecode import frame_blob, uses_streams
@@ -20,25 +21,26 @@ from magicache.explain.spelling import readable
 from magicache.keys.values import outline
 from magicache.premises import binding
 from magicache.premises.check import Checks, check
-from magicache.premises.kinds import has_tensors
-from magicache.store.records import Kind, Table
+from magicache.premises.objects import has_tensors
+from magicache.store.records import Details, Table, VariantKind
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo, shapes
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.private import DisableTorchFunction
+from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.thread_state import is_storable, portable_state
 
 
 @dataclass
-class Record:
-    kind: Kind
+class FrameRecord:
+    kind: VariantKind
     contents: dict[str, bytes]  # by role
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details
     fallback: str = ""
     recheck: frame_hook.Recheck | None = None  # the premises, bound as a warm process would bind them
 
 
-def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
+def skip_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
     """The record of a frame that Dynamo left to Python. That is never wrong, so a few premises are enough."""
     actions = frame_hook.skip_of(answer)
     if actions is None or dynamo.has_dispatch_modes() or dynamo.config.suppress_errors:
@@ -51,18 +53,20 @@ def skip_record(frame: Any, trace: Trace, answer: Any) -> Record | None:
             builder.require_variable(name, value)
         code.require_inlined_code(builder, trace, frame, guards.registries)
     elif frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
-        builder.require(builder.source("L['self']"), "hooks")  # Dynamo does trace one of torch's own if it has hooks
+        builder.require(
+            builder.source("L['self']"), kinds.HOOKS
+        )  # Dynamo does trace one of torch's own if it has hooks
     if not trace.started and not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
-        builder.require(builder.source("L"), "tensorless")
+        builder.require(builder.source("L"), kinds.TENSORLESS)
     contents = _contents(builder.finish({}))
-    return None if builder.secrets.are_in(contents.values()) else Record("skip", contents, {"skip": actions})
+    return None if builder.secrets.are_in(contents.values()) else FrameRecord("skip", contents, Details(skip=actions))
 
 
 def _contents(checks: Checks) -> dict[str, bytes]:
     return {"premises": checks.table.to_json(), "checks": checks.to_bytes()}
 
 
-def frame_record(frame: Any, trace: Trace, watch: Watch, answer: Any, graphs: list[Graph], aot: bool) -> Record:
+def frame_record(frame: Frame, trace: Trace, watch: Watch, answer: Any, graphs: list[Graph], aot: bool) -> FrameRecord:
     """The record of a compiled frame: whole if `aot` and it can be. Else its premises only serve to explain misses."""
     state, secrets = portable_state(outline), Secrets(trace)
     # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.
@@ -108,17 +112,24 @@ def frame_record(frame: Any, trace: Trace, watch: Watch, answer: Any, graphs: li
             recheck = _verified(Checks.from_bytes(contents["checks"]), frame, trace, watch.given)
         if not builder.problems:
             contents["frame"] = blob
-    stored = [graph.variant.details for graph in graphs if graph.variant]
-    details: dict[str, Any] = {"places": places, "inputs": _signature(table), "host": host, "rank": rank}
-    details["refusal"] = next((graph.refusal for graph in graphs if graph.was_tried), "")
-    details["graphs"] = [graph.variant.key for graph in graphs if graph.variant]
-    details |= {"paths": [of["path"] for of in stored], "indirect": [of["indirect"] for of in stored if of["indirect"]]}
-    details["live"] = any(of["live"] for of in stored)
-    fallback = builder.problems[0] if aot and builder.problems else ""
-    details["dynamic"] = any(None in sizes for sizes, _ in trace.static_sizes.values()) or any(
-        kind == "holds" for _, kind, _, _ in table.premises
+    stored = [graph.variant for graph in graphs if graph.variant]
+    has_conditions = any(kind == kinds.HOLDS for _, kind, _, _ in table.premises)
+    details = Details(
+        places=places,
+        inputs=_signature(table),
+        host=host,
+        rank=rank,
+        dynamic=has_conditions or any(None in sizes for sizes, _ in trace.static_sizes.values()),
+        graphs=[variant.key for variant in stored],
+        refusal=next((graph.refusal for graph in graphs if graph.was_tried), ""),
+        paths=[path for variant in stored for path in variant.details.paths],
+        indirect=[why for variant in stored for why in variant.details.indirect],
+        live=any(variant.details.live for variant in stored),
     )
-    return Record("aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck)
+    fallback = builder.problems[0] if aot and builder.problems else ""
+    return FrameRecord(
+        "aot" if "frame" in contents else "jit", contents, details, fallback, None if fallback else recheck
+    )
 
 
 def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Graph]) -> dict[str, str]:
@@ -130,9 +141,9 @@ def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Gra
     if torch.accelerator.is_available() and uses_streams(bytecode, graphs[0] if graphs else None):
         devices.append(str(torch.accelerator.current_accelerator()))
     for device in devices:
-        builder.require(builder.nowhere(), "machine", device)
-    host = {name for graph in graphs for names in graph.arguments_of("host") for name in names}
-    return builder.require(builder.nowhere(), "host", sorted(host)) if host else {}
+        builder.require_here(kinds.MACHINE, device)
+    host = {name for graph in graphs for names in graph.arguments_of(kinds.HOST) for name in names}
+    return builder.require_here(kinds.HOST, sorted(host)) if host else {}
 
 
 def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph: Graph) -> list[int]:
@@ -143,15 +154,15 @@ def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph:
             with builder.covering("a tensor that is baked into its graph"):
                 if source is not None and guards.is_outside(source):
                     held.append(guards.source(source))
-                    builder.require(held[-1], "instance")
+                    builder.require(held[-1], kinds.INSTANCE)
                 else:
                     held.append(code.source_of_constant(guards, graph.held[index]))
                 if graph.uses.weights:
-                    builder.require(held[-1], "weights", None, f"#{graph.uses.weights[index]}")
+                    builder.require(held[-1], kinds.WEIGHTS, None, f"#{graph.uses.weights[index]}")
     return held
 
 
-def _verified(checks: Checks, frame: Any, trace: Trace, given: dict[str, object]) -> frame_hook.Recheck:
+def _verified(checks: Checks, frame: Frame, trace: Trace, given: dict[str, object]) -> frame_hook.Recheck:
     """Check the premises as a later process will. One that fails here would never hit."""
     result = check(checks, frame, given)
     if result.difference is not None:
@@ -164,7 +175,7 @@ def _verified(checks: Checks, frame: Any, trace: Trace, given: dict[str, object]
 
 def _signature(table: Table) -> list[dict[str, Any]]:
     """The tensors that the frame reads, but for plain parameters, of which a model has too many to list."""
-    tensors = [(source, seen) for source, kind, _, seen in table.premises if kind == "tensor"]
+    tensors = [(source, seen) for source, kind, _, seen in table.premises if kind == kinds.TENSOR]
     traits = ("dtype", "size", "device", "placements")
     return [
         {"name": readable(table.expression(source)), **{trait: seen[trait] for trait in traits}}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.calls import require_calls, require_tensor_fact
 from magicache.capture.frame.guards import GuardTranslator
@@ -20,6 +21,7 @@ from magicache.torch_compat import private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
+from magicache.torch_compat.protocols import Variable
 
 _ABSENT = object()
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
@@ -60,30 +62,30 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
                 guards.all_keys(guards.source(source))
     if uses_order_of_own_set(reads, trace.code):
         with table.covering("a set that it makes"):
-            table.require(table.source(purity.hash_seed()), "fact")
+            table.require(table.source(purity.hash_seed()), kinds.FACT)
     for scope, names in reads.builtins.values():
         with table.covering(f"the builtin {min(names)}"):
             if owner_of_module(scope.get("__name__") or "") not in LIBRARIES and scope is not vars(trampoline):
-                table.require(table.globals_source(scope), "globals", sorted(names))
+                table.require(table.globals_source(scope), kinds.GLOBALS, sorted(names))
     trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
 
 
-def _require_value(table: TableBuilder, source: int, value: Any, variable: Any) -> None:
+def _require_value(table: TableBuilder, source: int, value: Any, variable: Variable) -> None:
     """`value` is what the trace got from the source, and `variable` what Dynamo made of it."""
-    now, kinds = table.values[source], table.kinds_of(source)
+    now, known = table.values[source], table.kinds_of(source)
     if now is not value and _summary(now) != _summary(value):
         raise Unportable("it changed while it was compiled")
-    if not kinds.isdisjoint(("is", "instance", "equals", "function", "described", "secret", "tensor", "contents")):
+    if any(kinds.FIXES_VALUE in kind.traits for kind in known):
         return
     is_dynamic = type(value) in _LITERALS and not is_a(variable, variables.ConstantVariable)
     is_partly_read = not _READ_BY_PARTS.isdisjoint(cls.__name__ for cls in type(variable).__mro__)
     if is_dynamic or (is_partly_read and not isinstance(value, types.FunctionType | types.MethodType)):
         table.type_of(source)
     else:
-        table.require(source, "value")
+        table.require(source, kinds.VALUE)
     # `@torch.no_grad()` and its like keep a bound method of their context, whose mode Dynamo reads directly.
     if isinstance(value, types.MethodType) and isinstance(value.__self__, private.DecoratorContext):
-        table.require(source, "context")
+        table.require(source, kinds.CONTEXT)
 
 
 def _summary(value: object) -> object:
@@ -99,7 +101,7 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     if name == "__dict__":
         return  # its items have sources, and its keys are in `require_resolution`
     if is_super := is_a(owner, variables.SuperVariable):
-        owner = realized(owner.objvar)
+        owner = realized(vars(owner)["objvar"])
     if owner.source and not guards.is_outside(owner.source):
         return
     holder, source = real_object(owner, _ABSENT), guards.source(owner.source) if owner.source else None
@@ -122,16 +124,16 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
         elif isinstance(holder, enum.Enum):
             table.locate(type(holder))  # whose fingerprint has its members
         elif not (owner.mutation_type or _is_plumbing(holder) or _is_covered(trace, holder)):
-            table.require(table.locate(holder)[0], "constant", name)
+            table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
 def _require_presence(table: TableBuilder, source: int | None, holder: Any, name: str) -> None:
     if source is not None:
-        table.require(source, "offers", name)
+        table.require(source, kinds.OFFERS, name)
     elif isinstance(holder, private.OpNamespace):
-        table.require(table.source(f"getattr(torch.ops, {holder.name!r})"), "offers", name)
+        table.require(table.source(f"getattr(torch.ops, {holder.name!r})"), kinds.OFFERS, name)
     elif isinstance(holder, types.ModuleType):  # a lazy module can only be asked, as its dict does not tell
-        table.require(table.locate(holder)[0], "offers", name)
+        table.require(table.locate(holder)[0], kinds.OFFERS, name)
     elif holder is not _ABSENT:
         _require_definition(table, holder if isinstance(holder, _DEFINITIONS) else type(holder), name)
 
@@ -140,7 +142,7 @@ def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
     """Of a class, a function or a module whose attribute Dynamo took for a constant."""
     is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
     if is_data or not is_library(holder):
-        table.require(table.locate(holder)[0], "constant", name)
+        table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
 def _is_plumbing(value: object) -> bool:
@@ -165,15 +167,15 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     _refuse_changes(table, trace, names)
     objects = [(source, value) for source, value in table.instances(object) if _has_attributes(value)]
     classes = [source for source, value in objects if isinstance(value, type)]
-    table.require_names("attributes", names, [source for source, value in objects if not isinstance(value, type)])
-    table.require_names("definitions", names, classes)
+    table.require_names(kinds.ATTRIBUTES, names, [source for source, value in objects if not isinstance(value, type)])
+    table.require_names(kinds.DEFINITIONS, names, classes)
     # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
     users = {name for code in trace.code if not is_library(code) for name in code.co_names}
     for_users = {name for code in trace.code if owner_of(code) is Owner.PYTHON for name in code.co_names}
     if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
         for source, value in objects:
             if not is_library(value) if isinstance(value, type) else type(value).__dictoffset__:
-                table.require(source, "namespace")
+                table.require(source, kinds.NAMESPACE)
 
 
 def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:

@@ -21,4 +21,6 @@ def needs(sources: list[str], has_kernels: bool, is_portable: bool) -> list[str]
     is_dynamic = settings.has_dynamic_threads()
     splits = not is_dynamic and (torch.get_num_threads() == 1 or "omp parallel" in code or UNKNOWN_CODE in sources)
     has_count = re.search(r"num_threads(\(| = )\d", code)
-    return names + ["C libraries"] * has_kernels + ["num_threads"] * bool(has_kernels and (splits or has_count))
+    if has_kernels:
+        names += ["C libraries", "num_threads"] if splits or has_count else ["C libraries"]
+    return names

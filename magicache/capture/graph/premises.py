@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from magicache import kinds
 from magicache.capture.graph.artifact import Artifact
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.untraced import baseline
@@ -17,19 +18,19 @@ def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, inputs: li
     """`reads` has the premises of the untraced code that ran while it was compiled."""
     reads.roots.f_locals["inputs"] = inputs
     if artifact.host:
-        reads.require_here("host", sorted(artifact.host))
+        reads.require_here(kinds.HOST, sorted(artifact.host))
     if "cuda" in devices and not (artifact.is_movable and devices == ["cuda"]):
-        reads.require_here("gpu index")
+        reads.require_here(kinds.GPU_INDEX)
     if artifact.groups or artifact.fixed_names:
-        reads.require_here("groups", {"groups": artifact.groups, "names": artifact.fixed_names})
+        reads.require_here(kinds.GROUPS, {"groups": artifact.groups, "names": artifact.fixed_names})
     if artifact.mutated:
-        reads.require(reads.source("L['inputs']"), "storage", artifact.mutated)
+        reads.require(reads.source("L['inputs']"), kinds.STORAGE, artifact.mutated)
     if any(word in row["code"] for row in lowered.forward + lowered.backward for word in _WITH_OFFSETS):
-        reads.require(reads.source("L['inputs']"), "offsets")
+        reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
     ops = operators.dispatched_operators()
-    for name, found in reads.require_here("overrides", ops).items():
+    for name, found in reads.require_here(kinds.OVERRIDES, ops).items():
         if found == kernels.NATIVE:
             raise Unportable(f"{name} is overridden by a C++ kernel, and what that does cannot be seen")
     if lowered.outputs:
-        reads.require_here("inductor rules", [ops, baseline.shipped_rules(ops)])
+        reads.require_here(kinds.INDUCTOR_RULES, [ops, baseline.shipped_rules(ops)])
     reads.require_libraries("torch")

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magicache import kinds
 from magicache.capture.untraced.reads import CONSTANTS, has_library_state, is_programs
 from magicache.capture.untraced.uses import DICTS, Uses
 from magicache.errors import Unportable
@@ -191,11 +192,11 @@ def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
     if f"{module}.{name}".startswith(purity.SHOWING):
         return True
     if distributed.knows_ranks(module):
-        uses.reads.require_here("all groups")
+        uses.reads.require_here(kinds.ALL_GROUPS)
     if purity.may_name_a_gpu(name, made.args, made.kwargs):
         uses.use_gpu_index()
     if name in purity.ABOUT_THE_GPU:
-        uses.reads.require_here("machine", str(torch.accelerator.current_accelerator()))
+        uses.reads.require_here(kinds.MACHINE, str(torch.accelerator.current_accelerator()))
     if owner_of_module(module) is Owner.DEPENDENCY:
         uses.reads.libraries.add(module.partition(".")[0])
     _refuse_chance(uses, f"{module}.{name}")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.untraced.listing import listing
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain import changes
@@ -22,7 +23,6 @@ from magicache.keys.values import LONGEST_TEXT, digest
 from magicache.keys.walk import is_triton_kernel
 from magicache.premises import lookups
 from magicache.premises.check import Checks, check, first_occurrences
-from magicache.premises.kinds import KINDS
 from magicache.premises.scope import Roots, scope_of
 from magicache.store.records import ROOT, Source, Table, escaped
 from magicache.torch_compat import operators, source_layout
@@ -89,12 +89,12 @@ class Reads:
             self._table.sources.append((template, parent))
         return self._sources[template, parent]
 
-    def require(self, source: int, kind: str, argument: Any = None) -> Any:
+    def require(self, source: int, kind: kinds.Kind, argument: Any = None) -> Any:
         if (slot := (source, kind, repr(argument))) not in self._premises:
-            self._premises[slot] = (source, kind, argument, KINDS[kind].observe(self.values[source], argument))
+            self._premises[slot] = (source, kind.name, argument, kind.observe(self.values[source], argument))
         return self._premises[slot][3]
 
-    def require_here(self, kind: str, argument: Any = None) -> Any:
+    def require_here(self, kind: kinds.Kind, argument: Any = None) -> Any:
         """A premise on the process or the machine, whose argument says all."""
         return self.require(self.source("None"), kind, argument)
 
@@ -103,7 +103,7 @@ class Reads:
         if (template, parent) in self._sources:
             return self.values[self._sources[template, parent]]
         source = self.source(template, parent)
-        self.require(source, "read")
+        self.require(source, kinds.READ)
         self._meet(self.values[source], (template, parent))
         return self.values[source]
 
@@ -169,7 +169,7 @@ class Reads:
         whole = self.source("definition({0})", source)
         if source not in self._opened:
             self._opened.add(source)
-            self.require(whole, "definition")
+            self.require(whole, kinds.DEFINITION)
             for index, part in enumerate(self.values[whole].parts):
                 self._meet(part, (f"{{0}}.parts[{index}]", whole))
         return self.values[whole].parts
@@ -208,7 +208,7 @@ class Reads:
     def _keep(self, source: int) -> None:
         """A loaded graph must hold this very object, and so see later writes to it."""
         name = digest(self._table.expression(source), lookups.surface(self.values[source]))
-        self.require(source, "kept", name)
+        self.require(source, kinds.KEPT, name)
         self.kept[name] = self.values[source]
 
     def spelt(self, value: Any, is_path: bool = False) -> str:
@@ -245,7 +245,7 @@ class Reads:
     def require_libraries(self, *others: str) -> None:
         """See Note [Patches to torch]. These come last, as they take the longest to check."""
         for library in sorted({*self.libraries, *others}):
-            self.require(self.source(repr(library)), "patches", listing(library))
+            self.require(self.source(repr(library)), kinds.PATCHES, listing(library))
 
     def check_unchanged(self) -> None:
         """See Note [State of a pass]. This also finds a read that would give something else each time."""
@@ -258,7 +258,7 @@ class Reads:
     def table(self) -> Table:
         """The last source has a premise, so that a check fetches them all."""
         if self.values:
-            self.require(len(self.values) - 1, "reached")
+            self.require(len(self.values) - 1, kinds.REACHED)
         objects = [index for index, value in enumerate(self.values) if self.has_path(value)]
         premises = sorted(self._premises.values(), key=lambda premise: premise[0])
         return self._table.replace(premises=premises, objects=objects, firsts=first_occurrences(objects, self.values))

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from magicache import kinds
 from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs
 from magicache.errors import Unportable
 from magicache.keys.names import home
@@ -230,7 +231,7 @@ class Uses:
     def use_gpu_index(self) -> None:
         """See Note [The current GPU]."""
         if torch.cuda.is_initialized():
-            self.reads.require_here("gpu index")
+            self.reads.require_here(kinds.GPU_INDEX)
 
 
 def _is_opaque(value: object) -> bool:

@@ -12,6 +12,7 @@ from magicache.cli.doctor.checks import CHECKS
 from magicache.cli.doctor.device import check_device
 from magicache.config import Settings
 from magicache.errors import ConfigError, MagicacheError
+from magicache.policy import Policy
 from magicache.store.remote.redact import public_url
 
 
@@ -31,7 +32,7 @@ def doctor(device: str | None, as_json: bool) -> None:
         results.append(("settings", "fail", str(error)))
         settings = Settings.from_environment(usable | {"MAGICACHE_REMOTE": "", "MAGICACHE_SIGNING_KEY_FILE": ""})
         checks = {name: check for name, check in CHECKS.items() if name != "remote"}
-    if settings.mode in ("off", "eager"):
+    if not Policy.of(settings).is_cached:
         results.append(("settings", "warn", f"MAGICACHE_MODE is {settings.mode}, so nothing is cached"))
     if device:
         checks["device"] = lambda settings: check_device(device.strip().lower())

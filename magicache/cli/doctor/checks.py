@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from magicache.cli import display
 from magicache.config import TESTED_TORCH, Settings, is_tested
 from magicache.errors import MagicacheError
+from magicache.policy import Policy
 from magicache.store import locks, mounts
 from magicache.store.folder import Folder
 from magicache.store.local import Local
@@ -65,7 +66,7 @@ def _permissions(settings: Settings) -> Result:
     trust = "all who can write there are trusted" if settings.trust and not settings.signing_keys else trust
     if local.folder.root != settings.dir:
         trust = f"others can write {settings.dir}, so the store is in {local.folder.root}"
-    if settings.mode == "readonly":
+    if not Policy.of(settings).may_write:
         return "ok", f"readable; {trust}"
     if not os.access(existing, os.W_OK):
         fix = "is a variable in MAGICACHE_DIR unset?" if existing == "/" else "MAGICACHE_MODE=readonly does not try"
@@ -76,7 +77,7 @@ def _permissions(settings: Settings) -> Result:
 def _locking(settings: Settings) -> Result:
     """Take a lock on the store's file system, and see that a second taker has to wait."""
     existing = _existing(settings.dir)
-    if settings.mode == "readonly" or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
+    if not Policy.of(settings).may_write or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
         return "ok", "not needed, as nothing is written"
     with tempfile.TemporaryDirectory(prefix=".magicache-doctor-", dir=existing) as scratch:
         folder, key = Folder(scratch, shared=False), "0" * 32
@@ -116,7 +117,7 @@ def _remote(settings: Settings) -> Result:
             return "fail", str(error)
         seconds = time.monotonic() - began
         about = f"{remote.name} answers in {seconds * 1000:.0f} ms"
-        if writing := "readonly" not in (settings.mode, settings.remote_mode):
+        if writing := Policy.of(settings).may_upload:
             try:
                 remote.probe(writing=True)
             except MagicacheError as error:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from magicache.cli import failures
 from magicache.cli.selection import View
 from magicache.errors import Damaged
-from magicache.explain import changes, contents, differences
+from magicache.explain import contents, differences, words
 from magicache.explain.reasons import Code, Reason
 from magicache.store import journal
 from magicache.store.events import TimedEvents
@@ -108,7 +108,7 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
     related = related or [v for v in earlier if (v.frame, v.tag) == (now.frame, now.tag)]
     if event.cause == "new":  # the process saw only a tag's latest variants, which may all be of other ranks
         related = [v for v in related if not _other_rank(v, now)]
-    related.sort(key=lambda v: (_other_rank(v, now), len(changes.changed_names(v.factors, now.factors)), -v.created))
+    related.sort(key=lambda v: (_other_rank(v, now), len(words.changed_names(v.factors, now.factors)), -v.created))
     best: tuple[Variant | None, list[Reason]] = (None, [])
     for candidate in related[:_MAX_CANDIDATES_COMPARED]:
         with suppress(Damaged), contents.understood(candidate, now):
@@ -130,5 +130,5 @@ def _is_same(reason: Reason, change: Reason) -> bool:
     """A miss has a size as it was passed and a line as it was; a variant has `dynamic` and the new line."""
     ignored = {"place", "now"} if change.fields.get("now") == "dynamic" else {"place"}
     is_comparable = change.code is reason.code or "now" in ignored
-    differing = changes.changed_names(reason.fields, change.fields)
+    differing = words.changed_names(reason.fields, change.fields)
     return reason.text == change.text or (is_comparable and ignored.issuperset(differing))

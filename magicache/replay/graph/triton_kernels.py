@@ -16,6 +16,7 @@ from magicache.artifacts.tuning import save_choices, tuning_key
 from magicache.config import Settings
 from magicache.errors import log, raise_if_fatal, warn_once
 from magicache.keys.devices import current_gpu
+from magicache.policy import Policy
 from magicache.replay.graph.direct import Program
 from magicache.store import Event, Store, Variant
 from magicache.torch_compat import launchers
@@ -86,7 +87,7 @@ class TritonKernels:
     def _untuned(self, source: str) -> Run:
         """Tune the kernel as torch.compile would now. Where nothing may or can be compiled, any candidate is right."""
         kernel, tag = self._kernels[source], self._graph.tag
-        if self._settings.on_miss == "compile":
+        if Policy.of(self._settings).may_compile:
             try:
                 tuner = self._tuners[source] = _new_tuner(kernel, self._gpu)
             except Exception as error:

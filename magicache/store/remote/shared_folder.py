@@ -8,6 +8,7 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from magicache.config import Settings
+from magicache.policy import Policy
 from magicache.store import eviction, format
 from magicache.store.folder import Folder
 from magicache.store.remote.backend import Progress
@@ -17,7 +18,7 @@ class FolderBackend:
     def __init__(self, settings: Settings) -> None:
         self._folder = Folder(unquote(settings.remote.removeprefix("file://")), shared=True)
         self._max_size = settings.max_size
-        self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
+        self._writable = Policy.of(settings).may_upload
         self._added = 0
         self._turns: dict[tuple[str, int], float] = {}  # when we first saw each turn, by our own clock
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from magicache.config import Settings
 from magicache.errors import Damaged
+from magicache.policy import Policy
 from magicache.store import format
 from magicache.store.journal import Journal
 from magicache.store.records import Variant
@@ -30,7 +31,7 @@ class Remote:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self._settings = settings
         self._keys = settings.signing_keys
-        self._writable = settings.mode != "readonly" and settings.remote_mode != "readonly"
+        self._writable = Policy.of(settings).may_upload
         self._journal = journal
         format.import_codecs()
         self.link = Link(settings, journal)

@@ -20,6 +20,7 @@ from torch._guards import ChainedSource, Source
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from magicache.errors import Unportable
+from magicache.torch_compat.protocols import Guard
 
 # How the names of the globals start that Dynamo installs for a frame.
 GRAPH, RESUME, IMPORT, OPTIMIZER = "__compiled_fn", "__resume_at", "__import_", "__optimizer_"
@@ -41,11 +42,11 @@ def has_dispatch_modes() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
-def keywords_of(guard: Any) -> dict[str, Any]:
+def keywords_of(guard: Guard) -> dict[str, Any]:
     return getattr(guard.create_fn, "keywords", {})
 
 
-def attribute_asked_for(guard: Any) -> tuple[Any, str]:
+def attribute_asked_for(guard: Guard) -> tuple[Any, str]:
     """The source of the owner, and the name, that a HASATTR guard is about. torch 2.11 has the name in the source."""
     source, name = guard.originating_source, keywords_of(guard).get("attr")
     while name is None and not hasattr(source, "member"):

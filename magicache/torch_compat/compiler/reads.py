@@ -25,6 +25,8 @@ from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 
+from magicache.torch_compat.protocols import Source, Variable
+
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
@@ -48,31 +50,31 @@ _OF_ONE_KEY = frozenset(
 
 
 class Attribute(NamedTuple):
-    owner: Any  # Dynamo's variable, as is the result
+    owner: Variable
     name: str
-    result: Any  # None if it is missing, or if only its presence was asked for
+    result: Variable | None  # None if it is missing, or if only its presence was asked for
     is_inherited: bool = False  # read through `super()`
 
 
 class Call(NamedTuple):
-    callee: Any  # Dynamo's variable, as are the arguments and the result
-    args: list[Any]
-    kwargs: dict[str, Any]
-    result: Any  # None if it raised AttributeError
+    callee: Variable
+    args: list[Variable]
+    kwargs: dict[str, Variable]
+    result: Any  # a Variable, or None if it raised AttributeError
     is_traced: bool  # whether Dynamo traced Python code to answer it
     caller: str  # the module whose code made the call
 
 
 @dataclass
 class Reads:
-    values: dict[Any, tuple[object, Any]] = field(default_factory=dict)  # source -> the value then, and its variable
+    values: dict[Source, tuple[object, Variable]] = field(default_factory=dict)  # each value as it was then
     copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
     attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
     calls: list[Call] = field(default_factory=list)
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
-    whole_dicts: dict[Any, None] = field(default_factory=dict)  # sources
-    keys: list[tuple[Any, Any]] = field(default_factory=list)  # source of a dict, and a key that it lacked
-    unpacked: list[Any] = field(default_factory=list)  # Dynamo's variables, as for `*names` or `a, b = names`
+    whole_dicts: dict[Source, None] = field(default_factory=dict)
+    keys: list[tuple[Source, Variable]] = field(default_factory=list)  # a dict, and a key that it lacked
+    unpacked: list[Variable] = field(default_factory=list)  # as for `*names` or `a, b = names`
     variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
     texts: set[str] = field(default_factory=set)  # that f-strings and `%` made
     inlined: int = 0  # how many calls were traced so far
@@ -151,7 +153,7 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
         return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
 
     def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
-        def on_call(callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        def on_call(callee: Variable, tx: Any, args: Any, kwargs: Any) -> Any:
             reads, args = current(), list(args)
             inlined, caller = reads.inlined, tx.f_globals.get("__name__") or ""
             try:
@@ -171,7 +173,7 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
 def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
     """In torch 2.11 these see sets too, and skip them: Dynamo guards every member of a set."""
 
-    def get_items(variable: Any) -> Any:
+    def get_items(variable: Variable) -> Any:
         reader = sys._getframe(1)
         while reader.f_code.co_name in ("__getattr__", "<genexpr>", "<listcomp>", "<dictcomp>") and reader.f_back:
             reader = reader.f_back
@@ -180,18 +182,18 @@ def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
             current().whole_dicts[variable.source] = None
         return vars(variable)["items"]
 
-    def on_contains(contains: Any, variable: Any, key: Any) -> bool:
+    def on_contains(contains: Any, variable: Variable, key: Any) -> bool:
         found = contains(variable, key)
         if not found and variable.source and not is_set(variable):
             current().keys.append((variable.source, key))
         return found
 
-    def on_guard(guard_key: Any, variable: Any, tx: Any, asked: Any, **keywords: Any) -> None:
+    def on_guard(guard_key: Any, variable: Variable, tx: Any, asked: Any, **keywords: Any) -> None:
         guard_key(variable, tx, asked, **keywords)
         key = asked[0] if isinstance(asked, list | tuple) else asked.vt  # the second from torch 2.16
         ConstDictVariable.__contains__(variable, key)  # which `on_contains` sees
 
-    def on_get(get: Any, variable: Any, tx: Any, key: Any) -> Any:
+    def on_get(get: Any, variable: Variable, tx: Any, key: Any) -> Any:
         # Dynamo gives no global of `os` a source, so the environment is known by its identity.
         if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
             name = key.as_python_constant()
@@ -208,21 +210,21 @@ def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
     }
 
 
-def realized(variable: Any) -> Any:
+def realized(variable: Variable) -> Variable:
     """What a lazy variable has become. Asking it for more would add guards."""
     return variable.unwrap()
 
 
-def is_a(variable: Any, cls: type) -> bool:
+def is_a(variable: Variable, cls: type) -> bool:
     """`isinstance` would have Dynamo look at a lazy variable that the trace never needed."""
     return issubclass(type(realized(variable)), cls)
 
 
-def is_set(variable: Any) -> bool:
+def is_set(variable: Variable) -> bool:
     return is_a(variable, SetVariable) or is_a(variable, FrozensetVariable)
 
 
-def sets_in(variables: Iterable[Any]) -> Iterator[Any]:
+def sets_in(variables: Iterable[Variable]) -> Iterator[Variable]:
     """The sets among these variables, and in the lists, tuples and dicts among them."""
     pending, seen = [*variables], set()
     while pending:
@@ -234,19 +236,19 @@ def sets_in(variables: Iterable[Any]) -> Iterator[Any]:
             pending += items.values() if isinstance(items, dict) else items
 
 
-def real_object(variable: Any, default: object = None) -> Any:
+def real_object(variable: Variable, default: object = None) -> Any:
     """The object of this process that a variable stands for, if it holds one."""
     variable = realized(variable)
     if cache := vars(variable).get("_cache"):
         return getattr(cache, "value", default)
     if type(variable).__name__.endswith("BuiltinVariable"):
         return variable.as_python_constant()
-    if type(variable) is GetAttrVariable and isinstance(owner := real_object(variable.obj), type):
-        return getattr(owner, variable.name, default)  # a read that Dynamo has put off
+    if type(variable) is GetAttrVariable and isinstance(owner := real_object(vars(variable)["obj"]), type):
+        return getattr(owner, vars(variable)["name"], default)  # a read that Dynamo has put off
     return vars(variable).get("value", vars(variable).get("fn", default))
 
 
-def native_method(call: Call) -> tuple[Any, str] | None:
+def native_method(call: Call) -> tuple[Variable, str] | None:
     """The owner and the name of the method that was called, if it is one that is not written in Python."""
     fields = vars(call.callee)
     if "obj" not in fields or is_a(call.callee, UserMethodVariable):

@@ -13,6 +13,8 @@ import torch
 from torch._dynamo import pgo
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from magicache.torch_compat.protocols import Frame
+
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 
@@ -35,18 +37,18 @@ def marked_dynamic(dims: list[tuple[torch.Tensor, int]]) -> Iterator[None]:
             vars(part).update(marks)
 
 
-def history(frame: Any, may_store: Callable[[str], bool]) -> bytes:
+def history(frame: Frame, may_store: Callable[[str], bool]) -> bytes:
     """The sizes that Dynamo has seen this frame called with, from which it decides what to make dynamic."""
     return pickle.dumps(sorted(item for item in _seen(frame).items() if may_store(item[0])))
 
 
-def recall(frame: Any, stored: bytes) -> None:
+def recall(frame: Frame, stored: bytes) -> None:
     seen = _seen(frame)
     for name, entry in pickle.loads(stored):
         seen[name] |= entry
 
 
-def _seen(frame: Any) -> Any:
+def _seen(frame: Frame) -> Any:
     by_closure = "closure" in inspect.signature(pgo.CodeId.make).parameters
     identity = pgo.CodeId.make(frame.f_code, frame.closure) if by_closure else pgo.CodeId.make(frame.f_code)
     return pgo.get_code_state()[identity].automatic_dynamic

@@ -14,6 +14,7 @@ from torch._dynamo.variables import UserFunctionVariable
 
 from magicache.torch_compat.compiler.reads import Reads, hooks_for
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Guard, Source
 
 
 class ConstantCall(NamedTuple):
@@ -30,9 +31,9 @@ class Trace:
     """What Dynamo's last attempt at a frame saw. It starts over at a graph break, and for some floats."""
 
     started: bool = False
-    guards: list[Any] = field(default_factory=list)
-    ordered: list[Any] = field(default_factory=list)  # sources of dicts whose order was relied on
-    static_sizes: dict[Any, list[list[int | None]]] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+    ordered: list[Source] = field(default_factory=list)  # dicts whose order was relied on
+    static_sizes: dict[Source, list[list[int | None]]] = field(default_factory=dict)
     alias_guards: list[Any] = field(default_factory=list)
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
