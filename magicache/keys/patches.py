@@ -34,7 +34,7 @@ _NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
 
 def patches(library: str, listing: Listing) -> dict[str, str]:
     """How the listed parts of a library differ from its release. See Note [Patches to torch]."""
-    found = edited_files(library, listing)
+    found = edited_files(library.partition(".")[0], listing)
     for module, owners in listing.items():
         scope = getattr(sys.modules.get(module), "__dict__", None)
         for owner, names in owners.items() if scope else ():

@@ -21,7 +21,7 @@ import torch
 from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.names import captured, cell_values, class_name, codes_in, home, is_immutable
-from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import describe, describe_class, describe_function, outline, tensor_digest
 from magicache.torch_compat import operators, private
 
@@ -76,10 +76,10 @@ class Walk:
             self.visit_tensor(value)
         elif isinstance(value, types.MethodType):
             self.visit_all([value.__func__, value.__self__])
-        elif isinstance(value, types.BuiltinFunctionType | types.ModuleType):
+        elif isinstance(value, types.ModuleType):
             self.text.append(describe(value))
-            if isinstance(getattr(value, "__dict__", None) is None and value.__self__, dict | list | set):
-                self.visit(value.__self__)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self.visit_builtin(value)
         elif isinstance(value, _WRAPPERS):
             self.visit(value.__wrapped__)
         elif isinstance(value, property):
@@ -122,6 +122,16 @@ class Walk:
         else:
             self.visit_all(captured(function))
             self.visit_attributes(function)
+
+    def visit_builtin(self, function: types.BuiltinFunctionType) -> None:
+        if self.stops and owner_of_module(function.__module__ or "builtins") not in LIBRARIES:
+            raise Unportable(
+                f"{function.__module__}.{function.__name__} is native code, and what that does cannot be seen"
+            )
+        self.text.append(describe(function))
+        owner = function.__self__
+        if isinstance(owner, dict | list | set) or (isinstance(owner, type) and not is_library(owner)):
+            self.visit(owner)
 
     def visit_class(self, cls: type) -> None:
         self.text.append(describe_class(cls))
@@ -184,7 +194,10 @@ class Walk:
 def _is_part(value: object) -> bool:
     if isinstance(value, operators.OPERATORS):
         return operators.is_custom(value)
-    is_programs = owner_of(value) in (Owner.PACKAGE, Owner.USER)
+    is_programs = owner_of(value.__wrapped__ if type(value) is functools._lru_cache_wrapper else value) in (
+        Owner.PACKAGE,
+        Owner.USER,
+    )
     return is_programs or isinstance(value, torch.Tensor) or is_triton_kernel(value)
 
 

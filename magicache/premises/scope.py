@@ -16,7 +16,7 @@ from magicache.keys.patches import aten_rules
 from magicache.keys.values import outline
 from magicache.premises import lookups
 from magicache.record import Record
-from magicache.torch_compat import operators, private
+from magicache.torch_compat import operators
 from magicache.torch_compat.stand_ins import IN_GUARDS
 
 
@@ -47,7 +47,6 @@ _HELPERS: dict[str, Any] = {
     "operator": operators.find,
     "device_kernels": operators.device_kernels,
     "aten_rule": lambda name: aten_rules(None)[name],
-    "dispatch_mode": private.dispatch_mode_at,
     "call_again": _call_again,
     "signature": _signature,
     "torch": torch,

@@ -19,7 +19,7 @@ from magicache.capture.graph.artifact import artifact_of
 from magicache.capture.graph.buckets import bucket_bytes, lower_in_buckets
 from magicache.capture.graph.identity import held_tensors, identify
 from magicache.capture.graph.lowering import Lowered, lower, lower_plainly
-from magicache.capture.graph.premises import require_graph
+from magicache.capture.graph.premises import require_graph, require_torch
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.capture.untraced import baseline
 from magicache.capture.untraced.reads import Reads, named_roots
@@ -74,6 +74,7 @@ class CachingBackend:
         self.__name__ = self.compiler_name = self.backend.compiler_name
         self.backend.builtin = options.backend if options.backend in STORED_BACKENDS else ""  # a name proves nothing
         self.backend.level = cpu.usable(settings.cpu)
+        self._may_use_inductor = options.backend not in ("eager", "aot_eager")
         self.job: Job
 
     def reset(self) -> None:
@@ -106,7 +107,7 @@ class CachingBackend:
         else:
             lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches(key, parts))
         lower_one = functools.partial(lower_one, tag=tag, starting=lambda: self._starting(graph))
-        if self.options.backend not in ("eager", "aot_eager"):
+        if self._may_use_inductor:
             baseline.import_inductor()
         with self.job.watch.apart(parts, [*held, *inputs]) as uses:
             buckets = self.job.bucket_bytes
@@ -177,9 +178,8 @@ class CachingBackend:
                 if not guards.hold(variant.details.guards):
                     continue
                 premises = Table(**json.loads(self.store.read(variant, "graph premises")))
-                with private.no_dispatch_modes():
-                    if check(Checks.of(premises, []), roots, key.given).difference:
-                        continue
+                if check(Checks.of(premises, []), roots, key.given).difference:
+                    continue
                 loaded = load_graph(self.store, self.settings, variant)
                 guards.install(variant.details.guards)
                 tier = self.store.used(variant)
@@ -198,6 +198,7 @@ class CachingBackend:
         if reads.problems:
             raise Unportable(reads.problems[0])
         require_graph(reads, lowered, artifact, inputs, graph.uses.devices if graph.uses else [])
+        require_torch(reads, self._may_use_inductor)
         contents = artifact.contents | {"graph premises": reads.table().to_json()}
         if Secrets(self.job.trace).are_in(contents.values()):
             raise Unportable("it holds a value of the environment or a long key, which may be a secret")

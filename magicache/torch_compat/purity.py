@@ -13,9 +13,9 @@ from magicache.errors import Unportable
 
 # Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
 _PURE = frozenset(
-    """abc bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions functools
-    hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct textwrap
-    threading thread traceback types unicodedata keyword typing warnings weakref __future__""".split()  # noqa: SIM905
+    """abc ast bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions
+    functools hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct
+    textwrap threading thread tomllib traceback types unicodedata keyword typing warnings weakref __future__""".split()  # noqa: SIM905
 )
 _IMPURE = frozenset(
     {

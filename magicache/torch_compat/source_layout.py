@@ -36,7 +36,13 @@ def is_of_the_compiler(module: str) -> bool:
 def takes_part(module: str, library: str) -> bool:
     if library == "torch":
         return module in _EXACT or module.startswith(_PREFIXES)
-    return module.partition(".")[0] == library
+    return f"{module}.".startswith(f"{library}.")
+
+
+def other_part_of_torch(module: str) -> str:
+    """Such as `torch.nn`, for a module of Python code that a compile runs only if the program's code calls it."""
+    is_other = module.startswith("torch.") and not (module.startswith("torch._C") or takes_part(module, "torch"))
+    return ".".join(module.split(".")[:2]) if is_other else ""
 
 
 def is_generated(function: object) -> bool:

@@ -21,6 +21,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import aot_eager
 from torch.nn import functional
 from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.inside import CHANGED, RUN, case
@@ -222,6 +223,24 @@ def clock_is_read_through_map(compile):
 @case(fallback="the whole environment")
 def whole_environment_is_read(compile):
     return scaled_by(compile, lambda: int(dict(os.environ)["APP_GAIN"]))
+
+
+@case(why="Softsign.forward is now patched")
+def layer_that_untraced_code_calls_is_patched(compile):
+    layer = nn.Softsign()
+    layer(x())
+    with mock.patch.object(nn.Softsign, "forward", lambda self, x: x * 3) if CHANGED else contextlib.nullcontext():
+        call = torch.compiler.allow_in_graph(lambda x: layer(x))
+        yield compile(lambda x: call(x))(x())
+
+
+@case(why="GAIN: 2 → 3")
+def policy_of_selective_checkpointing(compile):
+    def policy(context, op, *args, **kwargs):
+        return checkpoint.CheckpointPolicy.MUST_SAVE if GAIN > 2 else checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    return gradient(compile(lambda x: checkpoint.checkpoint(torch.exp, x, use_reentrant=False, context_fn=contexts)))
 
 
 # Backends and passes

@@ -27,10 +27,14 @@ def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, inputs: li
         reads.require(reads.source("L['inputs']"), kinds.STORAGE, artifact.mutated)
     if any(word in row["code"] for row in lowered.forward + lowered.backward for word in _WITH_OFFSETS):
         reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
+
+
+def require_torch(reads: Reads, with_inductor: bool) -> None:
+    """That the program changes torch in the same ways. See Note [Patches to torch]."""
     ops = operators.dispatched_operators()
     for name, found in reads.require_here(kinds.OVERRIDES, ops).items():
         if found == kernels.NATIVE:
             raise Unportable(f"{name} is overridden by a C++ kernel, and what that does cannot be seen")
-    if lowered.outputs:
+    if with_inductor:
         reads.require_here(kinds.INDUCTOR_RULES, [ops, baseline.shipped_rules(ops)])
     reads.require_libraries("torch")

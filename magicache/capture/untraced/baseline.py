@@ -1,15 +1,16 @@
 """Inductor's decompositions and lowerings as torch ships them, to tell what `make_fallback` and the like have changed.
 
-Those leave no trace of who called them. If the program has imported Inductor before us, another process is asked.
+Those leave no trace of who called them. So if the program has imported Inductor before us, a new process lists them.
+That takes seconds: it runs beside the compile, and its answer is kept in torch's cache folder.
 """
 
 import contextlib
-import functools
 import importlib
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from magicache.errors import Unportable
 from magicache.keys import machine
@@ -19,6 +20,7 @@ from magicache.torch_compat import settings, source_layout
 Rules = dict[str, dict[str, str]]  # table -> op -> the name of its function
 _SECONDS = 300
 _shipped: Rules = {}
+_listers: dict[Path, subprocess.Popen[bytes]] = {}  # by the file that each writes
 
 
 def import_inductor() -> None:
@@ -26,30 +28,29 @@ def import_inductor() -> None:
     importlib.import_module(source_layout.INDUCTOR)
     if is_untouched:
         _shipped.update(settings.inductor_rules(None))
+    if not (_shipped or (path := _path()).exists() or path in _listers):
+        script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as baseline; baseline.write(sys.argv[1])"
+        command, nothing = [sys.executable, "-I", "-c", script, path, *map(str, sys.path)], subprocess.DEVNULL
+        with contextlib.suppress(OSError, TypeError):  # an embedded Python has no executable
+            _listers[path] = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
 
 
 def shipped_rules(ops: list[str]) -> Rules:
-    rules = _shipped or _of_another_process()
-    return {table: {op: names[op] for op in ops if op in names} for table, names in rules.items()}
+    if not _shipped:
+        try:
+            for lister in _listers.values():
+                lister.wait(_SECONDS)
+            _shipped.update(json.loads(next(iter(_listers), _path()).read_bytes()))
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            raise Unportable(f"a new process could not list Inductor's own rules ({type(error).__name__})") from None
+    return {table: {op: names[op] for op in ops if op in names} for table, names in _shipped.items()}
 
 
-@functools.cache
-def _of_another_process() -> Rules:
-    """That takes seconds, so its answer is kept beside torch's own cache."""
-    path = os.path.join(settings.inductor_folder(), f"magicache-rules-{digest(machine.torch_build())}.json")
-    with contextlib.suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
-        return json.load(file)
-    script = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as rules; rules.main()"
-    try:
-        done = subprocess.run([sys.executable, "-I", "-c", script], capture_output=True, check=True, timeout=_SECONDS)
-        rules = json.loads(text := done.stdout.splitlines()[-1])
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
-        raise Unportable(f"no process could be started to list Inductor's own rules ({type(error).__name__})") from None
-    with contextlib.suppress(OSError), open(path, "wb") as file:
-        file.write(text)
-    return rules
+def _path() -> Path:
+    return Path(settings.inductor_folder(), f"magicache-rules-{digest(machine.torch_build())}.json")
 
 
-def main() -> None:
+def write(path: str) -> None:
     importlib.import_module(source_layout.INDUCTOR)
-    print(f"\n{json.dumps(settings.inductor_rules(None))}")
+    Path(temporary := f"{path}.{os.getpid()}").write_text(json.dumps(settings.inductor_rules(None)))
+    os.replace(temporary, path)

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, has_library_state, is_programs
+from magicache.capture.untraced.reads import CONSTANTS, has_library_state, is_programs, leaves
 from magicache.capture.untraced.uses import DICTS, Uses
 from magicache.errors import Unportable
 from magicache.keys.names import home, is_immutable
 from magicache.keys.owners import Owner, owner_of, owner_of_module
 from magicache.keys.patches import function_behind
-from magicache.torch_compat import distributed, operators, private, purity
+from magicache.torch_compat import distributed, operators, private, purity, source_layout
 
 
 class Call(NamedTuple):
@@ -97,23 +97,17 @@ def _cached(uses: Uses, made: Call) -> bool:
     inner = made._replace(function=made.function.__wrapped__)
     if not (uses.reads.has_path(made.function) and is_programs(inner.function)):
         return call(uses, inner)
-    if any(type(value).__hash__ is None or isinstance(value, torch.SymInt) for value in _flat(made.values)):
+    if any(type(value).__hash__ is None or isinstance(value, torch.SymInt) for value in leaves(made.values)):
         return False  # it raises
     return _repeat(uses, made)
 
 
 def _operator(uses: Uses, made: Call) -> bool:
     uses.hand_over([made.function, *made.values], opens_instances=True)
-    if operators.is_custom(made.function) and private.computes_for_real(_flat(made.values)):
+    if operators.is_custom(made.function) and private.computes_for_real(leaves(made.values)):
         uses.reads.add_device_kernels(made.function)
     _refuse_chance(uses, str(made.function))
     return False
-
-
-def _flat(values: list[Any]) -> list[Any]:
-    return [
-        leaf for value in values for leaf in (_flat([*value]) if type(value) in (list, tuple, torch.Size) else [value])
-    ]
 
 
 def _refuse_chance(uses: Uses, name: str) -> None:
@@ -141,9 +135,7 @@ def _library(uses: Uses, made: Call) -> bool | None:
     if not (is_pure or owner_of_module(module) is Owner.MAGICACHE or (name, made.caller) == ("hash", "__hash__")):
         raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
     uses.go_through(made.values, in_order=id(function) not in _UNORDERED)
-    if id(function) in _SHALLOW:
-        uses.hand_over(filter(callable, made.values), opens_instances=False)
-    else:
+    if not (id(function) in _SHALLOW or (function in (map, filter) and is_programs(first))):
         takes_apart = module != "builtins" or name in ("vars", "dir", "format")
         uses.hand_over([function, *made.values], opens_instances=takes_apart)
     return None
@@ -175,10 +167,9 @@ def _of_container(uses: Uses, made: Call, name: str) -> None:
 
 def _of_output(uses: Uses, made: Call, name: str) -> bool:
     """A method of a logger or of a file. What is read from a file that was opened in the compile has a premise."""
-    if name in ("isEnabledFor", "getEffectiveLevel"):
-        uses.reads.read(
-            f"module('logging').getLogger({made.args[0].name!r}).{name}({', '.join(map(repr, made.args[1:]))})"
-        )
+    if name in ("isEnabledFor", "getEffectiveLevel", "hasHandlers"):
+        if (logger := uses.reads.path_to(made.args[0])) is not None:
+            uses.reads.read(f"{{0}}.{name}({', '.join(map(uses.reads.spelt, made.args[1:]))})", logger)
     elif name not in _SHOWING and uses.reads.has_path(made.args[0]):
         raise Unportable(
             f"it uses `{name}` of a {type(made.args[0]).__name__}, whose result may differ in another process"
@@ -188,7 +179,7 @@ def _of_output(uses: Uses, made: Call, name: str) -> bool:
 
 def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
     """Or of a library that torch needs, such as numpy."""
-    function, values = made.function, _flat(made.values)
+    function, values = made.function, leaves(made.values)
     if f"{module}.{name}".startswith(purity.SHOWING):
         return True
     if distributed.knows_ranks(module):
@@ -199,6 +190,8 @@ def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
         uses.reads.require_here(kinds.MACHINE, str(torch.accelerator.current_accelerator()))
     if owner_of_module(module) is Owner.DEPENDENCY:
         uses.reads.libraries.add(module.partition(".")[0])
+    elif part := source_layout.other_part_of_torch(module):
+        uses.reads.libraries.add(part)
     _refuse_chance(uses, f"{module}.{name}")
     works_on_torchs = any(
         (type(value) not in CONSTANTS and owner_of(type(value)) is Owner.TORCH) or isinstance(value, torch.Tensor)
@@ -247,7 +240,7 @@ def _open(uses: Uses, made: Call) -> bool:
 
 def _subclass(uses: Uses, made: Call) -> None:
     """A class's fingerprint has its bases, but not what was registered with an ABC."""
-    for cls in _flat(made.args[1:]):
+    for cls in leaves(made.args[1:]):
         if type(cls) is abc.ABCMeta and is_programs(cls) and uses.reads.has_path(made.args[0]):
             _repeat(uses, made._replace(args=[made.args[0], cls]))
 
@@ -269,7 +262,7 @@ _BLIND = frozenset(
     map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial, builtins.__build_class__))
 )  # type: ignore[attr-defined]
 _UNORDERED = frozenset(map(id, (len, bool, set, frozenset, any, all)))
-_SHALLOW = _UNORDERED | set(map(id, (list, tuple, dict, iter, next, enumerate, zip, reversed, map, filter)))
+_SHALLOW = _UNORDERED | set(map(id, (list, tuple, dict, iter, next, enumerate, zip, reversed)))
 _Path = pathlib.Path
 _RULES: dict[int, Rule] = {
     **_by_id(_attribute, getattr, hasattr, object.__getattribute__),

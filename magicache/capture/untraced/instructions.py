@@ -9,7 +9,7 @@ from typing import Any
 from magicache.capture.untraced import calls
 from magicache.capture.untraced.reads import Reads, is_programs
 from magicache.capture.untraced.uses import Uses
-from magicache.errors import Unportable, raise_if_fatal
+from magicache.errors import Unportable
 from magicache.keys.names import codes_in, functions_in, home, resolve
 from magicache.keys.owners import Owner, is_library, owner_of
 from magicache.premises import registries
@@ -52,7 +52,7 @@ _SHALLOW |= dict.fromkeys(("SET_UPDATE", "DICT_UPDATE", "DICT_MERGE", "TO_BOOL",
 _SHALLOW |= dict.fromkeys(("BEFORE_WITH", "LOAD_SPECIAL", "CALL_INTRINSIC_1", "SET_ADD", "GET_LEN"), 1)
 _SHALLOW |= {"BINARY_SLICE": 3, "SEND": 2}
 _DEEP = {"BINARY_OP": 2, "COMPARE_OP": 2, "FORMAT_SIMPLE": 1, "CONVERT_VALUE": 1, "FORMAT_WITH_SPEC": 2}
-_DEEP |= {"UNARY_NEGATIVE": 1, "UNARY_INVERT": 1, "UNARY_POSITIVE": 1}
+_DEEP |= {"UNARY_NEGATIVE": 1, "UNARY_INVERT": 1, "UNARY_POSITIVE": 1, "YIELD_VALUE": 1}
 _IN_ORDER = ("GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND")
 
 Rule = Callable[["Observer", types.FrameType, Step], None]
@@ -143,8 +143,7 @@ class Observer:
             try:
                 with private.DisableTorchFunction():
                     plan[0](self, frame, plan[1])
-            except Exception as error:
-                raise_if_fatal(error)
+            except Exception as error:  # the instruction itself will raise it, if it is the program's
                 self.reads.refuse(frame.f_code.co_qualname, error)
 
     def _mute_if(self, frame: types.FrameType, is_done: bool) -> None:
@@ -156,7 +155,7 @@ class Observer:
             return
         scope = self._scope(frame)
         self.uses.load(scope, step.argument, step.is_update)
-        if step.argument not in frame.f_globals and is_programs(frame.f_builtins.get(step.argument)):
+        if step.argument not in frame.f_globals:
             self.uses.load(sys.modules["builtins"], step.argument, False)
 
     def store_global(self, frame: types.FrameType, step: Step) -> None:
@@ -223,7 +222,9 @@ class Observer:
         )
 
     def give_back(self, frame: types.FrameType, step: Step) -> None:
-        if not (frame.f_back and id(frame.f_back.f_code) in self._plans):
+        if step.name == "YIELD_VALUE":  # perhaps to `sum` or the like
+            self.look_into(frame, step)
+        elif not (frame.f_back and id(frame.f_back.f_code) in self._plans):
             self.uses.hand_over(interpreter.operands(frame, step, 1), opens_instances=False, takes_examples=True)
 
     def go_through(self, frame: types.FrameType, step: Step) -> None:

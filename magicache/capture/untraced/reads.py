@@ -14,7 +14,7 @@ import torch
 
 from magicache import kinds
 from magicache.capture.untraced.listing import listing
-from magicache.errors import Unportable, raise_if_fatal
+from magicache.errors import Unportable
 from magicache.explain import changes
 from magicache.explain.spelling import readable
 from magicache.keys.names import class_name, home, is_immutable, reference
@@ -41,6 +41,17 @@ def has_library_state(cls: type) -> bool:
     """Whether code that is not observed may read an instance's attributes, as torch's does those of a module."""
     bases = (base for base in cls.__mro__[:-1] if not is_programs(base))
     return any(is_immutable(base) or "__init__" in vars(base) for base in bases)
+
+
+def leaves(values: Iterable[object]) -> list[Any]:
+    """What is in these arguments, through lists, tuples and dicts."""
+    found: list[object] = []
+    for value in values:
+        if issubclass(type(value), list | tuple | dict):
+            found += leaves(dict.values(value) if isinstance(value, dict) else value)  # type: ignore[arg-type]
+        else:
+            found.append(value)
+    return found
 
 
 def named_roots(parts: Iterable[object]) -> dict[str, Any]:
@@ -74,7 +85,6 @@ class Reads:
         try:
             yield
         except Exception as error:
-            raise_if_fatal(error)
             self.refuse(subject, error)
 
     def refuse(self, subject: str, why: object) -> None:
@@ -128,6 +138,8 @@ class Reads:
         source = self.source(escaped(expression))
         if type(value) is types.FunctionType and is_programs(value):
             self._keep(source)
+        elif callable(value) and is_programs(type(value)) and is_immutable(type(value)):
+            raise Unportable("it is native code, and what that does cannot be seen")
         elif not callable(value) or has_library_state(type(value)):
             self.open(source)
         if type(value) not in CONSTANTS:
@@ -200,7 +212,7 @@ class Reads:
                 not is_programs(value) and is_programs(getattr(value, "__wrapped__", None))
             ):  # a decorator's wrapper
                 self.open(self.source(*path))
-        elif is_triton_kernel(value):
+        elif is_triton_kernel(value) or isinstance(value, functools._lru_cache_wrapper):
             self.open(self.source(*path))
         elif is_programs(type(value)):
             self.read("type({0})", self.source(*path))

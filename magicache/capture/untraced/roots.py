@@ -14,7 +14,7 @@ import torch
 from magicache.capture.untraced import listing
 from magicache.capture.untraced.events import Switch, listening
 from magicache.capture.untraced.instructions import Observer
-from magicache.capture.untraced.reads import Reads, is_programs
+from magicache.capture.untraced.reads import Reads, is_programs, leaves
 from magicache.capture.untraced.uses import Uses
 from magicache.keys import compiler_config, patches
 from magicache.keys.contents import definition
@@ -32,16 +32,17 @@ class Watch:
         """`given` has the values behind those factors of the key that hold the program's code."""
         self.given, self._patches = given, listing.patched_code()
         self._roots = [f"resolve{place!r}" for place in self._patches]
-        self._roots += [f"aten_rule({name!r})" for name in patches.aten_rules(None)]
-        self._roots += [f"dispatch_mode({index})" for index in range(private.dispatch_mode_count())]
-        self._is_anywhere = bool(self._roots) or any(name.startswith("DTensor") for name in given)
+        self._observer = Observer(Reads(given))
+        with self._observer.reads.covering("a kernel over one of torch's ops"):
+            self._roots += [f"aten_rule({name!r})" for name in patches.aten_rules(None)]
+        self._problems = self._observer.reads.problems
+        self._is_anywhere = bool(self._roots or self._problems) or any(name.startswith("DTensor") for name in given)
         self._roots += [f"GIVEN[{name!r}]" for name in given]
         self._has_only_passes = all(map(settings.is_graph_pass, given))
-        self.has_roots = bool(self._roots)
+        self.has_roots = bool(self._roots or self._problems)
         self._parts: dict[int, tuple[object, list[Any]]] = {}  # by id of a node's target
         self._switch: Switch
         self._is_on = False
-        self._observer = Observer(Reads(given))
         self.trace = self._observer.reads
 
     @contextlib.contextmanager
@@ -62,6 +63,7 @@ class Watch:
 
     def _new_reads(self, parts: Iterable[object]) -> Reads:
         reads = Reads(self.given)
+        reads.problems += self._problems
         for part in parts:
             with reads.covering(_name_of(part)):
                 reads.add_root(part)
@@ -130,7 +132,7 @@ class Watch:
     def _on_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
         """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
         parts: list[Any] = []
-        for value in private.tree_leaves([node.target, args, kwargs]):
+        for value in leaves([node.target, args, kwargs]):
             if isinstance(value, torch.Tensor):
                 parts += _subclasses_in(value)
             elif callable(value):
@@ -139,11 +141,10 @@ class Watch:
 
     def _parts_of(self, target: object) -> list[Any]:
         if id(target) not in self._parts:
-            self._parts[id(target)] = (target, [])
             with self._observer.reads.covering(_name_of(target)):
-                if not isinstance(target, torch.fx.GraphModule):  # a subgraph, whose nodes have been run
-                    self._parts[id(target)] = (target, definition([target]).parts)
-        return self._parts[id(target)][1]
+                is_subgraph = isinstance(target, torch.fx.GraphModule)  # whose nodes have been run
+                self._parts[id(target)] = (target, [] if is_subgraph else definition([target]).parts)
+        return self._parts.get(id(target), (target, []))[1]
 
     def _on_input(self, make_fake: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return self._with_roots(_subclasses_in(tensor), make_fake, mode, tensor, *args, **kwargs)
@@ -161,7 +162,7 @@ class Watch:
 
     def _on_fake_op(self, dispatch: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, private.OpOverload) and operators.is_custom(op):
-            self._note_kernels(op, private.tree_leaves([args, kwargs]))
+            self._note_kernels(op, leaves([args, kwargs]))
             return self._with_roots([op], dispatch, mode, op, types, args, kwargs or {})
         if not self._is_on or not self._may_pause() or not isinstance(op, private.OpOverload):
             return dispatch(mode, op, types, args, kwargs or {})

@@ -21,13 +21,14 @@ from magicache import kinds
 from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs
 from magicache.errors import Unportable
 from magicache.keys.names import home
-from magicache.keys.owners import Owner, owner_of_module
+from magicache.keys.owners import LIBRARIES, Owner, owner_of_module
 from magicache.premises import lookups
 from magicache.store.records import escaped
 from magicache.torch_compat import operators, private, purity, source_layout
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter, types.MappingProxyType)
 _ITEMS = (list, tuple, set, frozenset, collections.deque)
+_BAKES_IN = "it uses the values of an example input"
 _OWN_STATE = "it decides by state that it changes itself"
 
 
@@ -46,7 +47,7 @@ class Uses:
         source = self.reads.path_to(owner)
         if source is None or is_update or (id(owner), name) in self._written:
             return None
-        if name in self._updated:
+        if _slot(owner, name) in self._updated:
             raise Unportable(f"{_OWN_STATE} ({name})")
         return self.reads.read(
             f"{'item' if type(owner) is dict else 'attribute'}({{0}}, {escaped(repr(name))})", source
@@ -57,7 +58,7 @@ class Uses:
         if (source := self.reads.path_to(owner)) is not None:
             self._changed.add(id(owner))
             if is_update and not self.reads.has_read(f"attribute({{0}}, {escaped(repr(name))})", source):
-                self._updated.update([] if (id(owner), name) in self._written else [name])
+                self._updated.update([] if (id(owner), name) in self._written else [_slot(owner, name)])
             else:
                 self._written.add((id(owner), name))
 
@@ -108,8 +109,6 @@ class Uses:
         elif not self._is_keyed(container, key):
             self.go_through([container])
             self.hand_over([key], opens_instances=False)
-            if id(container) in self.examples:
-                raise Unportable("it reads values of an example input")
         elif not is_update and not self._is_written(container, key):
             self._by_key("item({{0}}, {})", container, key)
 
@@ -167,6 +166,8 @@ class Uses:
     def go_through(self, values: Iterable[Any], in_order: bool = False) -> None:
         """Python looks at these objects and their items, but not inside the items."""
         for value in values:
+            if id(value) in self.examples:
+                raise Unportable(_BAKES_IN)
             cls = type(value)
             if (
                 in_order
@@ -187,7 +188,7 @@ class Uses:
                 continue
             seen.add(id(value))
             if id(value) in self.examples and not takes_examples:
-                raise Unportable("it uses the values of an example input")
+                raise Unportable(_BAKES_IN)
             if issubclass(cls, operators.OPERATORS):
                 self.reads.add_operator(value)
             elif value is os.environ:
@@ -225,6 +226,10 @@ class Uses:
     def _refuse_if_impure(self, function: Any) -> None:
         """A library may call it, as `map` does."""
         module = getattr(function, "__module__", None) or "builtins"
+        if isinstance(function, types.BuiltinFunctionType) and owner_of_module(module) not in LIBRARIES:
+            raise Unportable(f"it uses {module}.{function.__name__}, which is native code")
+        if type(function) is types.FunctionType:
+            module = home(function)
         if owner_of_module(module) is Owner.PYTHON and not purity.is_pure_in_python(module, function.__name__):
             raise Unportable(f"it uses {module}.{function.__name__}, whose result may differ in another process")
 
@@ -232,6 +237,11 @@ class Uses:
         """See Note [The current GPU]."""
         if torch.cuda.is_initialized():
             self.reads.require_here(kinds.GPU_INDEX)
+
+
+def _slot(owner: object, name: str) -> object:
+    """An attribute is known by its name alone, as one of a class may also be read through an instance."""
+    return id(owner) if type(owner) is types.CellType else name
 
 
 def _is_opaque(value: object) -> bool:
