@@ -36,7 +36,8 @@ def owner_of(subject: object) -> Owner:
     """Of a function, a code object, a class or a module. For any other value, the owner of its class."""
     if type(subject) is types.CodeType:
         return owner_of_file(subject.co_filename)
-    owner = owner_of_module(home(subject))
+    is_cython = type(subject).__name__ == "cython_function_or_method"
+    owner = owner_of_module(subject.__module__ if is_cython else home(subject))
     if type(subject) is types.FunctionType and owner is Owner.TORCH and subject.__code__.co_filename[:1] != "<":
         is_generated = not subject.__globals__.get("__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)
         return owner if is_generated else owner_of(subject.__code__)  # its code may have been replaced

@@ -30,6 +30,7 @@ _WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget",
 _WRAPPED |= {functools._lru_cache_wrapper: "__wrapped__", functools.partialmethod: "func", types.MethodType: "__func__"}
 _ROUTINES = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
 _NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
+_torchs_rules: dict[int, object] = {}  # by id. It has thousands, and each compile goes through them
 
 
 def patches(library: str, listing: Listing) -> dict[str, str]:
@@ -68,9 +69,13 @@ def function_behind(value: Any) -> Any:
 def is_patch(value: Any, module: str) -> bool:
     """Whether an attribute of a library's module is the program's code, which the module has not imported itself."""
     if type(value) is types.FunctionType:  # the usual cases first, as a hit asks this thousands of times
-        if value.__code__.co_filename.startswith(TORCH_FOLDER) and value.__module__ == module:
+        if value.__code__.co_filename.startswith(TORCH_FOLDER) and str(value.__module__).startswith("torch."):
             return False
-    elif type(value) in _ROUTINES or (type(value) is type and value.__module__ == module):
+    elif (
+        type(value) in _ROUTINES
+        or (issubclass(type(value), type) and value.__module__ == module)
+        or (type(value) not in _WRAPPED and not callable(value))
+    ):
         return False
     inner = function_behind(value)
     if not callable(inner) or owner_of(inner) in _NOT_PATCHES or source_layout.is_generated(inner):
@@ -98,7 +103,9 @@ def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict
 
 
 def _is_torchs(rule: Any) -> bool:
-    return type(rule) is not list and is_library(getattr(rule, "func", rule))
+    if id(rule) not in _torchs_rules and type(rule) is not list and is_library(getattr(rule, "func", rule)):
+        _torchs_rules[id(rule)] = rule
+    return id(rule) in _torchs_rules
 
 
 def overrides(names: list[str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ import dis
 import inspect
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -52,9 +53,12 @@ def operands(frame: FrameType, step: Step, count: int) -> list[Any]:
     return [_object_at(record + (_LOCALS + slot) * _WORD) for slot in range(max(height - count, 0), height)]
 
 
-def has_run_in_311(code: CodeType) -> bool:
+def have_run_in_311(codes: list[CodeType]) -> Callable[[], list[bool]]:
     """Python 3.11 counts the first calls of each function, upward from -8, to know when to optimize it."""
-    return not IS_KNOWN or ctypes.c_short.from_address(id(code) + _COUNTER_IN_311).value != -8
+    if not IS_KNOWN:
+        return lambda: [True] * len(codes)
+    counters = [ctypes.c_short.from_address(id(code) + _COUNTER_IN_311) for code in codes]
+    return lambda: [counter.value != -8 for counter, _ in zip(counters, codes, strict=True)]
 
 
 def _object_at(address: int) -> Any:

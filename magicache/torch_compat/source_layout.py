@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 
 # Dynamo traces the rest, such as the layers of `torch.nn`, so that their code has premises of its own.
@@ -33,6 +34,7 @@ def is_of_the_compiler(module: str) -> bool:
     return f"{module}.".startswith(_OF_THE_COMPILER)
 
 
+@functools.cache
 def takes_part(module: str, library: str) -> bool:
     if library == "torch":
         return module in _EXACT or module.startswith(_PREFIXES)

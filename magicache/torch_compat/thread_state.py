@@ -36,7 +36,9 @@ def portable_state(outline: Callable[[object], str]) -> dict[str, Any]:
     state["annotations"] = sorted(f"{key}={outline(value)}" for key, value in (_annotations() or {}).items())
     state["forward AD level"] = torch.autograd.forward_ad._current_level
     state["torch.func transforms"] = torch._C._functorch.get_dynamic_layer_stack_depth()
-    state["dispatch modes"] = [*map(outline, _dispatch_modes())]
+    state["dispatch modes"] = [
+        f"{outline(cls)}{', ignoring compiles' if is_quiet else ''}" for cls, is_quiet in _dispatch_modes()
+    ]
     state["traceable saved-tensor hooks"] = _has_traceable_hooks()
     state["global module hooks"] = _global_hooks()
     return state
@@ -72,8 +74,10 @@ def _rest() -> tuple[object, ...]:
     )
 
 
-def _dispatch_modes() -> list[type]:
-    return [type(torch._C._get_dispatch_stack_at(index)) for index in range(torch._C._len_torch_dispatch_stack())]
+def _dispatch_modes() -> list[tuple[type, bool]]:
+    """Each one's class, and whether Dynamo compiles under it. It leaves a frame to Python under any other."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return [(type(mode), mode.is_infra_mode() or mode.ignore_compile_internals()) for mode in modes]
 
 
 def _annotations() -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ def aot(new_project):
 @pytest.fixture(scope="module")
 def jit(new_project):
     project = new_project()
-    return [changes(project, RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2, 1)]
+    return [project.cases("changed,reads,untraced", RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +48,16 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
         assert_hit(back)
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_jit_serves_no_stale_graph(jit, aot, name):
-    """The hits of the third run show that the second one had stale graphs at hand."""
+@pytest.mark.slow
+@pytest.mark.parametrize("name", names_in("changed") + names_in("reads") + names_in("untraced"))
+def test_jit_serves_no_stale_graph(jit, name):
+    """The hits of the third run show that the second one had the first one's graph at hand."""
     first, changed, back = (run[name] for run in jit)
     for report in (first, changed, back):
         assert_right(report)
-    assert changed["numbers"] == pytest.approx(aot[1][name]["numbers"])
-    assert back["stats"]["graph_hits"] or not back["traced"] or "fallback" in first["facts"], back["log"]
+    assert changed["stats"]["graph_misses"] or not first["facts"].get("new_graph")
+    if back["traced"] and "fallback" not in first["facts"]:
+        assert_graph_hit(back)
 
 
 @pytest.mark.slow

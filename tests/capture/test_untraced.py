@@ -88,6 +88,8 @@ def no_subject_left():
         "def f(): return f.k\nf.k = VALUE",
         "import functools\nK = [VALUE]\nT = [functools.cache(lambda: K[0])]\nT[0]()\ndef f(): return [g() for g in T]",
         "import logging\nlog = logging.Logger('log', VALUE)\ndef f(): return log.isEnabledFor(1)",
+        "import functools\nK = [VALUE]\ng = functools.cache(lambda a, b: K[0])\ng(a=0, b=0)\nK[0] = 5\n"
+        "def f(): return g(a=0, b=0)",
         "T = [VALUE]\ndef f(): return [*map(repr, [T])]",
         "T = [VALUE]\ndef f(): return max(x for x in (T, [0]))",
         "def f(n=1): return g(n) + VALUE\ndef g(n): return n and f(n - 1)",

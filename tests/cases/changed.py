@@ -516,7 +516,7 @@ def _reads_a_tensor(x):
     return x + x.new_tensor(_LIVE.tolist())
 
 
-@case(why="_reads_a_tensor")
+@case(why="_LIVE: its code or contents changed")
 def allow_in_graph_function_reads_a_tensor(compile):
     torch.compiler.allow_in_graph(_reads_a_tensor)
     with mock.patch.object(_LIVE, "tolist", lambda: [float(RUN)] * 4):  # a fake tensor mode cannot read it

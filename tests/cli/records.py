@@ -5,7 +5,6 @@ import os
 import time
 
 from magicache.store import blob_id
-from magicache.store.records import Details
 from tests.store.samples import put, record_path
 
 MESH = "cpu mesh [0, 1] ('data',) at [0], groups ['0']"
@@ -40,7 +39,6 @@ def frame(store, number=1, *, factors=None, values=None, x=None, graph=None, day
     contents = of_graph | {"premises": json.dumps(table).encode(), "checks": b"not marshal", "frame": b"not code"}
     details = {"places": {"model.Net.forward": "model.py:12"}, "inputs": [{"name": "x", **x}], "paths": ["direct"]}
     fields = {"tag": "Net", "frame": factors["frame"], "details": details, "compile_seconds": 2.0} | fields
-    fields["details"] = Details.from_json(fields["details"])
     key = blob_id(repr(factors).encode())[:32]
     stored = [
         put(store, 0, key=blob_id(of_graph["graph"])[:32], kind="graph", contents=of_graph, tag=fields["tag"]),

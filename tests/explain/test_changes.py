@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from magicache.explain import changes
+from magicache.explain import changes, words
 from magicache.explain.reasons import Code, Reason
 from magicache.store.records import Event, Table
 from tests.cli.records import FACTORS, MESH, tensor
@@ -22,8 +22,8 @@ DIGEST, OTHER = f"#{'a' * 32}", f"#{'b' * 32}"
         ({"cpu": f"x86 {DIGEST}"}, {"cpu": f"x86 {OTHER}"}, Code.OTHER_CPU, Code.OTHER_CPU.value),
         ({"$TRITON_X": DIGEST}, {"$TRITON_X": OTHER}, Code.HIDDEN, "$TRITON_X: value changed"),
         (
-            {"process groups": "0", "blocks.0.w: placements": f"Shard(dim=0) on {MESH}"},
-            {"process groups": "0; 1", "blocks.0.w: placements": f"Replicate() on {MESH}"},
+            {"blocks.0.w: placements": f"Shard(dim=0) on {MESH}"},
+            {"blocks.0.w: placements": f"Replicate() on {MESH}"},
             Code.PLACEMENTS,
             "blocks.0.w: placements Shard(0) → Replicate()",
         ),
@@ -58,7 +58,7 @@ def test_a_premise_is_told_in_the_users_terms_and_survives_as_an_event(source, k
 def test_switches_that_only_follow_another_are_left_out():
     before = {"autocast": [], "autocast defaults": [15], "dispatch keys": ["a"]}
     now = {"autocast": ["float16 on device type 1"], "autocast defaults": [5], "dispatch keys": ["b"]}
-    assert [reason.text for reason in changes.of_state(before, now)] == ["autocast: off → float16 on cuda"]
+    assert [reason.text for reason in words.of_state(before, now)] == ["autocast: off → float16 on cuda"]
 
 
 def test_no_two_codes_have_the_same_words():

@@ -6,6 +6,7 @@ import pytest
 
 from magicache.errors import Damaged
 from magicache.store import Variant, blob_id, format
+from magicache.store.records import Details
 from tests.store import fuzz
 from tests.store.samples import KEY, SIGNING_KEY, hex32, sample
 
@@ -30,9 +31,10 @@ def test_the_committed_version_1_store_opens(new_store, tmp_path, keys):
         blobs={role: blob_id(data) for role, data in contents.items()},
         reason="first compile",
         compile_seconds=12.5,
-        details={"premises": [["x", "shape", [2, 3]]]},
+        details=Details(),
     )
     assert list(store.variants(KEY)) == store.catalog("modèle") == [expected]
+    assert next(store.variants(KEY)).details.to_json() == {"premises": [["x", "shape", [2, 3]]]}
     assert {role: store.read(expected, role) for role in contents} == contents
 
 

@@ -5,6 +5,7 @@ import pytest
 from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.store import blob_id, counters, open_store
+from magicache.store.records import Details
 from tests.store.samples import KEY, blob_path, files, hex32, loadable, put, record_path, run, sample
 
 
@@ -54,7 +55,7 @@ def test_a_stored_blob_may_be_left_out_and_is_kept_once(store):
         ({}, {}, "is missing"),
         ({}, {blob_id(b"x"): b"y"}, "the id"),
         ({"key": "../../escape"}, {blob_id(b"x"): b"x"}, "32 hex digits"),
-        ({"details": {"set": {1}}}, {blob_id(b"x"): b"x"}, "JSON"),
+        ({"details": Details(places={1})}, {blob_id(b"x"): b"x"}, "JSON"),
     ],
 )
 def test_what_cannot_be_stored_whole_is_not_published(store, warnings, changes, blobs, cause):

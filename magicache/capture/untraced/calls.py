@@ -208,8 +208,8 @@ def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
     return None
 
 
-def _repeat(uses: Uses, made: Call, is_path: bool = False) -> bool:
-    spelt = functools.partial(uses.reads.spelt, is_path=is_path)
+def _repeat(uses: Uses, made: Call) -> bool:
+    spelt = functools.partial(uses.reads.spelt, may_be_long=True)
     arguments = [
         *map(spelt, [made.function, *made.args]),
         *(f"{name}={spelt(value)}" for name, value in made.kwargs.items()),
@@ -234,7 +234,7 @@ def _open(uses: Uses, made: Call) -> bool:
     if made.function in (pathlib.Path.read_text, pathlib.Path.read_bytes) or "r" in mode or "+" in mode:
         if not isinstance(path, str | pathlib.Path) or (os.path.exists(path) and not os.path.isfile(path)):
             raise Unportable("it reads from something that is not a plain file")
-        uses.reads.read(f"file({uses.reads.spelt(os.fspath(path), is_path=True)})")
+        uses.reads.read(f"file({uses.reads.spelt(os.fspath(path), may_be_long=True)})")
     return True
 
 
@@ -273,8 +273,8 @@ _RULES: dict[int, Rule] = {
     **_by_id(
         lambda uses, made: True, print, warnings.warn, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes
     ),
-    **_by_id(lambda uses, made: _repeat(uses, made, is_path=True), os.path.exists, os.path.isfile, os.path.isdir),
-    **_by_id(lambda uses, made: _repeat(uses, made, is_path=True), _Path.exists, _Path.is_file, _Path.is_dir),
+    **_by_id(_repeat, os.path.exists, os.path.isfile, os.path.isdir),
+    **_by_id(_repeat, _Path.exists, _Path.is_file, _Path.is_dir),
     **_by_id(_repeat, importlib.util.find_spec, importlib.metadata.version, logging.getLogger, sys.getrecursionlimit),
     **_by_id(lambda uses, made: uses.imported(made.args[0], ()) or True, importlib.import_module),  # type: ignore[func-returns-value]
 }

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from magicache.keys.owners import LIBRARIES, is_library, owner_of_file
-from magicache.torch_compat.interpreter import has_run_in_311
+from magicache.torch_compat.interpreter import have_run_in_311
 from magicache.torch_compat.undo import undoing
 
 Switch = Callable[[bool], None]
@@ -111,6 +111,8 @@ def _by_monitoring(listener: Listener) -> Iterator[Switch]:
 listening = _by_monitoring if sys.version_info >= (3, 12) else _by_settrace
 
 
-def has_run(code: CodeType) -> bool:
-    """Whether a library's code may have run during a compile of this process."""
-    return id(code) in _have_run if sys.version_info >= (3, 12) else has_run_in_311(code)
+def have_run(codes: list[CodeType]) -> Callable[[], list[bool]]:
+    """Tells of each of a library's functions whether it may have run during a compile of this process, so far."""
+    return (
+        (lambda: [id(code) in _have_run for code in codes]) if sys.version_info >= (3, 12) else have_run_in_311(codes)
+    )

@@ -215,7 +215,8 @@ class Observer:
             values = interpreter.operands(frame, step, step.argument + 2 + (step.name == "CALL_KW"))
             names = values.pop() if step.name == "CALL_KW" else step.keywords
             function, *args = (value for value in values if value is not NULL)
-            kwargs = {name: args.pop() for name in reversed(names)}
+            first = len(args) - len(names)
+            args, kwargs = args[:first], dict(zip(names, args[first:], strict=True))
         self._mute_if(
             frame,
             calls.call(self.uses, calls.Call(function, args, kwargs, step.is_result_unused, frame.f_code.co_name)),

@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from magicache.capture.untraced.events import has_run
+from magicache.capture.untraced.events import have_run
 from magicache.keys.patches import Listing, function_behind, is_patch
 from magicache.torch_compat import private, source_layout
 
@@ -36,7 +36,8 @@ class _Module:
                     functions[owner, attribute] = function
         self._functions = list(functions.values())
         self._codes = [*map(_code_of, self._functions)]
-        self._places = list(functions)
+        self._places, self._have_run = list(functions), have_run(self._codes)
+        self._listed: tuple[list[bool] | None, dict[str, str]] = (None, {})
 
     def _members_now(self) -> list[Any]:
         members = (value for space in self._spaces for value in list(space.values()))
@@ -51,9 +52,11 @@ class _Module:
         return all(map(operator.is_, map(_code_of, self._functions), self._codes))
 
     def listed(self) -> dict[str, str]:
-        places = sorted([*itertools.compress(self._places, map(has_run, self._codes)), *self.patched])
-        groups = itertools.groupby(places, key=operator.itemgetter(0))
-        return {owner: " ".join(name for _, name in group) for owner, group in groups}
+        if (ran := self._have_run()) != self._listed[0]:
+            places = sorted([*itertools.compress(self._places, ran), *self.patched])
+            groups = itertools.groupby(places, key=operator.itemgetter(0))
+            self._listed = ran, {owner: " ".join(name for _, name in group) for owner, group in groups}
+        return self._listed[1]
 
 
 _modules: dict[str, _Module] = {}

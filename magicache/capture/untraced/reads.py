@@ -223,20 +223,19 @@ class Reads:
         self.require(source, kinds.KEPT, name)
         self.kept[name] = self.values[source]
 
-    def spelt(self, value: Any, is_path: bool = False) -> str:
+    def spelt(self, value: Any, may_be_long: bool = False) -> str:
         """An expression for a key or an argument, as part of a template."""
         if isinstance(value, str) and value in self._texts:
             return escaped(self._table.expression(self._texts[value]))
         if isinstance(value, str | bytes | pathlib.PurePath):
             text = os.fsdecode(value)
-            is_name = all(part.isidentifier() for part in text.split("."))
             holds_variable = any(len(secret) >= _SHORTEST_SECRET and secret in text for secret in self._variables)
-            if holds_variable or not (is_path or len(text) <= LONGEST_TEXT or (is_name and text in sys.modules)):
+            if holds_variable or not (may_be_long or len(text) <= LONGEST_TEXT or text in sys.modules):
                 raise Unportable("it uses long text, or text from the environment, which may be a secret")
         if isinstance(value, pathlib.Path):
             return f"module('pathlib').Path({escaped(repr(str(value)))})"
         if type(value) in (tuple, torch.Size):
-            items = f"({''.join(f'{self.spelt(part)}, ' for part in value)})"
+            items = f"({''.join(f'{self.spelt(part, may_be_long)}, ' for part in value)})"
             return items if type(value) is tuple else f"torch.Size({items})"
         if type(value) is torch.device:
             return f"device({str(value)!r})"
