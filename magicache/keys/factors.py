@@ -63,7 +63,11 @@ def frame_name(frame: Frame) -> str:
 
 
 def _frame(frame: Frame, options: Options) -> Factors:
-    return {"format": str(ARTIFACT_VERSION), "frame": frame_name(frame), "code": f"#{code_digest(frame.f_code)}"}
+    return {
+        "format": f"artifacts of version {ARTIFACT_VERSION}",
+        "frame": frame_name(frame),
+        "code": f"#{code_digest(frame.f_code)}",
+    }
 
 
 def _model(frame: Frame, options: Options) -> Factors:

@@ -120,6 +120,7 @@ class FrameCompiler:
             return None
         reason = self._reason(search, refusal, compiled)
         variant = self._publish(key, job, record, reason.text, seconds)
+        self._let_be_removed(job, variant)
         if never := why_it_never_hits(search, variant):
             self._note_fallback(job, Code.NEVER_HITS, never)
         verb = "compiled" if compiled else "traced"
@@ -152,6 +153,17 @@ class FrameCompiler:
                 if old.id != variant.id and (old.kind == "jit" or not job.search.policy.may_reuse):
                     self.store.discard(old)
         return variant
+
+    def _let_be_removed(self, job: Job, frame: Variant) -> None:
+        """In case a later compile reads what this one's passes wrote. See Note [State of a pass]."""
+        variants = [frame, *(graph.variant for graph in job.graphs if graph.variant)]
+
+        def remove() -> None:
+            while variants:
+                self.store.discard(variants.pop())
+
+        if len(variants) > 1 or frame.kind == "aot":
+            job.watch.was_stored(remove)
 
     def note_late_hit(self, search: Search, variant: Variant) -> None:
         """For a variant that holds now, and may not have held before the compiler was imported."""

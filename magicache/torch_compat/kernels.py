@@ -23,6 +23,7 @@ import torch
 
 from magicache.errors import Unportable
 from magicache.torch_compat import interpreter
+from magicache.torch_compat.undo import collector_paused
 
 NATIVE = "a C++ kernel"
 # Tracing runs the kernels for these keys. It leaves those for a device to the compiled graph, which calls them by name.
@@ -107,8 +108,9 @@ def python_kernel(op: Any, key: str) -> list[object]:
 
     if interpreter.IS_KNOWN:
         thread = threading.Thread(target=call)  # which has none of this one's modes and hooks
-        thread.start()
-        thread.join()
+        with collector_paused():  # or the first function to run may be a finalizer
+            thread.start()
+            thread.join()
     if not found:
         raise Unportable(f"{op.name()} has a kernel for {key} that cannot be read back")
     return found

@@ -319,6 +319,21 @@ def pass_decides_by_what_it_has_seen(compile):
     return two_graphs(compile, choose)
 
 
+@case(fallback="decides by state that it changes itself")
+def pass_reads_for_one_graph_what_it_wrote_for_another(compile):
+    state = Settings(name="cos")
+
+    def rewrite(graph, inputs):
+        if graph.graph.find_nodes(op="call_function", target=aten.relu.default):
+            return replace_relu(graph, state.name)
+        state.name = "sin"
+        return graph
+
+    backend, functions = aot_autograd(fw_compiler=rewrite), [lambda x: x + 1, lambda x: x.relu()]
+    first, second = (compile(function, backend=backend) for function in functions)
+    return first(x()), x().sin() if second in functions else second(x())
+
+
 @case(fallback="of an example input")
 def backend_bakes_in_a_value(compile):
     def backend(graph, inputs):

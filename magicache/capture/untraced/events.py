@@ -113,6 +113,6 @@ listening = _by_monitoring if sys.version_info >= (3, 12) else _by_settrace
 
 def have_run(codes: list[CodeType]) -> Callable[[], list[bool]]:
     """Tells of each of a library's functions whether it may have run during a compile of this process, so far."""
-    return (
-        (lambda: [id(code) in _have_run for code in codes]) if sys.version_info >= (3, 12) else have_run_in_311(codes)
-    )
+    if sys.version_info >= (3, 12):
+        return lambda: [id(code) in _have_run for code in codes]
+    return have_run_in_311(codes)

@@ -5,7 +5,7 @@ A compile with no such code is not observed at all. In others, observing pauses 
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -43,6 +43,7 @@ class Watch:
         self._parts: dict[int, tuple[object, list[Any]]] = {}  # by id of a node's target
         self._switch: Switch
         self._is_on = False
+        self._uses: list[Uses] = []
         self.trace = self._observer.reads
 
     @contextlib.contextmanager
@@ -60,6 +61,12 @@ class Watch:
         with self._switched(False):
             self._observer.uses = Uses(self._new_reads(()))
         self.trace = self._observer.reads
+        self._uses.append(self._observer.uses)
+
+    def was_stored(self, remove: Callable[[], None]) -> None:
+        """`remove` takes the frame and its graph out of the store again. See Note [State of a pass]."""
+        for uses in self._uses:
+            uses.was_stored(remove)
 
     def _new_reads(self, parts: Iterable[object]) -> Reads:
         reads = Reads(self.given)
@@ -77,6 +84,7 @@ class Watch:
         """Observe a backend, or one function, into `reads` of its own. `parts` are the program's objects in it."""
         with self._switched(False):
             observer, uses = self._observer, Uses(self._new_reads(parts))
+        self._uses.append(uses)
         uses.examples = {id(value) for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
         outer = observer.uses, observer.follows_only_roots
         observer.uses, observer.follows_only_roots = uses, False
@@ -187,12 +195,12 @@ class Watch:
 
     def _on_compiler(self, compile_graph: Any, *args: Any, **kwargs: Any) -> Any:
         """A custom backend may have added hooks of its own by now, so the settings are looked at again."""
-        with self._switched(False):
-            hooks = compiler_config.fingerprints(compiler_config.overrides({}))[1].keys() | self.given.keys() - {
-                "backend"
-            }
-            may_pause = self._may_pause() and all(map(settings.is_graph_pass, hooks))
-            may_pause = may_pause and not any(map(operators.has_lowerings, self._observer.reads.operators))
+        may_pause = False
+        with self._switched(False), self._observer.reads.covering("a pass that its backend adds"):
+            _, configured = compiler_config.fingerprints(compiler_config.overrides({}))
+            are_passes = all(map(settings.is_graph_pass, {*configured, *self.given} - {"backend"}))
+            has_lowerings = any(map(operators.has_lowerings, self._observer.reads.operators))
+            may_pause = self._may_pause() and are_passes and not has_lowerings
         with self._switched(not may_pause):
             return compile_graph(*args, **kwargs)
 
@@ -214,8 +222,6 @@ def _subclasses_in(tensor: Any) -> list[type]:
 
 
 def _name_of(part: object) -> str:
-    return (
-        operators.name_of(part)
-        if isinstance(part, operators.OPERATORS)
-        else getattr(part, "__qualname__", outline(part))
-    )
+    if isinstance(part, operators.OPERATORS):
+        return operators.name_of(part)
+    return getattr(part, "__qualname__", None) or outline(part)

@@ -6,13 +6,15 @@ written, or that is written before it is read. Any other change keeps the graph 
 
     self.calls += 1          # stored
     if self.calls > 1: ...   # not stored
+
+Only a later compile may turn out to read what an earlier one wrote. Then the earlier one is taken out of the store.
 """
 
 import collections
 import inspect
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,6 +32,9 @@ DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Cou
 _ITEMS = (list, tuple, set, frozenset, collections.deque)
 _BAKES_IN = "it uses the values of an example input"
 _OWN_STATE = "it decides by state that it changes itself"
+_ALL = object()  # in place of a name or a key: every part of an object
+# By the id of an object: itself, the names or keys in it that a stored compile wrote to, and what removes that compile.
+_written_by_stored: dict[int, list[tuple[object, set[object], Callable[[], None]]]] = collections.defaultdict(list)
 
 
 class Uses:
@@ -40,7 +45,24 @@ class Uses:
         self.has_patched = False  # one of torch's modules or classes
         self._written: set[tuple[int, object]] = set()  # id of an owner, and a name or a key
         self._updated: set[object] = set()  # names and keys whose new value follows from one that was not required
-        self._changed: set[int] = set()  # ids of objects that were written to
+        self._changed: dict[int, tuple[object, set[object]]] = {}  # by id: an object, and where it was written to
+
+    def was_stored(self, remove: Callable[[], None]) -> None:
+        """See Note [State of a pass]."""
+        for owner, keys in self._changed.values():
+            _written_by_stored[id(owner)].append((owner, keys, remove))
+
+    def _change(self, owner: object, key: object) -> None:
+        self._changed.setdefault(id(owner), (owner, set()))[1].add(key)
+
+    def _refuse_if_written_earlier(self, owner: object, key: object) -> None:
+        writers = [
+            remove for _, keys, remove in _written_by_stored.get(id(owner), ()) if key is _ALL or keys & {key, _ALL}
+        ]
+        for remove in writers:
+            remove()
+        if writers:
+            raise Unportable(_OWN_STATE)
 
     def load(self, owner: Any, name: str, is_update: bool) -> Any:
         """An attribute, a cell's contents, or a global of a module or of a dict."""
@@ -49,6 +71,7 @@ class Uses:
             return None
         if _slot(owner, name) in self._updated:
             raise Unportable(f"{_OWN_STATE} ({name})")
+        self._refuse_if_written_earlier(owner, name)
         return self.reads.read(
             f"{'item' if type(owner) is dict else 'attribute'}({{0}}, {escaped(repr(name))})", source
         )
@@ -56,7 +79,7 @@ class Uses:
     def store(self, owner: object, name: str, is_update: bool) -> None:
         self.has_patched |= isinstance(owner, type | types.ModuleType) and not is_programs(owner)
         if (source := self.reads.path_to(owner)) is not None:
-            self._changed.add(id(owner))
+            self._change(owner, name)
             if is_update and not self.reads.has_read(f"attribute({{0}}, {escaped(repr(name))})", source):
                 self._updated.update([] if (id(owner), name) in self._written else [_slot(owner, name)])
             else:
@@ -122,7 +145,7 @@ class Uses:
 
     def store_item(self, container: Any, key: Any, is_update: bool) -> None:
         if container is os.environ or self._is_keyed(container, key):
-            self._changed.add(id(container))
+            self._change(container, key)
             if is_update and (id(container), key) not in self._written:
                 self._updated.add((id(container), key))
             else:
@@ -135,7 +158,7 @@ class Uses:
     def add_to(self, container: object) -> None:
         """Nothing that is in it counts, and so it may not be read afterwards."""
         if self.reads.has_path(container):
-            self._changed.add(id(container))
+            self._change(container, _ALL)
             self._updated.add(id(container))
 
     def _variable(self, name: str) -> None:
@@ -149,6 +172,8 @@ class Uses:
     def _is_written(self, container: object, key: object) -> bool:
         if id(container) in self._updated or (id(container), key) in self._updated:
             raise Unportable(_OWN_STATE)
+        if (id(container), key) not in self._written:
+            self._refuse_if_written_earlier(container, key)
         return (id(container), key) in self._written
 
     def _by_key(self, template: str, container: object, key: object) -> None:
@@ -221,6 +246,7 @@ class Uses:
     def _whole(self, value: object) -> list[Any]:
         if id(value) in self._changed:
             raise Unportable(_OWN_STATE)
+        self._refuse_if_written_earlier(value, _ALL)
         return self.reads.use_whole(value)
 
     def _refuse_if_impure(self, function: Any) -> None:
@@ -246,11 +272,8 @@ def _slot(owner: object, name: str) -> object:
 
 def _is_opaque(value: object) -> bool:
     """Whether operators on it run code that is not observed."""
-    return (
-        has_library_state(type(value)) or not is_programs(type(value))
-        if not isinstance(value, type | types.FunctionType | types.ModuleType)
-        else False
-    )
+    is_definition = isinstance(value, type | types.FunctionType | types.ModuleType)
+    return not is_definition and (has_library_state(type(value)) or not is_programs(type(value)))
 
 
 def _is_own_attribute(owner: object, name: str) -> bool:
