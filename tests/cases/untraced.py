@@ -7,6 +7,7 @@ import importlib
 import json
 import logging
 import os
+import random
 import sys
 import threading
 import time
@@ -216,8 +217,21 @@ def backward_of_a_function_that_untraced_code_applies(compile):
 
 
 @case(fallback="time.time, whose result may differ")
-def clock_is_read_through_map(compile):
+def clock_is_read_by_iter(compile):
     return scaled_by(compile, lambda: 2 + (next(iter(time.time, 0)) < 0))
+
+
+@case(fallback="random.random, whose result may differ")
+def random_number_is_drawn_through_a_partial(compile):
+    return scaled_by(compile, lambda: 2 + (next(iter(functools.partial(random.random), 2)) < 0))
+
+
+GAINS = {"gain": GAIN}
+
+
+@case(why="GAINS")
+def dict_is_read_through_its_bound_method(compile):
+    return scaled_by(compile, lambda: sum(map(GAINS.get, ["gain"])))
 
 
 @case(fallback="the whole environment")
@@ -384,6 +398,17 @@ def kernel_runs_on_a_constant(compile):
 @case(why="GAIN: 2 → 3")
 def autograd_kernel_over_a_custom_op(compile):
     return gradient(compile(lambda x: wrapped(x)))
+
+
+@case(why="GAIN: 2 → 3")
+def value_is_read_after_a_custom_op_is_first_met(compile):
+    """Reading the op's kernel back starts a profiler, at which `sys.monitoring` can lose the rest of the function."""
+
+    @torch.compiler.allow_in_graph
+    def scale(x):
+        return torch.ops.untraced.wrapped(x) * GAIN
+
+    return compile(lambda x: scale(x))(x())
 
 
 @case(why="GAIN: 2 → 3")

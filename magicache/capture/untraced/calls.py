@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import io
 import logging
 import os
@@ -20,10 +21,10 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, has_library_state, is_programs, leaves
+from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, is_programs, leaves, place_of
 from magicache.capture.untraced.uses import DICTS, Uses
 from magicache.errors import Unportable
-from magicache.keys.names import home, is_immutable
+from magicache.keys.names import is_immutable
 from magicache.keys.owners import Owner, owner_of, owner_of_module
 from magicache.keys.patches import function_behind
 from magicache.torch_compat import distributed, operators, private, purity, source_layout
@@ -67,16 +68,19 @@ def call(uses: Uses, made: Call) -> bool:
         return _operator(uses, made)
     if isinstance(function, types.FunctionType) and is_programs(function_behind(function)):
         return False  # it is observed. A library's decorator around it only passes the arguments on
-    if is_programs(function) and not isinstance(function, types.BuiltinFunctionType):
+    if is_programs(function) and not isinstance(function, NATIVE):
         return _object_or_class(uses, made)
     return bool(_RULES.get(id(function), _library)(uses, made))
 
 
 def _unbound(method: Any) -> Any:
     """The method of a built-in class that this is bound from. `__self__` may also be a module or a class."""
-    found = getattr(type(method.__self__), method.__name__, None)
-    is_method = isinstance(found, types.MethodDescriptorType | types.WrapperDescriptorType)
-    return found if is_method and not isinstance(method.__self__, types.ModuleType | type) else None
+    holder = method.__self__
+    if isinstance(holder, type):
+        found = inspect.getattr_static(holder, method.__name__, None)
+        return found if isinstance(found, types.ClassMethodDescriptorType) else None
+    found = getattr(type(holder), method.__name__, None)
+    return found if isinstance(found, _METHODS) and not isinstance(holder, types.ModuleType) else None
 
 
 def _object_or_class(uses: Uses, made: Call) -> bool:
@@ -117,7 +121,7 @@ def _refuse_chance(uses: Uses, name: str) -> None:
 
 def _library(uses: Uses, made: Call) -> bool | None:
     function, first = made.function, made.args[0] if made.args else None
-    module, name = _place_of(function)
+    module, name = place_of(function)
     if id(function) in _BLIND:
         return None
     if isinstance(function, _METHODS) and type(first) in _CONTAINERS:
@@ -135,20 +139,11 @@ def _library(uses: Uses, made: Call) -> bool | None:
     if not (is_pure or owner_of_module(module) is Owner.MAGICACHE or (name, made.caller) == ("hash", "__hash__")):
         raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
     uses.go_through(made.values, in_order=id(function) not in _UNORDERED)
-    if not (id(function) in _SHALLOW or (function in (map, filter) and is_programs(first))):
+    calls_first = function in (map, filter) or (function is iter and len(made.args) == 2)
+    if not (is_programs(first) if calls_first else id(function) in _SHALLOW):
         takes_apart = module != "builtins" or name in ("vars", "dir", "format")
         uses.hand_over([function, *made.values], opens_instances=takes_apart)
     return None
-
-
-def _place_of(function: Any) -> tuple[str, str]:
-    """The module and the name of a function, or of the class of a callable object."""
-    if isinstance(function, types.FunctionType | type):
-        return home(function), function.__name__
-    if not isinstance(function, (*_METHODS, types.BuiltinFunctionType, types.MethodWrapperType)):
-        return home(function), getattr(function, "__name__", None) or type(function).__name__
-    holder = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
-    return getattr(function, "__module__", None) or home(holder), function.__name__
 
 
 def _of_container(uses: Uses, made: Call, name: str) -> None:
@@ -249,14 +244,7 @@ def _by_id(rule: Rule, *functions: object) -> dict[int, Rule]:
     return dict.fromkeys(map(id, functions), rule)
 
 
-_NAMED = (
-    type,
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.MethodWrapperType,
-)
+_NAMED = (type, types.FunctionType, *NATIVE)
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BLIND = frozenset(
     map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial, builtins.__build_class__))

@@ -16,6 +16,7 @@ from magicache.torch_compat.interpreter import have_run_in_311
 from magicache.torch_compat.undo import undoing
 
 Switch = Callable[[bool], None]
+_NO_FREE_TOOL = "other tools use all of sys.monitoring"
 _have_run: dict[int, CodeType] = {}
 
 
@@ -77,8 +78,24 @@ def _by_monitoring(listener: Listener) -> Iterator[Switch]:
         is_wanted = is_on and get_ident() == thread and listener.on_start(sys._getframe(1))
         if is_wanted and not monitoring.get_local_events(tool, code):
             codes.append(code)
-            monitoring.set_local_events(tool, code, events.INSTRUCTION)
+            follow(code)
         return None
+
+    def follow(code: CodeType) -> None:
+        """CPython forgets a tool's instruction events when a second one, such as a profiler, first meets the code.
+
+        It does so only once, so a second tool is brought in for a moment at the start.
+        """
+        spare = next((other for other in range(5, -1, -1) if monitoring.get_tool(other) is None), None)
+        if spare is None:
+            listener.on_lost(_NO_FREE_TOOL)
+            return
+        with undoing() as undo:
+            monitoring.use_tool_id(spare, "magicache")
+            undo.callback(monitoring.free_tool_id, spare)
+            undo.callback(monitoring.set_local_events, spare, code, 0)
+            monitoring.set_local_events(spare, code, events.INSTRUCTION)
+            monitoring.set_local_events(tool, code, events.INSTRUCTION)
 
     def on_instruction(code: CodeType, offset: int) -> None:
         if is_on and get_ident() == thread:
@@ -104,7 +121,7 @@ def _by_monitoring(listener: Listener) -> Iterator[Switch]:
                 undo.callback(monitoring.register_callback, tool, event, None)
             monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
         else:
-            listener.on_lost("other tools use all of sys.monitoring")
+            listener.on_lost(_NO_FREE_TOOL)
         yield switch
 
 

@@ -27,10 +27,22 @@ from magicache.premises.scope import Roots, scope_of
 from magicache.store.records import ROOT, Source, Table, escaped
 from magicache.torch_compat import operators, source_layout
 
+NATIVE = (
+    *(types.BuiltinFunctionType, types.MethodWrapperType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+)
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(...), range})
 # They have no state of their own, and torch or Python takes them apart unobserved.
 _HOLDERS = (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod, property)
 _SHORTEST_SECRET = 8
+
+
+def place_of(function: Any) -> tuple[str, str]:
+    """The module and the name of a function, or of the class of a callable object."""
+    if not isinstance(function, NATIVE):
+        return home(function), getattr(function, "__name__", None) or type(function).__name__
+    holder = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    return getattr(function, "__module__", None) or home(holder), function.__name__
 
 
 def is_programs(subject: object) -> bool:

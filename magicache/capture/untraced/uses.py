@@ -11,6 +11,7 @@ Only a later compile may turn out to read what an earlier one wrote. Then the ea
 """
 
 import collections
+import functools
 import inspect
 import os
 import types
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs
+from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs, place_of
 from magicache.errors import Unportable
 from magicache.keys.names import home
 from magicache.keys.owners import LIBRARIES, Owner, owner_of_module
@@ -218,14 +219,18 @@ class Uses:
                 self.reads.add_operator(value)
             elif value is os.environ:
                 raise Unportable("it uses the whole environment")
-            elif cls in (types.FunctionType, types.BuiltinFunctionType):
+            elif cls in (types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType):
                 self._refuse_if_impure(value)
+                holder = getattr(value, "__self__", None)
+                pending += [] if isinstance(holder, types.ModuleType) else [holder]
             elif issubclass(cls, type | types.ModuleType):
                 pending += self._members(value) if self.reads.path_to(value) is not None and opens_instances else ()
             elif self.reads.has_path(value):
                 pending += [*self._whole(value), cls] if _is_opaque(value) or opens_instances else ()
             elif issubclass(cls, (dict, *_ITEMS)):
                 pending += [*dict.keys(value), *dict.values(value)] if issubclass(cls, dict) else _items_of(value)
+            elif cls is functools.partial:
+                pending += [value.func, value.args, value.keywords]
             elif cls is types.MethodType:
                 pending += [value.__func__, value.__self__]
             elif is_programs(cls):
@@ -251,13 +256,13 @@ class Uses:
 
     def _refuse_if_impure(self, function: Any) -> None:
         """A library may call it, as `map` does."""
-        module = getattr(function, "__module__", None) or "builtins"
-        if isinstance(function, types.BuiltinFunctionType) and owner_of_module(module) not in LIBRARIES:
-            raise Unportable(f"it uses {module}.{function.__name__}, which is native code")
-        if type(function) is types.FunctionType:
-            module = home(function)
-        if owner_of_module(module) is Owner.PYTHON and not purity.is_pure_in_python(module, function.__name__):
-            raise Unportable(f"it uses {module}.{function.__name__}, whose result may differ in another process")
+        module, name = place_of(function)
+        owner = owner_of_module(module)
+        if type(function) is not types.FunctionType and owner not in LIBRARIES:
+            raise Unportable(f"it uses {module}.{name}, which is native code")
+        is_random = owner is Owner.DEPENDENCY and "random" in module
+        if is_random or (owner is Owner.PYTHON and not purity.is_pure_in_python(module, name)):
+            raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
 
     def use_gpu_index(self) -> None:
         """See Note [The current GPU]."""
