@@ -257,7 +257,7 @@ def allow_in_graph_function_calls_something_patched_into_torch(compile):
         yield in_graph(compile, by_patched_function)
 
 
-@case(fallback="numpy.random")
+@case(fallback="the compiler runs by_chance")
 def allow_in_graph_function_draws_from_numpy(compile):
     return in_graph(compile, by_chance)
 

@@ -30,7 +30,7 @@ def import_inductor() -> None:
         _shipped.update(settings.inductor_rules(None))
     if not (_shipped or (path := _path()).exists() or path in _listers):
         script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as baseline; baseline.write(sys.argv[1])"
-        command, nothing = [sys.executable, "-I", "-c", script, path, *map(str, sys.path)], subprocess.DEVNULL
+        command, nothing = [sys.executable, "-I", "-c", script, *map(str, [path, *sys.path])], subprocess.DEVNULL
         with contextlib.suppress(OSError, TypeError):  # an embedded Python has no executable
             _listers[path] = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
 
