@@ -24,14 +24,14 @@ class _OnFirstUse:
 if TYPE_CHECKING:
     from magicache.explain import words
     from magicache.explain.reasons import Reason
-    from magicache.keys import contents, devices, hidden, machine, patches, sources, values
+    from magicache.keys import contents, devices, hidden, machine, patches, values
     from magicache.premises import comparing, lookups, members, objects, registries
     from magicache.torch_compat import distributed, tensors
 else:
     words = _OnFirstUse("magicache.explain.words")
-    contents, devices, hidden, machine, patches, sources, values = (
+    contents, devices, hidden, machine, patches, values = (
         _OnFirstUse(f"magicache.keys.{name}")
-        for name in ("contents", "devices", "hidden", "machine", "patches", "sources", "values")
+        for name in ("contents", "devices", "hidden", "machine", "patches", "values")
     )
     comparing, lookups, members, objects, registries = (
         _OnFirstUse(f"magicache.premises.{name}")
@@ -145,8 +145,8 @@ FUNCTION = Kind(
 DESCRIBED = Kind(
     "described",
     lambda v, a: values.describe(v),
-    "{c}({v}) == {w}",
-    lambda v, a: values.describe,
+    "{c}({v})",
+    lambda v, a: comparing.same_description(v),
     state=_as_it_is,
     traits=(FIXES_VALUE,),
 )
@@ -331,14 +331,6 @@ REGISTERED = Kind(
     cause="code",
     explain=_hash_of("what is registered for it"),
     traits=(OF_CLASS,),
-)
-SOURCE = Kind(
-    "source",
-    lambda v, a: sources.is_unchanged(*a),
-    cause="code",
-    explain=lambda c: words.Code.SOURCE(name=c.argument[0]),
-    state=lambda c: (f"module {c.argument[0]}", "its source, but for comments and layout"),
-    traits=(KEEPS_SIZES, MEANT_TO_DIFFER),
 )
 
 # What untraced code read, and torch itself. See Note [Untraced code] and Note [Patches to torch]

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from magicache.keys import hidden
-from magicache.keys.names import load_module
+from magicache.keys.names import load_module, script_as_module
 
 
 def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
@@ -22,6 +22,9 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
         super().__init__(file)
         self.own_globals = own_globals
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class("__main__" if module == script_as_module() else module, name)
 
     def persistent_load(self, name: str) -> Any:
         if name.startswith("#"):

@@ -39,8 +39,8 @@ def _change(table: Table, premise: Sequence[Any], now: object, places: Mapping[s
 
 
 def _unreachable(kind: kinds.Kind, change: words.Change, error: Exception) -> Reason:
-    if kind in (kinds.SOURCE, kinds.MACHINE):
-        return Code.NO_SOURCE(name=change.argument[0]) if kind == kinds.SOURCE else Code.NO_DEVICE(name=change.argument)
+    if kind == kinds.MACHINE:
+        return Code.NO_DEVICE(name=change.argument)
     if isinstance(error, LookupError | AttributeError | NameError):
         return Code.GONE(name=change.name)
     return Code.UNREACHABLE(name=change.name, error=f"{type(error).__name__}: {error}")

@@ -56,8 +56,6 @@ def _renamed(reason: Reason, name: str) -> Reason:
 def _by_subject(table: Table) -> dict[tuple[str, ...], list[Any]]:
     rows = {}
     for source, kind, argument, observed in table.premises:
-        if kind == kinds.SOURCE:  # its argument has the fingerprints
-            argument, observed = argument[:1], argument[-1]
         says_how_to_look = kinds.ARGUMENT_IS_NO_SUBJECT in kinds.named(kind).traits
         subject: tuple[str, ...] = (table.expression(source), kind, "" if says_how_to_look else repr(argument))
         rows[subject] = [source, kind, argument, observed]

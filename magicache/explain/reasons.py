@@ -37,8 +37,6 @@ class Code(enum.Enum):
     TRAIT = "{name}: {trait} {change}"
     HIDDEN = "{name}: {trait} changed"  # only a hash of it is stored
     CODE = "{name}{place}: code changed"
-    SOURCE = "the source of module {name} changed"
-    NO_SOURCE = "the source of module {name} cannot be read"
     KERNEL = "the kernel of {name} changed"
     ADDED = "{name} was added"
     REMOVED = "{name} was removed"

@@ -1,7 +1,19 @@
-"""Where an object is defined, and how to find it again by name in another process."""
+"""Where an object is defined, and how to find it again by name in another process.
+
+Note [The script]
+What a file defines is named after its module, and that depends on how the file was started:
+
+    python -c "import server"    # stores a variant for server.Net
+    python server.py             # has __main__.Net
+
+So a search that finds nothing is made once more, with the script spelt as the module that its file would be. That is
+done only while no module of that name is imported, so one name never stands for two modules.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import importlib
 import os
@@ -13,12 +25,36 @@ from typing import Any
 from magicache.torch_compat.private import is_dynamo
 
 _NAMED_BY_TYPES = {cls: name for name, cls in vars(types).items() if type(cls) is type and name[0] != "_"}
+_script_spelt_as = contextvars.ContextVar("script", default="__main__")
+
+
+def script_as_module() -> str:
+    """The name under which the script would be imported, unless that is taken. See Note [The script]."""
+    scope = getattr(sys.modules.get("__main__"), "__dict__", {})
+    name = getattr(scope.get("__spec__"), "name", "") or os.path.basename(scope.get("__file__") or "").removesuffix(
+        ".py"
+    )
+    return "" if name in sys.modules or name in sys.stdlib_module_names else name
+
+
+@contextlib.contextmanager
+def script_spelt_as(name: str) -> Iterator[None]:
+    token = _script_spelt_as.set(name)
+    try:
+        yield
+    finally:
+        _script_spelt_as.reset(token)
+
+
+def _spelt(module: object) -> str:
+    """In a worker that multiprocessing has spawned, the script is not called `__main__`."""
+    if not isinstance(module, str):
+        return ""
+    return _script_spelt_as.get() if module in ("__main__", "__mp_main__") else module
 
 
 def module_name(scope: Mapping[str, Any]) -> str:
-    """In a worker that multiprocessing has spawned, the script is not called `__main__`."""
-    name = scope.get("__name__") or ""
-    return "__main__" if name == "__mp_main__" else name
+    return _spelt(scope.get("__name__"))
 
 
 def home(value: object) -> str:
@@ -26,9 +62,8 @@ def home(value: object) -> str:
     if isinstance(value, types.FunctionType):
         return module_name(value.__globals__)  # functools.wraps rewrites __module__
     if isinstance(value, types.ModuleType):
-        return module_name({"__name__": value.__name__})
-    module = getattr(value if isinstance(value, type) else type(value), "__module__", "")
-    return "__main__" if module == "__mp_main__" else module if isinstance(module, str) else ""
+        return _spelt(value.__name__)
+    return _spelt(getattr(value if isinstance(value, type) else type(value), "__module__", ""))
 
 
 def class_name(cls: type) -> str:
@@ -36,7 +71,7 @@ def class_name(cls: type) -> str:
 
 
 def load_module(name: str) -> types.ModuleType:
-    return sys.modules.get(name) or importlib.import_module(name)
+    return sys.modules.get(name) or importlib.import_module("__main__" if name == script_as_module() else name)
 
 
 def resolve(module: str, path: str) -> Any:
@@ -56,7 +91,7 @@ def reference(value: object) -> tuple[str, str] | None:
     if not isinstance(module, str) or not isinstance(path, str) or module not in sys.modules:
         return None
     try:
-        return (module_name({"__name__": module}), path) if resolve(module, path) is value else None
+        return (_spelt(module), path) if resolve(module, path) is value else None
     except AttributeError:
         return None
 

@@ -8,6 +8,7 @@ import functools
 import importlib.machinery
 import logging
 import marshal
+import opcode
 import re
 import types
 import weakref
@@ -56,7 +57,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def code_digest(code: types.CodeType) -> str:
-    """What a code object does. Its name, file and line numbers are left out, so that it may move."""
+    """What a code object does. Its name, file, line numbers and docstring are left out, so that they may change."""
     known = _code_digests.get(id(code))
     if known is None or known[0]() is not code:
         known = _code_digests[id(code)] = (weakref.ref(code), _code_digest(code))
@@ -67,13 +68,24 @@ _code_digests: dict[int, tuple[Callable[[], object], str]] = {}
 
 
 def _code_digest(code: types.CodeType) -> str:
+    constants = [
+        constant if type(constant) in _PLAIN_CONSTANTS else [describe(constant)] for constant in code.co_consts
+    ]
+    # A nested function keeps its docstring, as stored bytecode may make that function and return it.
+    is_nested = "<locals>" in code.co_qualname
+    if constants and type(constants[0]) is str and not is_nested and not _loads_first_constant(code):
+        constants[0] = ""
     parts = (
         (code.co_code, code.co_exceptiontable),
-        [constant if type(constant) in _PLAIN_CONSTANTS else [describe(constant)] for constant in code.co_consts],
+        constants,
         (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
         (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags),
     )
     return xxhash.xxh3_128_hexdigest(marshal.dumps(parts, 2))  # later versions write which objects are shared
+
+
+def _loads_first_constant(code: types.CodeType) -> bool:
+    return any(bytes([instruction, 0]) in code.co_code for instruction in opcode.hasconst)
 
 
 def describe(value: Any) -> str:

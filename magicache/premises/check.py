@@ -53,7 +53,7 @@ class Check:
         self.checks = checks
         self.values: list[Any] = []  # of the sources
         self.difference: Difference | None = None
-        self.only_shapes = False  # nothing differs but sizes, integers and source files
+        self.only_shapes = False  # nothing differs but sizes and integers
 
 
 def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:

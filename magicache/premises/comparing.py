@@ -10,12 +10,19 @@ from typing import Any
 
 import torch
 
+from magicache.keys.values import describe
+
 
 def weakly(value: object) -> Callable[[], object]:
     try:
         return weakref.ref(value)
     except TypeError:
         return lambda: value
+
+
+def same_description(value: object) -> Callable[[object], bool]:
+    kept = describe(value)
+    return lambda live: describe(live) == kept
 
 
 def same_keys(mapping: Iterable[object]) -> Callable[[Any], bool]:

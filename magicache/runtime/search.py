@@ -21,6 +21,7 @@ import torch
 from magicache.artifacts.faults import faults_caught
 from magicache.config import Options
 from magicache.errors import Unportable, log, raise_if_fatal
+from magicache.keys import names
 from magicache.keys.factors import Key, frame_key
 from magicache.keys.values import digest
 from magicache.policy import Policy
@@ -95,6 +96,19 @@ class Searcher:
 
     @collector_paused()
     def _search(self, start: Search) -> Search:
+        search = self._search_once(start)
+        is_of_script = (
+            any(name.startswith("__main__.") for name in search.key.factors.values()) if search.key else False
+        )
+        names_the_script = is_of_script or bool(search.others)
+        is_open = start.policy.may_load and not (search.found or search.audited or search.matched_but_not_loadable)
+        if is_open and names_the_script and (module := names.script_as_module()):  # see Note [The script]
+            with names.script_spelt_as(module):
+                if (as_module := self._search_once(start)).found:
+                    return as_module
+        return search
+
+    def _search_once(self, start: Search) -> Search:
         try:
             with private.DisableTorchFunction():
                 stand_ins.prepare_libraries()

@@ -44,24 +44,62 @@ def test_a_comment_and_a_moved_checkout_keep_the_hit_and_ls_shows_it(project):
     assert [row["tag"] for row in json.loads(project.run("-m", "magicache", "ls", "--json").stdout)] == ["Model"]
 
 
-def test_an_edit_that_no_premise_sees_traces_once_and_reuses_the_graph(project):
+def test_an_edit_to_code_that_did_not_run_keeps_the_hit_of_each_size(project):
+    script = SCRIPT.replace("def forward(self, x):", "def forward(self, x):\n            'Squashes.'")
+    project.write("main.py", script)
     project.run("main.py", 3, 5)
-    project.write("main.py", SCRIPT + "    UNRELATED = 1\n")
-    edited = project.run("main.py", 7, MAGICACHE_LOG="info", MAGICACHE_ON_MISS="error")
-    assert edited.report["traced"] and edited.report["stats"]["graph_hits"] == 1
-    assert "the source of module __main__ changed" in edited.stderr
-    assert not project.run("main.py", 9).report["traced"]
+    added = "class Model(nn.Linear):\n        LIMIT = 3\n        def unused(self): return 1"
+    script = script.replace("class Model(nn.Linear):", added).replace("Squashes", "Projects, and then squashes")
+    project.write("main.py", script + "    UNRELATED = 1\n    def version(): return 2\n")
+    edited = project.run("main.py", 3, 5, 7).report
+    assert (edited["traced"], edited["stats"]["hits"], edited["imported"]) == (0, 2, [])
 
 
-@pytest.mark.slow
-def test_a_release_with_other_code_trusts_no_earlier_variant(project):
-    from tests.support.project import ROOT
+SERVER = """
+    import sys, torch, magicache
+    from tests.support.inside import report
 
+    GAIN = 2
+    if __name__ == "__main__" and sys.argv[1:]:
+        GAIN = int(sys.argv[1])
+
+    @torch.compiler.allow_in_graph
+    def scaled(x):
+        return x * GAIN
+
+    class Scale(torch.nn.Module):
+        def forward(self, x):
+            return scaled(x) + GAIN
+
+    def imports_itself(x):
+        import server
+        return x * server.GAIN
+
+    x, model = torch.ones(1), magicache.compile(torch.nn.Sequential(Scale()), backend="eager")
+    report(got=[model(x).item(), model(x).item(), magicache.compile(Scale(), backend="aot_eager")(x).item()])
+    if "--again" in sys.argv or __name__ != "__main__":
+        report(got=magicache.compile(imports_itself, backend="aot_eager")(x).item())
+"""
+
+
+def test_what_was_built_by_importing_a_file_serves_it_as_the_script(project):
+    project.write("server.py", SERVER)
+    project.write("build.py", "import server")
+    project.run("build.py")
+    [same] = project.run("server.py").reports
+    assert (same["got"], same["traced"], same["stats"]["hits"]) == ([4, 4, 4], 0, 2)
+    assert project.run("server.py", 3).report["got"] == [6, 6, 6]
+    # An import of the script runs the file anew, and there GAIN is 5.
+    project.write("server.py", SERVER.replace("GAIN = 2", "GAIN = 5"))
+    assert project.run("server.py", 2, "--again").report["got"] == 5
+
+
+def test_another_version_of_the_artifacts_trusts_no_earlier_variant(project):
     project.run("main.py")
-    shutil.copytree(ROOT / "magicache", project.folder / "magicache", ignore=shutil.ignore_patterns("__pycache__"))
-    with (project.folder / "magicache/capture/frame/values.py").open("a") as file:
-        file.write("A_FIX = True\n")
-    assert "an older magicache stored it" in project.run("main.py", MAGICACHE_ON_MISS="error", check=False).stderr
+    project.write(
+        "later.py", "import magicache.keys.factors as f\nf.ARTIFACT_VERSION += 1\nexec(open('main.py').read())"
+    )
+    assert "an older magicache stored it" in project.run("later.py", MAGICACHE_ON_MISS="error", check=False).stderr
 
 
 def test_six_cold_processes_at_once_compile_once(project):

@@ -1,13 +1,6 @@
-"""Premises for the code that was traced or run during a compile. Dynamo guards little of it.
+"""Premises for the code that was traced or run during a compile. Dynamo guards little of it."""
 
-Note [Source files]
-Each module that took part in a trace gets a premise on its source, as a net under all the other premises:
-
-    def helper(x): ...    # edited, and no other premise notices: the next process traces again,
-    def unused(): ...     # edited: likewise, and as it gets the same graph, it compiles nothing
-    # a comment           # edited: still a hit
-"""
-
+import dis
 import sys
 import types
 from collections.abc import Iterable
@@ -19,9 +12,8 @@ from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
-from magicache.keys import sources
-from magicache.keys.names import captured, codes_in, functions_in, home, is_immutable, module_name, place_of, resolve
-from magicache.keys.owners import Owner, is_library, owner_of, owner_of_module
+from magicache.keys.names import captured, codes_in, functions_in, home, is_immutable, place_of, resolve
+from magicache.keys.owners import Owner, is_library, owner_of
 from magicache.keys.values import outline, tensor_digest
 from magicache.premises import objects
 from magicache.store.records import Table, escaped
@@ -64,14 +56,13 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Frame, regist
     return places
 
 
-def require_source_files(table: TableBuilder, frame: Frame) -> None:
-    """See Note [Source files]. These come last, so that a miss names the edit itself if another premise sees it."""
-    classes = [base for cls in _classes(table) for base in cls.__mro__]
-    modules = {module_name(frame.f_globals), *map(home, [*table.values, *classes])}
-    last = table.source("'source files'")
-    for name in sorted(name for name in modules if owner_of_module(name) in (Owner.PACKAGE, Owner.USER)):
-        if fingerprints := sources.module_fingerprints(name):
-            table.require(last, kinds.SOURCE, [name, *fingerprints])
+def require_imports(table: TableBuilder, trace: Trace) -> None:
+    """An `import` never gives the script, though a search may take that for the module. See Note [The script]."""
+    importing = (code for code in trace.code if dis.opmap["IMPORT_NAME"] in code.co_code[::2])
+    names = {name.rpartition(".")[2] for code in importing for name in code.co_names}
+    for source, module in table.instances(types.ModuleType):
+        if home(module).rpartition(".")[2] in names and not is_library(module):
+            table.require(table.source("{0}.__name__", source), kinds.FACT)
 
 
 def require_constant_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> None:

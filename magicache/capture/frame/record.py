@@ -91,8 +91,7 @@ def frame_record(frame: Frame, trace: Trace, watch: Watch, answer: Any, graphs: 
         held = [source for graph in graphs for source in _require_graph_inputs(builder, guards, graph)]
         require_resolution(builder, trace)
         placement.require_gpu_index(builder, trace, graphs)
-        if aot:
-            code.require_source_files(builder, frame)
+        code.require_imports(builder, trace)
         watch.trace.require_libraries(*([] if any(graph.variant for graph in graphs) else ["torch"]))
         code.require_untraced(builder, guards, watch.trace.table(), watch.trace.roots.f_locals)
         for graph in graphs:

@@ -113,8 +113,7 @@ def nearest(view: View, miss: Miss) -> tuple[Variant | None, list[Reason]]:
     for candidate in related[:_MAX_CANDIDATES_COMPARED]:
         with suppress(Damaged), contents.understood(candidate, now):
             found = differences.between(view.local, candidate, now)
-            changed = [change for change in found.factors + found.premises if change.code is not Code.SOURCE]
-            changed = changed or found.premises  # an edit changes its file too, which is no news
+            changed = found.factors + found.premises
             rest = [change for change in changed if not _is_same(miss.reason, change)]
             if len(rest) < len(changed):
                 return candidate, rest
