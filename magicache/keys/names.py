@@ -31,9 +31,8 @@ _script_spelt_as = contextvars.ContextVar("script", default="__main__")
 def script_as_module() -> str:
     """The name under which the script would be imported, unless that is taken. See Note [The script]."""
     scope = getattr(sys.modules.get("__main__"), "__dict__", {})
-    name = getattr(scope.get("__spec__"), "name", "") or os.path.basename(scope.get("__file__") or "").removesuffix(
-        ".py"
-    )
+    file = os.path.basename(scope.get("__file__") or "")
+    name = getattr(scope.get("__spec__"), "name", "") or file.removesuffix(".py")
     return "" if name in sys.modules or name in sys.stdlib_module_names else name
 
 

@@ -97,10 +97,7 @@ class Searcher:
     @collector_paused()
     def _search(self, start: Search) -> Search:
         search = self._search_once(start)
-        is_of_script = (
-            any(name.startswith("__main__.") for name in search.key.factors.values()) if search.key else False
-        )
-        names_the_script = is_of_script or bool(search.others)
+        names_the_script = bool(search.others) or (search.key is not None and "__main__." in repr(search.key.factors))
         is_open = start.policy.may_load and not (search.found or search.audited or search.matched_but_not_loadable)
         if is_open and names_the_script and (module := names.script_as_module()):  # see Note [The script]
             with names.script_spelt_as(module):
