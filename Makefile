@@ -19,7 +19,7 @@ TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) t
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz demo
 .PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-samples test-hugging-face release-envs
-.PHONY: bench bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
+.PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
 	$(PYTEST) $(QUICK)
@@ -111,6 +111,9 @@ demo: $(VENV)/.models
 
 bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks $(SUITES)
+
+bench-edit: $(VENV)/.models
+	$(BIN)/python -m benchmarks edit
 
 bench-all: $(VENV)/.models
 	$(BIN)/python -m benchmarks --all $(SUITES)

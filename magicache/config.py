@@ -47,6 +47,7 @@ class Settings(Record):
     on_miss: Literal["compile", "error", "strict", "eager"] = "compile"
     cpu: str = ""
     direct_load: bool = True
+    split_blocks: bool = False
     max_size: int = 10 * 10**9
     lock_timeout: float = 600.0
     trust: bool = False
@@ -84,6 +85,7 @@ class Options(Record):
     aot: bool | None
     extra_key: str
     tag: str = field(compare=False)  # targets that differ only in name share their compiled code
+    split_blocks: bool | None = None
 
 
 def is_tested(torch_version: str) -> bool:
@@ -272,6 +274,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error", "strict", "eager")),
     "MAGICACHE_CPU": ("cpu", _cpu),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
+    "MAGICACHE_SPLIT_BLOCKS": ("split_blocks", _flag),
     "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
     "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),
     "MAGICACHE_LOG": ("log", _level),

@@ -29,6 +29,7 @@ def checked_options(
     aot: Any = None,
     extra_key: Any = None,
     model_tag: Any = None,
+    split_blocks: Any = None,
 ) -> Options:
     require("backend", backend, isinstance(backend, str) or callable(backend), "a backend's name or a callable")
     require("mode", mode, mode is None or isinstance(mode, str), "a string")
@@ -41,13 +42,15 @@ def checked_options(
     options = {name: value for name, value in (options or {}).items() if name != "guard_filter_fn"}
     with contextlib.suppress(*MISSING_NAME):  # then torch checks them, when it compiles
         _check_known_to_torch(backend, options)
-    for name, value in (("dynamic", dynamic), ("aot", aot)):
+    for name, value in (("dynamic", dynamic), ("aot", aot), ("split_blocks", split_blocks)):
         require(name, value, value is None or isinstance(value, bool), "True, False or None")
     require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
     for name, value in (("extra_key", extra_key), ("model_tag", model_tag)):
         require(name, value, value is None or isinstance(value, str), "a string")
     mode, dims = None if mode == "default" else mode, _checked_dims(dynamic_arg_dims)
-    return Options(backend, mode, options, dynamic, fullgraph, dims, aot, extra_key or "", model_tag or "")
+    return Options(
+        backend, mode, options, dynamic, fullgraph, dims, aot, extra_key or "", model_tag or "", split_blocks
+    )
 
 
 def _check_known_to_torch(backend: object, options: Mapping[str, object]) -> None:

@@ -37,6 +37,7 @@ def compile(
     enable_if: Callable[[], object] | None = ...,
     aot: bool | None = ...,
     extra_key: str | None = ...,
+    split_blocks: bool | None = ...,
 ) -> Callable[[T], T]: ...
 @overload
 def compile(
@@ -55,6 +56,7 @@ def compile(
     enable_if: Callable[[], object] | None = ...,
     aot: bool | None = ...,
     extra_key: str | None = ...,
+    split_blocks: bool | None = ...,
 ) -> T: ...
 def compile(
     target: Any = None,
@@ -72,6 +74,7 @@ def compile(
     enable_if: Callable[[], object] | None = None,
     aot: bool | None = None,
     extra_key: str | None = None,
+    split_blocks: bool | None = None,
 ) -> Any:
     """Compile `target` as `torch.compile` would, and keep the result for later processes.
 
@@ -85,8 +88,11 @@ def compile(
         enable_if: Asked once, when decorating. If it gives false, the target is returned untouched.
         aot: Overrides MAGI_COMPILE_AOT for this target.
         extra_key: Added to the key, for what only you know that the result depends on.
+        split_blocks: Compile equal blocks of a ModuleList once. None follows MAGICACHE_SPLIT_BLOCKS.
     """
-    checked = checked_options(backend, mode, options, dynamic, fullgraph, dynamic_arg_dims, aot, extra_key, model_tag)
+    checked = checked_options(
+        backend, mode, options, dynamic, fullgraph, dynamic_arg_dims, aot, extra_key, model_tag, split_blocks
+    )
     require("disable", disable, isinstance(disable, bool), "True or False")
     require("enable_if", enable_if, enable_if is None or callable(enable_if), "a callable that takes no arguments")
     require("method_name", method_name, method_name is None or isinstance(method_name, str), "a string")

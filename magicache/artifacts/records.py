@@ -9,12 +9,19 @@ from torch import fx
 
 from magicache.record import Record
 
+FORMS = ("graph", "torch graph")  # the roles of a graph as it loads quickest, and as it loads through torch
+
 # Kernels. Within a graph each is known by the digest of its source.
 
 
 def kernel_role(name: str) -> str:
     """The role of the blob that holds a kernel's machine code."""
     return f"kernel-{name}"
+
+
+def piece_role(role: str, number: int) -> str | None:
+    """The role under which a frame holds this blob of one of its pieces, if it needs it."""
+    return f"{role} of piece {number}" if role in FORMS else role if role.startswith(kernel_role("")) else None
 
 
 class Launch(Record):
@@ -128,6 +135,13 @@ class BucketedGraph(Record):
 
 
 Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph
+
+
+class JoinedGraph(Record):
+    """Calls pieces that are stored as graphs of their own."""
+
+    module: fx.GraphModule
+    pieces: dict[str, int]  # the name that it calls -> the number in `piece_role`
 
 
 class StoredGraph(Record):

@@ -7,7 +7,8 @@ A kernel with several configurations picks one when it first runs, which is afte
     loss.backward()    # stores what the backward's kernels chose
 
 So the choices are records of their own, under a key that follows from the graph. A kernel that no
-process has run yet is tuned by the first one that does, and that process stores the choice.
+process has run yet is tuned by the first one that does, and that process stores the choice. It also goes into
+the kernel's own record, for other graphs: see Note [Kernel records].
 
 A backward runs in a thread whose current GPU is the one that its tensors are on, whatever the program's is. So the
 functions here are given the `gpu` that was current when the graph was compiled or loaded, and never ask for it.
@@ -19,14 +20,14 @@ import pickle
 import time
 from typing import Any
 
-from magicache.artifacts import pickling
+from magicache.artifacts import kernels, pickling
 from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, kernel_role
 from magicache.errors import Unportable
 from magicache.keys.values import digest
 from magicache.store import Store, Variant, blob_id, by_id
 
-Tuners = dict[str, Any]  # Inductor's, by the digest of their source
+Tuners = dict[str, Any]  # Inductor's, by their source
 
 
 def tuning_key(graph: Variant) -> str:
@@ -57,9 +58,11 @@ def save_choices(tuners: Tuners, store: Store, graph: Variant, gpu: int | None, 
         tuners.pop(source, None)
     with faults_caught(store, None, graph.tag):
         contents: dict[str, bytes] = {}
-        choices = {source: first_choice(tuner, contents, gpu, *caches)[0] for source, tuner in done.items()}
+        choices = {digest(source): first_choice(tuner, contents, gpu, *caches)[0] for source, tuner in done.items()}
         contents["choices"] = pickling.dumps(choices)
         roles, blobs = by_id(contents)
         roles["graph"] = graph.blobs["graph"]  # so that it is exported and removed with its graph
-        name = digest(sorted(done))
+        name = digest(sorted(choices))
         store.publish(Variant(tuning_key(graph), name, "graph", graph.tag, graph.frame, time.time(), {}, roles), blobs)
+        for source, tuner in done.items():
+            kernels.publish_triton(store, graph, source, tuner, True, *caches)

@@ -2,6 +2,7 @@
 
 from magicache.explain.reasons import Code, Reason
 
+MIN_REPEATED_BLOCKS, SLOW_SECONDS = 4, 20.0
 _BOTH_KEPT = "Each case is compiled once and then kept beside the other, so going back is a hit."
 _BY_CAUSE = {
     "new": "Nothing: this is its first compile in this store. If an earlier run should have stored it, "
@@ -57,3 +58,13 @@ def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
     if is_refused:
         return _REFUSED if text.startswith("Nothing") else f"{_REFUSED} {text}".strip()
     return text
+
+
+def about_blocks(repeated_blocks: int, seconds: float) -> str:
+    """For a slow compile of a whole graph."""
+    if repeated_blocks < MIN_REPEATED_BLOCKS or seconds < SLOW_SECONDS:
+        return ""
+    return (
+        f"Its graph has {repeated_blocks} repeated blocks. With split_blocks=True, or MAGICACHE_SPLIT_BLOCKS=1, "
+        "equal blocks are compiled once; that may change rounding."
+    )

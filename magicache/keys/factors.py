@@ -24,7 +24,7 @@ from magicache.torch_compat.protocols import Frame
 
 # Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
 ARTIFACT_VERSION = 2
-_OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims")
+_OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims", "split_blocks")
 
 Factors = dict[str, str]
 
@@ -88,6 +88,7 @@ def _arguments(frame: Frame, options: Options) -> Factors:
         "dynamic": "" if options.dynamic is None else str(options.dynamic),
         "fullgraph": "True" if options.fullgraph else "",
         "dynamic_arg_dims": str(options.dynamic_arg_dims or ""),
+        "split_blocks": "True" if options.split_blocks else "",
         "extra_key": describe(options.extra_key) if options.extra_key else "",
     }
 

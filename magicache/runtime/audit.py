@@ -14,7 +14,7 @@ from magicache.artifacts.records import ModuleGlobal, ObjectGlobal, ResumeGlobal
 from magicache.capture.frame.record import frame_record
 from magicache.errors import CacheMissError, log
 from magicache.keys.values import code_digest, outline
-from magicache.runtime.backend import Job
+from magicache.runtime.job import Job
 from magicache.store import Event, Store, Variant
 
 
@@ -29,10 +29,7 @@ def audit(store: Store, variant: Variant, job: Job, answer: Any) -> None:
     message = f"audit: stored variant {variant.public_id[:8]} of {job.frame} is stale, and was removed: {found}"
     log.error("%s: %s", tag, message)
     store.note(Event("error", tag, message, "audit", variant.key, variant.id))
-    for graph in store.variants(variant.details.graphs[0]) if variant.details.graphs else ():
-        if graph.blobs["graph"] == variant.blobs["graph"]:
-            store.discard(graph)
-    store.discard(variant)
+    store.discard_with_graphs(variant)
     if not job.search.policy.may_compile:
         raise CacheMissError(f"{tag}: {message}")
 
@@ -50,7 +47,7 @@ def _difference(store: Store, stored: Variant, job: Job, answer: Any) -> str:
     new = graphs[0].blobs[variant.blobs["summary"]] if variant else b"{}"
     if found := _first_difference("graph", _nodes(old), _nodes(new)):
         return found
-    if stored.details.graphs != fresh.details.graphs:
+    if stored.details.graphs[:1] != fresh.details.graphs[:1]:
         return "its graph differs in an input, a subgraph, or code that the compiler runs"
     frames = (
         unpickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"])

@@ -53,6 +53,8 @@ _dispatchers: list[Dispatcher] = []
 
 def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
     """torch matches compiled frames by callback, so targets with equal options share them, and others never do."""
+    if options.split_blocks is None:
+        options = options.replace(split_blocks=settings.split_blocks)
     for dispatcher in _dispatchers:
         if dispatcher.settings == settings and dispatcher.options == options:
             return dispatcher
@@ -147,11 +149,15 @@ class Dispatcher:
         if search.key and not (is_alone or search.matched_but_not_loadable or search.audited) and patience > 0:
             key, began = search.key.digest, time.monotonic()
             has_news = functools.partial(self.store.has_other_than, key, search.listed)
-            with self.store.lock(search.lock_name(), search.tag, patience, has_news):
-                waited = time.monotonic() - began
-                if not has_news():
-                    self._waited_in_vain += waited
-                    return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
+            hold = self.store.lock(search.lock_name(), search.tag, patience, has_news)
+            try:
+                with hold:
+                    waited = time.monotonic() - began
+                    if not has_news():
+                        self._waited_in_vain += waited
+                        return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
+            finally:
+                hold.release()  # see Note [Locks and Ctrl-C]
             search = self._searcher.again(search)
             self._waited_in_vain += 0 if search.found or search.matched_but_not_loadable else waited
             return search

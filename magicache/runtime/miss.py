@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from magicache.capture.frame.record import FrameRecord, frame_record, skip_recor
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, log, warn_once
 from magicache.explain import changes
+from magicache.explain.advice import about_blocks
 from magicache.explain.reasons import Code, Reason
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
 from magicache.runtime.audit import audit
-from magicache.runtime.backend import CachingBackend, Job
+from magicache.runtime.backend import CachingBackend
+from magicache.runtime.job import Job
 from magicache.runtime.search import Search
 from magicache.runtime.why import why_it_never_hits, why_missed
 from magicache.store import Store, Variant, by_id
@@ -125,6 +128,8 @@ class FrameCompiler:
             self._note_fallback(job, Code.NEVER_HITS, never)
         verb = "compiled" if compiled else "traced"
         log.info("%s: %s %s in %.1f s: %s", search.tag, verb, job.frame, seconds, reason.text)
+        if hint := about_blocks(job.repeated_blocks, seconds):
+            log.info("%s: %s", search.tag, hint)
         self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
         return record.recheck
 
@@ -143,8 +148,10 @@ class FrameCompiler:
             if graph.variant:
                 roles |= {role: blob for role, blob in graph.variant.blobs.items() if role != "graph premises"}
                 blobs |= graph.blobs
-                seconds += 0 if graph.compiled else graph.variant.compile_seconds
-        fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": record.details}
+                loaded = (each for each in graph.pieces or [graph] if not each.compiled)
+                seconds += sum(each.variant.compile_seconds for each in loaded if each.variant)
+        details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks)
+        fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": details}
         hints = (bool(record.details.rank), record.details.dynamic)
         name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
         variant = job.variant(key, name, record.kind, roles, seconds, **fields)
@@ -156,14 +163,8 @@ class FrameCompiler:
 
     def _let_be_removed(self, job: Job, frame: Variant) -> None:
         """In case a later compile reads what this one's passes wrote. See Note [State of a pass]."""
-        variants = [frame, *(graph.variant for graph in job.graphs if graph.variant)]
-
-        def remove() -> None:
-            while variants:
-                self.store.discard(variants.pop())
-
-        if len(variants) > 1 or frame.kind == "aot":
-            job.watch.was_stored(remove)
+        if frame.details.graphs or frame.kind == "aot":
+            job.watch.was_stored(functools.cache(functools.partial(self.store.discard_with_graphs, frame)))
 
     def note_late_hit(self, search: Search, variant: Variant) -> None:
         """For a variant that holds now, and may not have held before the compiler was imported."""

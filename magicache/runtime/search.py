@@ -6,12 +6,14 @@ A variant's id starts with a hash of its rank and one of its arguments' shapes, 
     0000 9f3a1c ...    # for these shapes, on any rank
     0000 000000 ...    # has dynamic sizes
 
-So the listing of a key tells which few to read. That is only a hint: the premises decide.
+So the listing of a key tells which may fit. Of those, the ones that were used last are read first, so variants that
+edits have left behind cost a hit nothing. Both are only hints: the premises decide.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -28,6 +30,7 @@ from magicache.policy import Policy
 from magicache.premises.check import Check, Checks, check
 from magicache.record import Record
 from magicache.store import Store, Variant
+from magicache.store.core import LastUses
 from magicache.torch_compat import distributed, private, stand_ins
 from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.undo import collector_paused
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 _ANY_RANK, _ANY_SHAPES = "0000", "000000"
 MAX_LOADS = 1024  # of one variant, as for ever new objects; past it, Dynamo's own recompile limit decides
 MAX_ALWAYS_READ = 8
+_BATCH_ENDS = (1, 4, 16, 64, 256)  # among the likely ones, counted from the last used; the rest are never read
 MAX_UNLIKELY_READ = 32  # they serve to explain the miss, and to tell which sizes vary
 
 
@@ -118,14 +122,14 @@ class Searcher:
         return self._check_variants(start, key)
 
     def _check_variants(self, start: Search, key: Key) -> Search:
-        """They are tried oldest first, so that the same calls pick the same ones."""
+        """Within a batch they are tried oldest first, so that the same calls pick the same ones."""
         policy, fault, found, audited = self._policy, start.fault, None, None
         listed: set[str] = set()
         matched, others = [], []
 
-        def likely_first(ids: list[str]) -> tuple[list[str], list[str]]:
+        def likely_first(ids: list[str], last_uses: LastUses) -> tuple[list[list[str]], list[str]]:
             listed.update(ids)
-            return _likely_first(ids, start.frame)
+            return _likely_first(ids, last_uses, start.frame)
 
         for variant in self._store.variants(key.digest, likely_first):
             if (variant.id, variant.created) in start.failed:
@@ -148,14 +152,17 @@ class Searcher:
         return start.replace(key=key, fault=fault, listed=frozenset(listed), others=tuple(others), **matches)
 
 
-def _likely_first(ids: list[str], frame: Frame) -> tuple[list[str], list[str]]:
-    """Those that may fit, and some of the rest. See Note [Finding a variant among many]."""
+def _likely_first(ids: list[str], last_uses: LastUses, frame: Frame) -> tuple[list[list[str]], list[str]]:
+    """Those that may fit, in batches, and some of the rest. See Note [Finding a variant among many]."""
     if len(ids) <= MAX_ALWAYS_READ:
-        return ids, []
+        return [ids], []
     ranks, shapes = (_ANY_RANK, _rank_hint()), (_ANY_SHAPES, shapes_hint(frame))
-    of_rank = {name for name in ids if name[:4] in ranks}
-    likely = {name for name in of_rank if name[4:10] in shapes}
-    return sorted(likely), sorted(of_rank - likely)[:MAX_UNLIKELY_READ] + sorted({*ids} - of_rank)[:1]
+    used = last_uses([name for name in ids if name[:4] in ranks])
+    of_rank = sorted((name for name in ids if name[:4] in ranks), key=lambda name: (-used.get(name, 0.0), name))
+    dynamic, static = ([name for name in of_rank if name[4:10] == hint] for hint in shapes)
+    batches = [static[start:end] + dynamic[start:end] for start, end in itertools.pairwise((0, *_BATCH_ENDS))]
+    unlikely = [name for name in of_rank if name[4:10] not in shapes][:MAX_UNLIKELY_READ]
+    return [batch for batch in batches if batch], unlikely + sorted({*ids} - {*of_rank})[:1]
 
 
 def _rank_hint() -> str:

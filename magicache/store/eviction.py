@@ -99,8 +99,11 @@ def _records(folder: Folder) -> Iterator[tuple[str, os.stat_result, set[str]]]:
 
 
 def blobs_of(folder: Folder, name: str) -> set[str]:
-    """The blobs that a record needs, whoever signed it. Raises Damaged."""
-    with suppress(OSError):
+    """The blobs that a record needs, whoever signed it. Raises Damaged.
+
+    It also raises OSError, which ends a sweep: the blobs of a record that was not read would seem to be unneeded.
+    """
+    with suppress(PermissionError):  # another user's record stays unreadable, and must not end every sweep
         if (stored := folder.get(name)) is not None:
             return set(map(format.blob_name, format.decode_record(name, stored, keys=()).blobs.values()))
     return set()

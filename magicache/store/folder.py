@@ -5,16 +5,23 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import BinaryIO, TypeVar
 
 from magicache.errors import Damaged
-from magicache.store.format import VERSION_FOLDER, is_hex, size_limit
+from magicache.store.format import VERSION_FOLDER, is_hex, key_folder, size_limit
 
 T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def retried(action: Callable[..., T], *arguments: object) -> T:
+    """Make a call again if the system refuses it. Most such errors pass at once, as a lack of descriptors does."""
+    with suppress(OSError):
+        return action(*arguments)
+    return action(*arguments)
 
 
 class Folder:
@@ -130,6 +137,16 @@ class Folder:
                 continue
             if not stat.S_ISDIR(status.st_mode):
                 yield name, status
+
+    def last_uses(self, key: str, ids: Iterable[str]) -> dict[str, float]:
+        """When each of these records was last used or written. Leaves out those of which that cannot be told."""
+        folder, found = self.path(key_folder(key)), {}
+        for variant_id in ids:
+            try:
+                found[variant_id] = os.lstat(f"{folder}/{variant_id}").st_mtime
+            except OSError:
+                continue
+        return found
 
     def records(self) -> Iterator[tuple[str, os.stat_result]]:
         for key in self.list("variants", 32):

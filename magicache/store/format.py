@@ -47,6 +47,11 @@ class Untrusted(Damaged):
     """Intact bytes that none of our keys signed. They may serve someone else, so they are left in place."""
 
 
+def is_damage(error: BaseException) -> bool:
+    """Whether the error proves that stored bytes can serve nobody. Nothing else is a reason to delete them."""
+    return isinstance(error, Damaged) and not isinstance(error, Untrusted)
+
+
 def blob_id(data: bytes) -> str:
     """What a blob with this content is known by: its SHA-256."""
     return hashlib.sha256(data).hexdigest()

@@ -46,23 +46,24 @@ class Inventory:
         return sum(entry.record_bytes for entry in entries) + sum(self.blob_bytes.get(blob, 0) for blob in blobs)
 
     def with_graphs(self, chosen: Collection[Entry]) -> list[Entry]:
-        """`chosen`, and the graph records of its frames: a process that traces finds a graph by those."""
-        graphs, known = _graphs_of(chosen), set(map(id, chosen))
-        return [entry for entry in self.entries if id(entry) in known or _graph_in(entry, graphs)]
+        """`chosen`, and the records of its frames' graphs and kernels: a process that traces finds them by those."""
+        known = set(map(id, chosen)) | self._parts_of(chosen)
+        return [entry for entry in self.entries if id(entry) in known]
 
     def removable(self, chosen: Collection[Entry]) -> list[Entry]:
-        """What goes with `chosen`: the graph records of its frames too, but none that another frame needs."""
+        """What goes with `chosen`: the records of its frames' graphs and kernels too, but none that another needs."""
         known = set(map(id, chosen))
-        needed = _graphs_of([entry for entry in self.entries if id(entry) not in known])
-        return [entry for entry in self.with_graphs(chosen) if not _graph_in(entry, needed)]
+        needed = self._parts_of([entry for entry in self.entries if id(entry) not in known])
+        return [entry for entry in self.with_graphs(chosen) if id(entry) not in needed]
 
-
-def _graphs_of(entries: Iterable[Entry]) -> set[str]:
-    return {entry.variant.blobs["graph"] for entry in entries if entry.is_frame and "graph" in entry.variant.blobs}
-
-
-def _graph_in(entry: Entry, graphs: set[str]) -> bool:
-    return entry.variant.kind == "graph" and entry.variant.blobs.get("graph") in graphs
+    def _parts_of(self, entries: Collection[Entry]) -> set[int]:
+        """A graph's record and its tuning share a blob with the frame, and a kernel's record with either of those."""
+        frames = [entry.variant for entry in entries if entry.is_frame]
+        blobs = {blob for frame in frames for blob in frame.blobs.values()}
+        parts = {id(entry): entry.variant.blobs for entry in self.entries if entry.variant.kind == "graph"}
+        graphs = {part for part, roles in parts.items() if roles.get("graph") in blobs}
+        blobs.update(blob for part in graphs for blob in parts[part].values())
+        return graphs | {part for part, roles in parts.items() if "graph" not in roles and blobs & {*roles.values()}}
 
 
 def take_inventory(local: Local, watch: Watch = unwatched) -> Inventory:

@@ -57,14 +57,14 @@ class Local:
     def stored(self, name: str) -> bytes | None:
         return self.folder.get(name, self._check_record if name.startswith("variants/") else None)
 
-    def record(self, key: str, variant_id: str, *, repair: bool = False) -> Variant | None:
+    def record(self, key: str, variant_id: str, repair: bool = False) -> Variant | None:
         """The variant, or None. A damaged one raises, and with `repair` is removed too."""
         name = format.record_name(key, variant_id)
         try:
             stored = self.stored(name)
             return None if stored is None else format.decode_record(name, stored, self._keys)
         except Damaged as error:
-            if repair and not isinstance(error, format.Untrusted):
+            if repair and format.is_damage(error):
                 with suppress(OSError):
                     self.folder.delete(name)
             raise
@@ -75,10 +75,7 @@ class Local:
         return stored
 
     def blob(self, sha256: str) -> bytes:
-        try:
-            return format.decode_blob(sha256, self.stored_blob(sha256), self._keys)
-        except OSError as error:
-            raise Damaged(f"{format.blob_name(sha256)} cannot be read: {error.strerror}") from None
+        return format.decode_blob(sha256, self.stored_blob(sha256), self._keys)
 
     def check_blob(self, sha256: str) -> None:
         format.check_blob(sha256, self.stored_blob(sha256), self._keys)

@@ -1,4 +1,16 @@
-"""The lock that lets one of the processes that share a folder compile a key."""
+"""The lock that lets one of the processes that share a folder compile a key.
+
+Note [Locks and Ctrl-C]
+An interrupt can land on any line, also between taking a lock and noting that, or at the start of `__exit__`. A notebook
+then keeps the traceback, so the lock is not collected either. So a release is noted before its lock is taken, does no
+harm if it runs twice, and is asked for twice. One interrupt can stop only one of the two:
+
+    hold = store.lock(key, tag)
+    try:
+        with hold: ...
+    finally:
+        hold.release()
+"""
 
 from __future__ import annotations
 
@@ -6,13 +18,13 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import filelock
 
 from magicache.errors import Damaged, log
 from magicache.store import format, mounts
-from magicache.store.folder import Folder
+from magicache.store.folder import Folder, retried
 
 # A lock file is never deleted, since someone may hold it. Keys share 16 ** 3 of them instead.
 _DIGITS = 3
@@ -21,8 +33,28 @@ _LEASE_SECONDS = 30.0
 WARN_AFTER = 5.0  # seconds of waiting
 
 
-def acquire(folder: Folder, key: str, tag: str, timeout: float) -> Callable[[], None]:
-    """Take the lock, and return what releases it. Raises TimeoutError, or OSError where locking fails."""
+class Hold:
+    """The locks of one compile, in both tiers. See Note [Locks and Ctrl-C]."""
+
+    def __init__(self, acquire: Callable[[Hold], None], tolerating: Callable[[], AbstractContextManager[None]]) -> None:
+        self._acquire, self._tolerating = acquire, tolerating
+        self.releases: list[Callable[[], None]] = []
+
+    def __enter__(self) -> None:
+        self._acquire(self)
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        while self.releases:
+            with self._tolerating():
+                retried(self.releases[-1])
+            self.releases.pop()
+
+
+def acquire(hold: Hold, folder: Folder, key: str, tag: str, timeout: float) -> None:
+    """Take the lock until `hold` is released. Raises TimeoutError, or OSError where locking fails."""
     format.key_folder(key)
     folder.make("locks")
     path = folder.path(name := f"locks/{key[:_DIGITS]}")
@@ -31,6 +63,7 @@ def acquire(folder: Folder, key: str, tag: str, timeout: float) -> Callable[[], 
         lock = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS)
     else:
         lock = filelock.FileLock(f"{path}.lock")
+    hold.releases.append(lambda: lock.release(force=True))
     for level, seconds in ((logging.INFO, 0.0), (logging.WARNING, WARN_AFTER), (None, timeout - WARN_AFTER)):
         try:
             lock.acquire(timeout=max(0.0, min(seconds, timeout)))
@@ -41,7 +74,6 @@ def acquire(folder: Folder, key: str, tag: str, timeout: float) -> Callable[[], 
             log.log(level, "%s: waiting for %s, which is compiling it into %s", tag, _holder(folder, name), folder.root)
     with suppress(OSError):
         folder.put(f"{name}.holder", f"pid {os.getpid()} on {socket.gethostname()}".encode(), sync=False)
-    return lock.release
 
 
 def _holder(folder: Folder, name: str) -> str:

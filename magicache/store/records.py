@@ -12,6 +12,11 @@ from magicache.record import Record
 
 VariantKind = Literal["aot", "jit", "skip", "graph"]
 EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout"]
+Identity = tuple[str, str, float]  # key, id and time: a variant that replaces another has a later `created`
+
+
+class Unavailable(OSError):
+    """The remote gave no answer, which says nothing about what it holds. This has been reported already."""
 
 
 class Details(Record):
@@ -23,10 +28,12 @@ class Details(Record):
     host: dict[str, str] = field(default_factory=dict)  # the traits of the machine that its kernels rely on
     rank: str = ""  # if it serves only that one
     dynamic: bool = True  # it may serve other sizes than those of its first call
-    graphs: list[str] = field(default_factory=list)  # their keys
     refusal: str = ""  # why its graph could not be stored, if that showed only after a compile
     skip: list[int] = field(default_factory=list)  # of a frame that is left to Python: what Dynamo answered
+    work: dict[str, list[int]] = field(default_factory=dict)  # how many graphs and kernels were reused, and rebuilt
+    repeated_blocks: int = 0  # that were compiled one by one, as parts of one graph
     # A graph, and a frame that has one
+    graphs: list[str] = field(default_factory=list)  # the keys of a frame's graphs, or the other keys of a graph
     paths: list[str] = field(default_factory=list)  # how it loads
     indirect: list[str] = field(default_factory=list)  # why it loads through torch
     live: bool = False  # it holds tensors or functions of the program's
@@ -46,7 +53,7 @@ class Variant(Record):
     """One result under a key.
 
     `aot` is a whole frame, `jit` a frame that is traced at each start, `skip` a frame that Dynamo
-    leaves to Python, and `graph` one compiled graph, which frames of both modes share.
+    leaves to Python, and `graph` one compiled graph, which frames of both modes share, or a kernel or a tuning of one.
     """
 
     key: str
@@ -66,6 +73,10 @@ class Variant(Record):
     def rank(self) -> str:
         """As in `0 of 8`, if it serves only that one."""
         return self.factors.get("rank") or str(self.details.rank or "")
+
+    @property
+    def identity(self) -> Identity:
+        return self.key, self.id, self.created
 
     @property
     def public_id(self) -> str:

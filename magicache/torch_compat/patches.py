@@ -103,6 +103,11 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     ],
     "inductor's graphs": [("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN)],
     "C++ builds": [("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", GIVEN)],
+    "kernels": [
+        ("torch._inductor.codecache", "PyCodeCache.load_by_key_path", GIVEN),
+        ("torch._inductor.async_compile", "AsyncCompile.triton", GIVEN),
+    ],
+    "graph in ATen": [("torch._functorch.aot_autograd", "aot_stage2_compile", GIVEN)],
     "a level of CPU": [
         ("torch._inductor.config", "cpp.simdlen", GIVEN),
         ("torch._inductor.cpp_builder", "_get_optimization_cflags", GIVEN),

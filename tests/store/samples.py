@@ -55,7 +55,7 @@ def loadable(store, key=KEY):
         try:
             for role, sha256 in variant.blobs.items():
                 assert blob_id(store.read(variant, role)) == sha256
-        except Damaged:
+        except (Damaged, OSError):
             continue
         whole.append(variant)
     return whole

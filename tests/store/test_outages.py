@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from magicache.errors import Damaged
 from magicache.store import counters
 from magicache.store.remote import redact
 from magicache.store.remote.redis import RedisBackend
@@ -92,15 +91,16 @@ def test_slow_answers_add_up_to_an_outage(machine, proxy, warnings):
     assert "too slow" in warning
 
 
-def test_judging_a_variant_does_not_fetch_its_kernels(machine, redis_client, redis_port):
-    variant = put(writer := machine(redis_url(redis_port)), contents={role: role.encode() for role in "abcde"})
+def test_judging_a_variant_does_not_fetch_its_kernels_and_loading_fetches_all(machine, redis_client, redis_port):
+    roles = ("checks", "frame", "graph", "kernel")
+    variant = put(writer := machine(redis_url(redis_port)), contents={role: role.encode() for role in roles})
     writer.flush()
     store, fetched = machine(redis_url(redis_port)), []
     redis_client.config_resetstat()
-    for role in "abcde":
+    for role in roles:
         assert store.read(variant, role) == role.encode()
-        fetched.append(redis_client.info("commandstats")["cmdstat_llen"]["calls"])
-    assert fetched == [1, 2, 5, 5, 5]
+        fetched.append(redis_client.info("commandstats")["cmdstat_lindex"]["calls"])
+    assert fetched == [1, 4, 4, 4]
 
 
 def test_a_local_hit_does_not_ask_the_remote(machine, silent_port):
@@ -118,7 +118,7 @@ def test_an_outage_during_a_load_is_a_miss_and_the_remote_is_used_again_later(ma
     store = machine(redis_url(proxy.port), remote_timeout=0.5)
     until(lambda: list(store.variants(KEY)))
     proxy.flowing.clear()
-    with pytest.raises(Damaged, match="not available"):
+    with pytest.raises(OSError, match="not available"):
         store.read(variant, "code")
     proxy.flowing.set()
     assert until(lambda: loadable(store)) == [variant]

@@ -93,7 +93,7 @@ def test_a_lost_object_is_a_miss_that_the_next_publish_heals(remote, machine, wh
 
     assert loadable(reader) == []
     reader.flush()
-    assert backend.ids(KEY) == []
+    assert not backend.ids(KEY)
     uploaded(reader)
     assert loadable(machine(remote)) == [variant]
 

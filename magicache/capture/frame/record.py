@@ -119,7 +119,7 @@ def frame_record(frame: Frame, trace: Trace, watch: Watch, answer: Any, graphs: 
         host=host,
         rank=rank,
         dynamic=has_conditions or any(None in sizes for sizes, _ in trace.static_sizes.values()),
-        graphs=[variant.key for variant in stored],
+        graphs=[key for variant in stored for key in (variant.key, *variant.details.graphs)],
         refusal=next((graph.refusal for graph in graphs if graph.was_tried), ""),
         paths=[path for variant in stored for path in variant.details.paths],
         indirect=[why for variant in stored for why in variant.details.indirect],

@@ -48,6 +48,7 @@ class Artifact:
     groups: list[str]  # the labels of those that its collectives run on
     fixed_names: list[str]  # of groups, where it cannot be told that they stand for a group
     is_movable: bool  # to another GPU of the machine
+    tuners: dict[str, tuple[Any, str]]  # of its Triton kernels, by their source, each with Triton's cache folder
     untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
@@ -69,9 +70,8 @@ def artifact_of(lowered: Lowered, backend: Any, inputs: int, live: dict[str, Any
         writer.is_movable and not writer.indirect,
     )
     placement = (traits, groups, sorted(writer.fixed_names), is_movable)
-    return Artifact(
-        contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), *placement, writer.untuned
-    )
+    triton = (writer.triton.tuners, writer.untuned)
+    return Artifact(contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), *placement, *triton)
 
 
 class _Writer:
@@ -186,11 +186,14 @@ class _Writer:
     def _take_triton_kernels(self, wrapper: ParsedWrapper, output: Output) -> None:
         tuners = {}
         for variable, (name, source) in wrapper.triton.items():
-            tuners[digest(source)] = output.scope[variable]
+            tuners[source] = output.scope[variable]
             self.triton.add(name, source, output.scope[variable], output.triton_cache)
-        if untuned := {source: tuner for source, tuner in tuners.items() if self.triton.kernels[source].needs_tuning}:
+        if untuned := {
+            source: tuner for source, tuner in tuners.items() if self.triton.kernels[digest(source)].needs_tuning
+        }:
             self.untuned.append((output, untuned))
-        inductor.replace_wrapper(wrapper.graph, wrapper.for_torch(), not self.triton.refusals.keys().isdisjoint(tuners))
+        needs_triton = any(digest(source) in self.triton.refusals for source in tuners)
+        inductor.replace_wrapper(wrapper.graph, wrapper.for_torch(), needs_triton)
 
     def _direct(self, entry: Any, parts: list[Any], cudagraphs: bool) -> DirectGraph:
         programs = []

@@ -13,10 +13,13 @@ from magicache.torch_compat.compiler.inductor import Build, cpp_source, intercep
 Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, binary
 
 
-def keeping(built: Built) -> contextlib.AbstractContextManager[None]:
-    """Add each kernel that is built in the block to `built`."""
+def keeping(built: Built, find: Callable[[str], tuple[Any, bytes] | None]) -> contextlib.AbstractContextManager[None]:
+    """Add each kernel that the block asks for to `built`. It is built unless `find` gives it and its binary."""
 
     def keep(source: object, build: Build) -> Callable[[], Any]:
+        if found := find(digest(source)):
+            built[digest(source)] = (found[0].__name__, found[1])
+            return lambda: found[0]
         wait = build()
 
         def finish() -> Any:

@@ -6,7 +6,7 @@ hash has the names in it, and refuses graphs with a custom autograd function or 
 
 import operator
 import types
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ from magicache.torch_compat.thread_state import portable_state
 _NODE_META = ("custom", "recompute", "ac_graph_id", "tensor_dict", "partitioner_tag", "nested_region_config")
 _GRAPH_META = (private.CHECKPOINT_CONTEXT, "cudagraph_annotation", "nested_region_config")
 _SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
+_ONLY_FOR_LOGS = frozenset(
+    """val tensor_meta stack_trace nn_module_stack fwd_nn_module_stack source_fn_stack fwd_source_fn_stack torch_fn
+    seq_nr from_node original_aten compile_id_str tangent_source_stack_traces""".split()  # noqa: SIM905
+)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -41,6 +45,7 @@ class Dependencies:
     knows_gpu: bool = False  # it spells out the index of a device
     weights: list[str] = field(default_factory=list)  # with freezing, fingerprints of the held tensors' values
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
+    surroundings: str = ""  # a digest of all but what the graph computes
 
 
 def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
@@ -65,7 +70,16 @@ def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     named = {name: label for name, label in distributed.labels().items() if name in reader.texts}
     context += [weights, [distributed.rank(), named] if reader.knows_ranks or named else None]
     knows = (reader.knows_ranks or bool(named), reader.knows_gpu or any(t.startswith("cuda:") for t in reader.texts))
-    return Dependencies(digest(parts, context), [*reader.parts.values()], devices, streams, *knows, weights, sources)
+    inputs = [reader.target(module, node) for node in module.graph.find_nodes(op="placeholder")]
+    surroundings = digest(inputs, reader.beside(module), parts[1:], context)
+    found = [*reader.parts.values()]
+    return Dependencies(digest(parts, context), found, devices, streams, *knows, weights, sources, surroundings)
+
+
+def identify_aten(module: fx.GraphModule, around: object, traced: Dependencies) -> str:
+    """Of what AOTAutograd made of the graph `traced`. `around` has all that it knows besides the nodes."""
+    reader = _AtenReader()
+    return digest("ATen", reader.graph(module), reader.value(around, {}), reader.offsets, traced.surroundings)
 
 
 class _Reader:
@@ -79,16 +93,23 @@ class _Reader:
 
     def graph(self, module: fx.GraphModule) -> list[object]:
         numbers = {node: number for number, node in enumerate(module.graph.nodes)}
-        parts: list[object] = [self.value(module.meta.get(name), numbers) for name in _GRAPH_META]
+        parts = self.beside(module)
         for node in numbers:
-            meta = [(name, self.value(node.meta[name], numbers)) for name in _NODE_META if node.meta.get(name)]
+            meta = [(name, self.value(node.meta[name], numbers)) for name in self.meta_of(node)]
             keywords = {name: value for name, value in node.kwargs.items() if name not in _SIDE_TABLE_INDICES}
             parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
                 self.devices.add(spelt(example.device))
                 self.knows_ranks |= bool(distributed.layout(example))
+        return parts
+
+    def beside(self, module: fx.GraphModule) -> list[object]:
         hooks = [getattr(module, f"saved_tensors_hooks_{way}_0", None) for way in ("pack", "unpack")]
-        return parts + [self.graph(hook) for hook in hooks if hook]
+        meta = [self.value(module.meta.get(name), {}) for name in _GRAPH_META]
+        return meta + [self.graph(hook) for hook in hooks if hook]
+
+    def meta_of(self, node: fx.Node) -> list[str]:
+        return [name for name in _NODE_META if node.meta.get(name)]
 
     def target(self, module: fx.GraphModule, node: fx.Node) -> object:
         if node.op == "placeholder":
@@ -176,6 +197,30 @@ class _Reader:
             is_named = isinstance(value, type | types.FunctionType)
             name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
             raise Unportable(f"the compiler runs {name}, and {error}") from None
+
+
+class _AtenReader(_Reader):
+    """Reads all of a node's meta but what only serves logs, and AOTAutograd's records field by field."""
+
+    def meta_of(self, node: fx.Node) -> list[str]:
+        return sorted(node.meta.keys() - _ONLY_FOR_LOGS)
+
+    def target(self, module: fx.GraphModule, node: fx.Node) -> object:
+        if node.op == "placeholder":
+            return self.value(node.meta.get("val"), {})
+        if node.op == "get_attr" and isinstance(constant := operator.attrgetter(node.target)(module), torch.Tensor):
+            return self.example(constant), tensor_digest(constant)
+        return super().target(module, node)
+
+    def value(self, value: Any, numbers: dict[fx.Node, int]) -> object:
+        if isinstance(value, torch.Tensor):
+            return self.example(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        if is_dataclass(value) and not isinstance(value, type):
+            fields = {name: item for name, item in vars(value).items() if name not in _ONLY_FOR_LOGS}
+            return type(value).__name__, self.value(fields, numbers)
+        return super().value(value, numbers)
 
 
 def _is_about_streams(node: fx.Node) -> bool:

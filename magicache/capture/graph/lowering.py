@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magicache.capture.graph.cpp_kernels import Built, keeping
+from magicache.capture.graph.cpp_kernels import Built
 from magicache.capture.graph.summary import summarize
 from magicache.keys import cpu
 from magicache.torch_compat.compiler import aot_autograd, dynamo, inductor
@@ -31,12 +31,27 @@ class Lowered:
 
 
 def lower(
-    backend: Any, freezes: bool, module: fx.GraphModule, inputs: list[Any], tag: str, starting: Callable[[], None]
+    backend: Any,
+    freezes: bool,
+    supplying: Callable[[Built], contextlib.AbstractContextManager[None]],
+    is_known: Callable[[fx.GraphModule, object], bool] | None,
+    module: fx.GraphModule,
+    inputs: list[Any],
+    tag: str,
+    starting: Callable[[], None],
 ) -> Lowered:
-    """`starting` is called before any code is generated; until then the backend may ask Dynamo to start over."""
+    """`starting` is called before any code is generated; until then the backend may ask Dynamo to start over.
+
+    If the graph `is_known` once it is in ATen, the result has no `run`.
+    """
     lowered, name = Lowered(module, _tagged(tag)), backend.builtin
     donated: list[int] = []
-    is_inside = False
+    is_inside = has_stopped = False
+
+    def on_aten(graph: fx.GraphModule, around: object) -> bool:
+        nonlocal has_stopped
+        has_stopped = bool(is_known and is_known(graph, around))
+        return has_stopped
 
     def on_graph(graph: fx.GraphModule) -> None:
         if not is_inside:  # a compiler may hand its graph, or regions of it, on to Inductor
@@ -72,13 +87,16 @@ def lower(
         )
         if name != "aot_eager":
             stack.enter_context(inductor.watching(on_graph, lowered.outputs, donated))
-            stack.enter_context(keeping(lowered.cpp_kernels))
+            stack.enter_context(supplying(lowered.cpp_kernels))
             stack.enter_context(inductor.noting_packed_weights(lowered.packed))
             if backend.level:
                 stack.enter_context(inductor.building_for(backend.level, cpu.LEVELS[backend.level][1]))
-        lowered.run = backend(module, inputs)
-    starting()
-    lowered.entry = aot_autograd.entry_of(lowered.run)
+        if is_known:
+            stack.enter_context(aot_autograd.stopping_at_aten(on_aten))
+        run = backend(module, inputs)
+    if not has_stopped:
+        starting()
+        lowered.run, lowered.entry = run, aot_autograd.entry_of(run)
     return lowered
 
 

@@ -1,7 +1,5 @@
 """What a compiled graph relies on besides its key. A frame that holds the graph takes these premises over."""
 
-from typing import Any
-
 from magicache import kinds
 from magicache.capture.graph.artifact import Artifact
 from magicache.capture.graph.lowering import Lowered
@@ -14,9 +12,8 @@ from magicache.torch_compat import kernels, operators
 _WITH_OFFSETS = ("as_strided", "auto_functionalized", "storage_offset", "set_.")
 
 
-def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, inputs: list[Any], devices: list[str]) -> None:
-    """`reads` has the premises of the untraced code that ran while it was compiled."""
-    reads.roots.f_locals["inputs"] = inputs
+def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, devices: list[str]) -> None:
+    """`reads` has the premises of the untraced code that ran while it was compiled, and `inputs` among its roots."""
     if artifact.host:
         reads.require_here(kinds.HOST, sorted(artifact.host))
     if "cuda" in devices and not (artifact.is_movable and devices == ["cuda"]):

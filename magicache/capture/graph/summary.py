@@ -31,6 +31,15 @@ def summary_blob(forward: list[dict[str, Any]], backward: list[dict[str, Any]]) 
     return json.dumps(graphs).encode()
 
 
+def joined_summary(pieces: list[bytes]) -> bytes:
+    """Of graphs that run one after the other."""
+    parts, graphs = [json.loads(piece) for piece in pieces], {}
+    for name, in_order in (("forward", parts), ("backward", parts[::-1])):
+        if found := [part[name] for part in in_order if name in part]:
+            graphs[name] = {field: [row for graph in found for row in graph[field]] for field in found[0]}
+    return json.dumps(graphs).encode()
+
+
 def _line(node: fx.Node) -> str:
     value = node.meta.get("val", node.meta.get("example_value"))
     name = node.name

@@ -19,6 +19,7 @@ class Collected:
 
     kernels: dict[str, TritonKernel] = field(default_factory=dict)
     cubins: dict[str, bytes] = field(default_factory=dict)  # by role
+    tuners: dict[str, tuple[Any, str]] = field(default_factory=dict)  # by source, each with its `cache`
     refusals: dict[str, str] = field(default_factory=dict)  # kernel -> why only Triton can launch it
 
     def add(self, name: str, source: str, tuner: Any, cache: str) -> None:
@@ -27,6 +28,7 @@ class Collected:
 
         if not getattr(tuner, "launchers", None):
             raise Unportable(f"Triton has not compiled kernel {name}")
+        self.tuners[source] = (tuner, cache)
         first, refusal = first_choice(tuner, self.cubins, current_gpu(), cache)
         if refusal:
             self.refusals[digest(source)] = f"kernel {name} {refusal}"

@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +20,23 @@ from magicache.torch_compat import operators, private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.stand_ins import draw_seeds
 
+_OTHER_HEADER = re.compile(r"#\s*include\s*(?!\s|<(torch/|ATen/|c10/|\w+>))")
 _INJECTED = {"extern_kernels"}
 _SCAFFOLDING = ("async_compile.wait(", "del async_compile", "if __name__ ==", "triton_helpers.set_driver_to_gpu(")
+
+
+def kernels_in(wrapper: str) -> tuple[list[str], list[str]]:
+    """The digests of a wrapper's C++ kernels that need no header but torch's, and the sources of its Triton kernels."""
+    statements = ast.parse(wrapper).body if "async_compile." in wrapper else []
+    calls = [each.value for each in statements if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call)]
+    cpp, triton = [], []
+    for call in calls:
+        builder = ".".join(_dotted(call.func))
+        if source := cpp_kernels.defined_by(builder, call):
+            cpp += [] if _OTHER_HEADER.search(ast.literal_eval(call.args[1])) else [source]
+        elif kernel := triton_kernels.defined_by(builder, call):
+            triton.append(kernel[1])
+    return cpp, triton
 
 
 class ParsedWrapper:

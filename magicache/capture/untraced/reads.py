@@ -3,8 +3,10 @@
 import contextlib
 import enum
 import functools
+import json
 import os
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -35,6 +37,7 @@ CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.
 # They have no state of their own, and torch or Python takes them apart unobserved.
 _HOLDERS = (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod, property)
 _SHORTEST_SECRET = 8
+_ROOT = re.compile(r"\bL\['(\w+)'\]")
 
 
 def place_of(function: Any) -> tuple[str, str]:
@@ -269,6 +272,23 @@ class Reads:
         """See Note [Patches to torch]. These come last, as they take the longest to check."""
         for library in sorted({*self.libraries, *others}):
             self.require(self.source(repr(library)), kinds.PATCHES, listing(library))
+
+    def adopt(self, table: Table, roots: dict[str, str | None]) -> None:
+        """Take over another table. `roots` has our name for each of its roots, or None to leave out that one."""
+        sources: dict[int, int] = {ROOT: ROOT}
+        for index, (template, parent) in enumerate(table.sources):
+            if parent in sources and all(roots.get(name, name) for name in _ROOT.findall(template)):
+                renamed = _ROOT.sub(lambda found: f"L[{roots.get(found[1], found[1])!r}]", template)
+                sources[index] = self.source(renamed, sources[parent])
+        for index, kind, argument, observed in table.premises:
+            if index in sources:
+                premise = (sources[index], kind, argument, observed)
+                if json.dumps(self._premises.setdefault((*premise[:2], repr(argument)), premise)) != json.dumps(
+                    premise
+                ):
+                    raise Unportable("what the compiler reads changed while it ran")
+        for source in (sources[index] for index in table.objects if index in sources):
+            self.offer(self.values[source], *self._table.sources[source])
 
     def check_unchanged(self) -> None:
         """See Note [State of a pass]. This also finds a read that would give something else each time."""

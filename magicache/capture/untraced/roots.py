@@ -111,6 +111,10 @@ class Watch:
         uses.reads.check_unchanged()
         return result, next(iter(uses.reads.problems), "").partition(", and ")[2]
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For our own work in the middle of a compile."""
+        return self._switched(False)
+
     @contextlib.contextmanager
     def _switched(self, is_on: bool) -> Iterator[None]:
         was_on, self._is_on = self._is_on, is_on

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from urllib.parse import unquote
 
 from magicache.cli import display
@@ -82,22 +82,25 @@ def _locking(settings: Settings) -> Result:
     with tempfile.TemporaryDirectory(prefix=".magicache-doctor-", dir=existing) as scratch:
         folder, key = Folder(scratch, shared=False), "0" * 32
         try:
-            release = locks.acquire(folder, key, "doctor", 1)
+            with _lock(folder, key, 1):
+                excludes = in_thread(_is_excluded, folder, key).result()
         except OSError as error:
             return "warn", f"locks fail ({error}), so processes that start together each compile"
-        excludes = in_thread(_is_excluded, folder, key).result()
-        release()
     if excludes:
         return "ok", f"{'lease files' if mounts.is_network(existing) else 'flock'}: one process compiles, others wait"
     return "warn", "a lock does not keep others out, so processes that start together each compile"
 
 
+def _lock(folder: Folder, key: str, timeout: float) -> locks.Hold:
+    return locks.Hold(lambda hold: locks.acquire(hold, folder, key, "doctor", timeout), nullcontext)
+
+
 def _is_excluded(folder: Folder, key: str) -> bool:
     try:
-        locks.acquire(folder, key, "doctor", 0)()
+        with _lock(folder, key, 0):
+            return False
     except TimeoutError:
         return True
-    return False
 
 
 def _remote(settings: Settings) -> Result:

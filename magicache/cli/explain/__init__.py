@@ -7,7 +7,7 @@ import click
 from magicache.cli import display, selection
 from magicache.cli.explain import misses
 from magicache.explain import contents
-from magicache.explain.advice import advice
+from magicache.explain.advice import about_blocks, advice
 from magicache.explain.reasons import Reason
 from magicache.explain.spelling import short_name
 from magicache.store.events import TimedEvents
@@ -36,6 +36,9 @@ def explain(name: str | None, as_json: bool) -> None:
     steps = [advice(advised, miss.fallback, miss.outcome in ("refused", "uncompiled"))]
     if variant and variant.kind == "jit" and not (variant.fallback or miss.fallback):
         steps.append(_AOT_OFF)
+    if variant and (hint := about_blocks(variant.details.repeated_blocks, miss.event.seconds)):
+        steps.append(hint)
+    work = variant.details.work if variant else {}
     data = {
         "tag": miss.event.tag,
         "time": miss.when,
@@ -50,6 +53,8 @@ def explain(name: str | None, as_json: bool) -> None:
         "mode": variant and contents.mode_of(variant),
         "nearest": nearest and nearest.public_id,
         "also_changed": [change.text for change in also_changed],
+        "reused": {things: reused for things, (reused, _) in work.items()},
+        "rebuilt": {things: rebuilt for things, (_, rebuilt) in work.items()},
         "advice": " ".join(filter(None, steps)),
         "hits_since": _hits_since(events, miss),
         "same_process": _same_process(events, miss),
@@ -81,6 +86,10 @@ def _same_process(events: TimedEvents, miss: misses.Miss) -> list[dict[str, str]
     return [{"tag": tag, "reason": message} for tag, message in others]
 
 
+def _counted(numbers: dict[str, int]) -> str:
+    return ", ".join(display.count(number, things.removesuffix("s")) for things, number in numbers.items() if number)
+
+
 def _print(data: dict[str, Any], nearest: str) -> None:
     took = f", in {display.duration(data['seconds'])}" if data["seconds"] else ""
     display.line(f"{data['tag']} {_OUTCOMES[data['outcome']]} {display.age(data['time'])}{took}:")
@@ -93,6 +102,7 @@ def _print(data: dict[str, Any], nearest: str) -> None:
         ("frame", short_name(data["frame"] or "")),
         ("stored as", f"{data['variant'][:8]} ({data['mode']}){since}" if data["variant"] else ""),
         ("nearest variant", nearest),
+        *((verb, _counted(data[verb])) for verb in ("reused", "rebuilt")),
     ]
     if any(value for _, value in facts):
         display.line()

@@ -18,11 +18,15 @@ _loaded: dict[str, Kernel] = {}
 
 
 def load_cpp_kernel(store: Store, variant: Variant, source: str, entry: str) -> Kernel:
+    role = kernel_role(source)
+    return load_binary(variant.blobs[role], lambda: store.read(variant, role), entry)
+
+
+def load_binary(sha: str, read: Callable[[], bytes], entry: str) -> Kernel:
     """The function `entry` of a kernel's binary, which is read only if it is not loaded yet."""
-    sha = variant.blobs[kernel_role(source)]
     if sha not in _loaded:
         launchers.prepare_cpp_kernels()
-        binary, name = store.read(variant, kernel_role(source)), f"magicache_{sha}.{entry}"
+        binary, name = read(), f"magicache_{sha}.{entry}"
         module = launchers.load_from_bytes(binary, lambda path: _import_file(name, _spelling_out(sha, path)))
         _loaded.setdefault(sha, getattr(module, entry))
     return _loaded[sha]

@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magicache.artifacts import unpickling
-from magicache.artifacts.records import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, Wrapper
+from magicache.artifacts.records import (
+    FORMS,
+    BucketedGraph,
+    DirectGraph,
+    Form,
+    FxGraph,
+    JoinedGraph,
+    StoredGraph,
+    TorchGraph,
+    Wrapper,
+    piece_role,
+)
 from magicache.config import Settings
 from magicache.replay.graph import direct
 from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
@@ -26,13 +37,22 @@ def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[.
     """A callable that takes the tensors that the graph holds on to, and then its inputs."""
     role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
     with private.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        stored: StoredGraph = unpickling.loads(store.read(variant, role))
+        stored: StoredGraph | JoinedGraph = unpickling.loads(store.read(variant, role))
+    if isinstance(stored, JoinedGraph):
+        loaded = {number: load_graph(store, settings, _piece(variant, number)) for number in {*stored.pieces.values()}}
+        vars(stored.module).update({name: loaded[number] for name, number in stored.pieces.items()})
+        return stored.module.forward
     cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
     if not stored.triton_kernels:
         return _callable(stored.form, cpp, None)
     from magicache.replay.graph.triton_kernels import TritonKernels
 
     return _callable(stored.form, cpp, TritonKernels(store, settings, variant, stored.triton_kernels))
+
+
+def _piece(variant: Variant, number: int) -> Variant:
+    forms = {role: blob for role in FORMS if (blob := variant.blobs.get(piece_role(role, number) or ""))}
+    return variant.replace(blobs=variant.blobs | forms)
 
 
 def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Callable[..., Any]:

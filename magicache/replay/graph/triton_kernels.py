@@ -89,7 +89,7 @@ class TritonKernels:
         kernel, tag = self._kernels[source], self._graph.tag
         if Policy.of(self._settings).may_compile:
             try:
-                tuner = self._tuners[source] = _new_tuner(kernel, self._gpu)
+                tuner = self._tuners[kernel.source] = _new_tuner(kernel, self._gpu)
             except Exception as error:
                 raise_if_fatal(error)
                 warn_once(f"{tag}: kernels that were never tuned run untuned, as Triton cannot compile ({error})")

@@ -22,8 +22,8 @@ class Backend(Protocol):
 
     def delete(self, name: str) -> None: ...
 
-    def ids(self, key: str) -> list[str]:
-        """The ids of the records under `key`."""
+    def ids(self, key: str) -> dict[str, float]:
+        """The ids of the records under `key`. Each has the time of its last write or use, or 0 if that is not known."""
 
     def sizes(self) -> dict[str, int]:
         """The size of each record and blob, by name. Slow: only the command line asks."""

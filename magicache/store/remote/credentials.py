@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from magicache.errors import ConfigError
@@ -29,20 +32,36 @@ _USUAL = {
     "az": "set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
 }
 _ALIASES = {"access_key": "account_key", "master_key": "account_key", "sas_token": "sas_key", "bearer_token": "token"}
+_ENDPOINTS = ("endpoint", "endpoint_url", "endpoint_url_s3")
+
+Provider = Callable[[], Any]  # looks for credentials, and gives what obstore takes as its `credential_provider`
 
 
-def options_for(scheme: str, config: dict[str, str], may_ask_the_machine: bool) -> dict[str, Any]:
-    """What obstore needs besides `config`, the options in the URL. Raises ConfigError if there are no credentials."""
-    if any(
+def finder(url: str, config: dict[str, str], may_ask_the_machine: bool) -> Callable[[], dict[str, Any]]:
+    """What finds obstore's options, given those in the URL. It raises ConfigError if there are no credentials.
+
+    Finding them may run a program or ask a server, so it is left to a background thread. The libraries are imported
+    here, since a child forked while another thread imports one would hang on it.
+    """
+    scheme = url.partition(":")[0]
+    has_credentials = any(
         all(_is_given(scheme, option, config) for option in enough.split("+")) for enough in _ENOUGH[scheme].split()
-    ):
-        return {}
-    provider = _of_aws_files() if scheme == "s3" else _of_gcloud(config) if scheme == "gs" else None
-    if provider is None and not may_ask_the_machine:
-        raise ConfigError(
-            f"no credentials: {_USUAL[scheme]}; or MAGICACHE_INSTANCE_CREDENTIALS=1 to use the machine's own"
-        )
-    return {"credential_provider": provider} if provider else {}
+    )
+    provider: Provider | None = None
+    if scheme == "s3":
+        provider = _of_aws_files(config, has_credentials)
+    elif scheme == "gs" and not has_credentials:
+        provider = _of_gcloud(config)
+
+    def find() -> dict[str, Any]:
+        found = provider() if provider else None
+        if not (found or has_credentials or may_ask_the_machine):
+            raise ConfigError(
+                f"no credentials: {_USUAL[scheme]}; or MAGICACHE_INSTANCE_CREDENTIALS=1 to use the machine's own"
+            )
+        return {"config": config, "credential_provider": found} if found else {"config": config}
+
+    return find
 
 
 def _is_given(scheme: str, option: str, config: dict[str, str]) -> bool:
@@ -55,22 +74,36 @@ def _is_given(scheme: str, option: str, config: dict[str, str]) -> bool:
     return any(value.lower() not in ("", "0", "false", "no", "n", "off") for value in values)
 
 
-def _of_aws_files() -> Any:
-    """Profiles with keys, SSO, a role or a `credential_process`."""
-    paths = (("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config"))
-    if not any(os.path.exists(os.path.expanduser(os.environ.get(name, usual))) for name, usual in paths):
+def _of_aws_files(config: dict[str, str], has_credentials: bool) -> Provider | None:
+    """Profiles with keys, SSO, a role or a `credential_process`. Adds the profile's endpoint to `config`."""
+    names = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    paths = (Path(os.path.expanduser(os.environ.get(name, usual))) for name, usual in names.items())
+    files = [path for path in paths if os.access(path, os.R_OK)]
+    needs_endpoint = not any(_is_given("s3", option, config) for option in _ENDPOINTS)
+    needs_endpoint = needs_endpoint and any(b"endpoint_url" in path.read_bytes() for path in files)
+    if not files or (has_credentials and not needs_endpoint):  # the imports take longer than a hit
         return None
     import boto3
     import botocore.session
+    from botocore.configprovider import ConfiguredEndpointProvider
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = botocore.session.get_session()
-    for of_the_machine in ("container-role", "iam-role"):
-        session.get_component("credential_provider").remove(of_the_machine)
-    return Boto3CredentialProvider(boto3.Session(botocore_session=session)) if session.get_credentials() else None
+    endpoint = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()
+    if endpoint and needs_endpoint and not session.get_config_variable("ignore_configured_endpoint_urls"):
+        config["endpoint"] = endpoint
+
+    def provider() -> Any:
+        for of_the_machine in ("container-role", "iam-role"):
+            session.get_component("credential_provider").remove(of_the_machine)
+        # With no time to live, obstore asks for each request, and botocore knows when to renew them.
+        ttl = timedelta(0)
+        return session.get_credentials() and Boto3CredentialProvider(boto3.Session(botocore_session=session), ttl=ttl)
+
+    return None if has_credentials else provider
 
 
-def _of_gcloud(config: dict[str, str]) -> Any:
+def _of_gcloud(config: dict[str, str]) -> Provider | None:
     folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
     named = (config.pop(name, "") for name in ("application_credentials", "google_application_credentials"))
     path = max(named) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
@@ -79,5 +112,5 @@ def _of_gcloud(config: dict[str, str]) -> Any:
     import google.auth
     from obstore.auth.google import GoogleCredentialProvider
 
-    credentials, _ = google.auth.load_credentials_from_file(path, ["https://www.googleapis.com/auth/cloud-platform"])
-    return GoogleCredentialProvider(credentials)
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    return lambda: GoogleCredentialProvider(google.auth.load_credentials_from_file(path, scopes)[0])

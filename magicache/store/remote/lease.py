@@ -15,6 +15,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from magicache.errors import Damaged, log
+from magicache.store.folder import retried
 from magicache.store.locks import WARN_AFTER
 from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.link import Link
@@ -26,7 +27,7 @@ _LONGEST_POLL = 0.25
 
 
 class Lease:
-    def __init__(self, link: Link, key: str, seconds: float) -> None:
+    def __init__(self, link: Link, key: str, seconds: float, holder: object) -> None:
         self._link = link
         self._name = f"leases/{key}"
         self._seconds = seconds
@@ -34,9 +35,10 @@ class Lease:
         self._beat = 0
         self._claim: Future[bool] | None = None
         self._contested = False
-        self._holds = 1
+        self._holders = {holder}  # the compiles of this process that need it
+        self._is_claimed = False  # the remote may have our line
         self._count_lock = threading.Lock()
-        self._swap_lock = threading.Lock()  # keeps a renewal and the release apart
+        self._swap_lock = threading.Lock()  # keeps the claim, a renewal and the release apart
         self._ended = threading.Event()
 
     def _line(self, beat: int) -> bytes:
@@ -82,7 +84,7 @@ class Lease:
         """
         current = self._read(backend, progress)
         if not self._claim and current in (None, expired):
-            self._claim = in_thread(backend.swap, self._name, current, self._line(0), self._seconds)
+            self._claim = in_thread(self._take, backend, current)
             self._contested = False
         interval = 0.02
         while self._claim:
@@ -96,6 +98,14 @@ class Lease:
             interval *= 2
         return current == self._line(0), current
 
+    def _take(self, backend: Backend, current: bytes | None) -> bool:
+        with self._swap_lock:
+            if self._ended.is_set():  # the caller was interrupted, and has left
+                return False
+            self._is_claimed = True  # a swap that raises may have landed
+            self._is_claimed = backend.swap(self._name, current, self._line(0), self._seconds)
+            return self._is_claimed
+
     def _read(self, backend: Backend, progress: Progress) -> bytes | None:
         try:
             return backend.get(self._name, progress)
@@ -104,7 +114,7 @@ class Lease:
             return None
 
     def _renew(self) -> None:
-        while not self._ended.wait(self._seconds / 4) and self._holds:
+        while not self._ended.wait(self._seconds / 4) and self._holders:
             self._link.directly(self._beat_once)
 
     def _beat_once(self, backend: Backend, progress: Progress) -> None:
@@ -117,28 +127,30 @@ class Lease:
                 log.info("lost the lease %s; another process may compile the same", self._name)
                 self._ended.set()
 
-    def hold_again(self) -> bool:
+    def hold_again(self, holder: object) -> bool:
         """Keep the lease for another compile, unless it has ended. It may still be waiting for uploads."""
         with self._count_lock:
-            if self._holds and not self._ended.is_set():
-                self._holds += 1
-                return True
-            return False
+            if self._holders and not self._ended.is_set():
+                self._holders.add(holder)
+            return holder in self._holders
 
-    def release(self) -> None:
-        """Give up one hold, once the uploads started so far have ended."""
-        self._link.later(self._release, otherwise=self._drop_hold)
+    def release(self, holder: object) -> None:
+        """Give up this holder's hold, if it has one, once the uploads started so far have ended."""
+        self._link.later(partial(retried, self._release, holder), otherwise=partial(self._drop, holder))
 
-    def _drop_hold(self) -> bool:
+    def _drop(self, holder: object) -> bool:
+        """Whether no holder is left."""
         with self._count_lock:
-            self._holds -= 1
-            return not self._holds
+            self._holders.discard(holder)
+            return not self._holders
 
-    def _release(self, backend: Backend, progress: Progress) -> None:
-        if self._drop_hold():
+    def _release(self, holder: object, backend: Backend, progress: Progress) -> None:
+        if self._drop(holder):
             with self._swap_lock:
                 self._ended.set()
-                backend.swap(self._name, self._line(self._beat), None, self._seconds)
+                if self._is_claimed:
+                    backend.swap(self._name, self._line(self._beat), None, self._seconds)
+                    self._is_claimed = False
 
 
 def _parse(line: bytes | None, default_seconds: float) -> tuple[float, str]:

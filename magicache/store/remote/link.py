@@ -2,21 +2,25 @@
 
 Clients run in daemon threads, so no stalled socket, name lookup or mount holds the caller. The time
 that callers spend on slow or failing calls comes out of one budget, MAGICACHE_REMOTE_TIMEOUT. When it
-is spent, or a read fails, the remote is left alone until a probe in the background finds it healthy again.
+is spent, the remote is left alone until a probe in the background finds it healthy again.
+
+A read that fails or is slow is sent a second time, and the first answer counts: object stores answer a few requests
+in a hundred far more slowly than the rest. A read that fails twice ends the use of the remote as a spent budget does.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from typing import Any
 
 from magicache.config import Settings
-from magicache.errors import Damaged, log, raise_if_fatal
+from magicache.errors import log, raise_if_fatal
 from magicache.store.journal import Journal
-from magicache.store.records import Event, EventKind
+from magicache.store.records import Event, EventKind, Unavailable
 from magicache.store.remote import redact
 from magicache.store.remote.backend import Backend, Progress, ignore_progress
 from magicache.store.remote.connect import connect
@@ -24,6 +28,8 @@ from magicache.store.remote.exit_hook import ExitHook
 from magicache.store.remote.threads import Worker, in_thread
 
 Request = Callable[[Backend, Progress], Any]
+Start = Callable[[], Future[Any]]
+Calls = list[Future[Any]]
 
 # A call is healthy if it takes no more than this share of the budget, plus its bytes at this rate.
 _HEALTHY_SHARE = 1 / 8
@@ -31,10 +37,6 @@ _BYTES_PER_SECOND = 10e6
 _USABLE_SHARE = 0.8  # the rest of the budget covers importing the client
 _FLUSH_SECONDS = 30.0
 _LONGEST_PAUSE = 300.0
-
-
-class Unavailable(Damaged):
-    """The remote gave no answer. This has been reported already."""
 
 
 class Link:
@@ -70,8 +72,8 @@ class Link:
         self._raise_fatal()
         if self.up:
             sizes: list[int] = []
-            calls = [in_thread(request, self._backend, sizes.append) for request in requests]
-            if self._wait(calls, sizes, charged=charged):
+            starts = [partial(in_thread, request, self._backend, sizes.append) for request in requests]
+            if (calls := self._wait(starts, sizes, tries=1 if writes else 2, charged=charged)) is not None:
                 if not (error := next(filter(None, map(Future.exception, calls)), None)):
                     return [call.result() for call in calls]
                 self._failed(error, writes=writes)
@@ -103,8 +105,8 @@ class Link:
             while self.up and not wait([write], self._healthy + size / _BYTES_PER_SECOND).done:
                 if time.monotonic() > deadline:
                     self._give_up("timeout", f"has not taken all uploads in {_FLUSH_SECONDS:g} s")
-                elif self._wait([ping := self._prober.submit(self._ping)], []):
-                    if error := ping.exception():
+                elif pings := self._wait([partial(self._prober.submit, self._ping)], [], tries=1):
+                    if error := pings[0].exception():
                         self._failed(error, writes=False)
                     wait([write], 0.5 if self.up else 0)
         self._raise_fatal()
@@ -118,22 +120,34 @@ class Link:
         """The cheapest request: list the variants of a key that nobody uses."""
         self._backend.ids("0" * 32)
 
-    def _wait(self, calls: list[Future[Any]], sizes: list[int], charged: bool = True) -> bool:
-        """Wait for the calls, which add the bytes that they get to `sizes`. False if the budget ran out first."""
+    def _wait(self, starts: Sequence[Start], sizes: list[int], tries: int, charged: bool = True) -> Calls | None:
+        """Start the calls, and give the try of each that settled it. None if the budget ran out first.
+
+        The calls add the bytes that they get to `sizes`.
+        """
         began = time.monotonic()
-
-        def overdue() -> float:
-            return time.monotonic() - began - sum(sizes) / _BYTES_PER_SECOND
-
-        while not all(call.done() for call in calls):
-            left = self._budget - self._spent - overdue()
-            if left <= 0:
+        made = [[start()] for start in starts]
+        while True:
+            overdue = time.monotonic() - began - sum(sizes) / _BYTES_PER_SECOND
+            running = []
+            for start, calls in zip(starts, made, strict=True):
+                unfinished = [call for call in calls if not call.done()]
+                if any(map(_has_answer, calls)):
+                    continue
+                if len(calls) < tries and (overdue >= self._healthy or not unfinished):
+                    calls.append(start())
+                    unfinished.append(calls[-1])
+                running += unfinished
+            if not running:
+                break
+            if (left := self._budget - self._spent - overdue) <= 0:
                 self._give_up("timeout", "is too slow to answer (see MAGICACHE_REMOTE_TIMEOUT)")
-                return False
-            wait(calls, left)
-        if any(map(Future.exception, calls)) or (charged and overdue() > self._healthy):
-            self._spent += max(0.0, overdue())
-        return True
+                return None
+            wait(running, min(left, self._healthy - overdue) if overdue < self._healthy else left, FIRST_COMPLETED)
+        settled = [next(filter(_has_answer, calls), calls[0]) for calls in made]
+        if any(map(Future.exception, settled)) or (charged and overdue > self._healthy):
+            self._spent += max(0.0, overdue)
+        return settled
 
     def _failed(self, error: BaseException, *, writes: bool) -> None:
         # Not is_fatal: a server that says it is out of memory is no reason to stop the job.
@@ -176,3 +190,7 @@ class Link:
                 log.info("the remote %s answers again", self.name)
                 self._spent, self.up = 0.0, True
                 return
+
+
+def _has_answer(call: Future[Any]) -> bool:
+    return call.done() and call.exception() is None

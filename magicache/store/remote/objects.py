@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from urllib.parse import parse_qsl
 
 from obstore import exceptions, store
@@ -27,22 +28,32 @@ class ObjectBackend:
         if ObjectBackend._user not in (None, os.getpid()):
             raise MagicacheError("its client would hang in a forked child; start workers with `spawn` to use it")
         ObjectBackend._user = os.getpid()
-        url, _, query = settings.remote.partition("?")
-        config = dict(parse_qsl(query))
-        options = credentials.options_for(url.partition(":")[0], config, settings.instance_credentials)
-        options["config"] = config
+        self._url, _, query = settings.remote.partition("?")
+        self._find_options = credentials.finder(self._url, dict(parse_qsl(query)), settings.instance_credentials)
+        self._clients: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def _client(self, kind: Literal["quick", "patient"]) -> Any:
+        """Made by the first request, whose budget so covers the search for credentials."""
+        with self._lock:
+            self._clients = self._clients or self._make_clients()
+        return self._clients[kind]
+
+    def _make_clients(self) -> dict[str, Any]:
+        options = self._find_options()
         options["client_options"] = {
             "allow_http": True,  # only an endpoint that the user spelt with http:// is affected
             "timeout": timedelta(seconds=10 * CLIENT_TIMEOUT),
             "read_timeout": timedelta(seconds=CLIENT_TIMEOUT),
         }
         # A call waits for a read. Writes back off as the providers ask: GCS takes one a second for each name.
-        self._store: Any = store.from_url(url, **options, retry_config=_retries(2, first=0.02, longest=0.1))
-        self._writer: Any = store.from_url(url, **options, retry_config=_retries(6, first=1, longest=8))
+        retries = {"quick": _retries(2, first=0.02, longest=0.1), "patient": _retries(6, first=1, longest=8)}
+        return {name: store.from_url(self._url, **options, retry_config=config) for name, config in retries.items()}
 
     def get(self, name: str, progress: Progress) -> bytes | None:
+        client = self._client("quick")
         try:
-            response = self._store.get(_path(name))
+            response = client.get(_path(name))
         except _ABSENT:
             return None
         if response.meta["size"] > format.size_limit(name):
@@ -54,32 +65,36 @@ class ObjectBackend:
         return b"".join(chunks)
 
     def put(self, name: str, data: bytes) -> None:
-        self._writer.put(_path(name), data, use_multipart=False)  # a killed multipart upload is billed for ever
+        # A killed multipart upload is billed for ever.
+        self._client("patient").put(_path(name), data, use_multipart=False)
 
     def delete(self, name: str) -> None:
         with suppress(*_ABSENT):
-            self._writer.delete(_path(name))
+            self._client("patient").delete(_path(name))
 
-    def ids(self, key: str) -> list[str]:
-        return [item["path"].rpartition("/")[2] for item in self._store.list(_path(format.key_folder(key))).collect()]
+    def ids(self, key: str) -> dict[str, float]:
+        items = self._client("quick").list(_path(format.key_folder(key))).collect()
+        return {item["path"].rpartition("/")[2]: item["last_modified"].timestamp() for item in items}
 
     def sizes(self) -> dict[str, int]:
-        items = (item for folder in ("variants", "blobs") for item in self._store.list(_path(folder)).collect())
+        items = (
+            item for folder in ("variants", "blobs") for item in self._client("quick").list(_path(folder)).collect()
+        )
         return {"/".join(item["path"].split("/")[-3:]): item["size"] for item in items}
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         try:
             mode: Any = "create"
             if old is not None:
-                response = self._store.get(_path(name))
+                response = self._client("quick").get(_path(name))
                 mode = {field: response.meta[field] for field in ("e_tag", "version") if response.meta[field]}
                 if response.meta["size"] != len(old) or bytes(response.bytes()) != old:
                     return False
             if new is None:
                 # There is no conditional delete. At worst this ends a lease taken over a moment ago.
-                self._writer.delete(_path(name))
+                self._client("patient").delete(_path(name))
             else:
-                self._store.put(_path(name), new, mode=mode)
+                self._client("quick").put(_path(name), new, mode=mode)
         except _LOST_RACE:
             return False
         return True

@@ -1,7 +1,9 @@
 """Redis and Valkey.
 
-The records of a key are the fields of one hash. A blob is one list of parts, so that it may pass the
-limit on a single value and is still evicted whole.
+The records of a key are the fields of one hash, and a second hash says when each was written. A blob is one list of
+parts, so that it may pass the limit on a single value and is still evicted whole.
+
+Reads use no transaction: a Redis up to 7.2 that is out of memory refuses every command inside MULTI.
 """
 
 from __future__ import annotations
@@ -9,6 +11,8 @@ from __future__ import annotations
 import codecs
 import functools
 import os
+import time
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -56,25 +60,29 @@ class RedisBackend:
     def _transaction(self) -> Any:
         return self._client.pipeline(transaction=True)
 
+    def _pipeline(self) -> Any:
+        return self._client.pipeline(transaction=False)
+
     def get(self, name: str, progress: Progress) -> bytes | None:
         if name.startswith("variants/"):
             return self._client.hget(*_hash_and_field(name))
         if not name.startswith("blobs/"):
             return self._client.get(_PREFIX + name)
-        count, first = self._transaction().llen(_PREFIX + name).lindex(_PREFIX + name, 0).execute()
-        if (count - 1) * _PART_BYTES > format.size_limit(name):
-            raise Damaged(f"{name} is over the size limit")
-        parts = [first]
-        while parts[-1] is not None and len(parts) < count:
-            if len(parts[-1]) > _PART_BYTES:
-                raise Damaged(f"{name} has a part that is over the size limit")
-            progress(len(parts[-1]))
-            parts.append(self._client.lindex(_PREFIX + name, len(parts)))
-        return None if parts[-1] is None else b"".join(parts)
+        parts: list[bytes] = []
+        while (part := self._client.lindex(_PREFIX + name, len(parts))) is not None:
+            if len(part) > _PART_BYTES or len(parts) * _PART_BYTES + len(part) > format.size_limit(name):
+                raise Damaged(f"{name} is over the size limit")
+            progress(len(part))
+            parts.append(part)
+            if len(part) < _PART_BYTES:
+                return b"".join(parts)
+        # Its last part was a full one, or it has just been evicted.
+        return b"".join(parts) if parts and self._client.lindex(_PREFIX + name, -1) == parts[-1] else None
 
     def put(self, name: str, data: bytes) -> None:
         if name.startswith("variants/"):
-            self._client.hset(*_hash_and_field(name), data)
+            records, variant_id = _hash_and_field(name)
+            self._pipeline().hset(records, variant_id, data).hset(_times(records), variant_id, time.time()).execute()
         elif len(data) <= _PART_BYTES:
             transaction = self._transaction()
             transaction.delete(_PREFIX + name)
@@ -91,19 +99,27 @@ class RedisBackend:
 
     def delete(self, name: str) -> None:
         if name.startswith("variants/"):
-            self._client.hdel(*_hash_and_field(name))
+            records, variant_id = _hash_and_field(name)
+            self._pipeline().hdel(records, variant_id).hdel(_times(records), variant_id).execute()
         else:
             self._client.delete(_PREFIX + name)
 
-    def ids(self, key: str) -> list[str]:
-        return [field.decode("latin-1") for field in self._client.hkeys(_PREFIX + format.key_folder(key))]
+    def ids(self, key: str) -> dict[str, float]:
+        records = _PREFIX + format.key_folder(key)
+        ids, times = self._pipeline().hkeys(records).hgetall(_times(records)).execute(raise_on_error=False)
+        if isinstance(ids, Exception):
+            raise ids
+        found = {field.decode("latin-1"): 0.0 for field in ids}
+        with suppress(AttributeError, ValueError):  # the times are only a hint, and an ACL may refuse them
+            found |= {name: float(times.get(name.encode("latin-1"), 0)) for name in found}
+        return found
 
     def sizes(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
         for folder in self._scan("variants/"):
             records = self._client.hgetall(_PREFIX + folder)
             sizes |= {f"{folder}/{field.decode('latin-1')}": len(stored) for field, stored in records.items()}
-        blobs, pipeline = self._scan("blobs/"), self._client.pipeline(transaction=False)
+        blobs, pipeline = self._scan("blobs/"), self._pipeline()
         for name in blobs:
             pipeline.execute_command("EVAL", _SIZE, 1, _PREFIX + name, _PART_BYTES)
         return sizes | {name: size for name, size in zip(blobs, pipeline.execute(), strict=True) if size}
@@ -119,6 +135,10 @@ class RedisBackend:
 def _options() -> dict[str, Any]:
     retry = Retry(NoBackoff(), 1)  # for a connection that went stale during a long compile
     return {"protocol": 2, "socket_timeout": CLIENT_TIMEOUT, "socket_connect_timeout": CLIENT_TIMEOUT, "retry": retry}
+
+
+def _times(records: str) -> str:
+    return records.replace("/variants/", "/written/")
 
 
 def _hash_and_field(name: str) -> tuple[str, str]:

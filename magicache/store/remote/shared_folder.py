@@ -39,8 +39,9 @@ class FolderBackend:
     def delete(self, name: str) -> None:
         self._folder.delete(name)
 
-    def ids(self, key: str) -> list[str]:
-        return self._folder.list(format.key_folder(key), 32)
+    def ids(self, key: str) -> dict[str, float]:
+        ids = self._folder.list(format.key_folder(key), 32)
+        return dict.fromkeys(ids, 0.0) | self._folder.last_uses(key, ids)
 
     def sizes(self) -> dict[str, int]:
         return {name: status.st_size for name, status in (*self._folder.records(), *self._folder.blobs())}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,19 +12,17 @@ from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.policy import Policy
 from magicache.store import format
+from magicache.store.folder import retried
 from magicache.store.journal import Journal
-from magicache.store.records import Variant
+from magicache.store.locks import Hold
+from magicache.store.records import Identity, Unavailable, Variant
 from magicache.store.remote.backend import Backend, Progress
 from magicache.store.remote.lease import Lease
-from magicache.store.remote.link import Link, Unavailable
+from magicache.store.remote.link import Link
 
 COMPRESS_FROM = 1 << 10
 CONCURRENT_READS = 8
 _MAX_VARIANTS_IN_MEMORY = 8
-_MAX_RECORDS_PER_LOOKUP = 256
-_BLOBS_READ_TO_CHECK_PREMISES = 2  # a caller that reads more is loading the variant
-
-_Identity = tuple[str, str, float]  # a variant that replaces another has a later `created`
 
 
 class Remote:
@@ -35,63 +33,69 @@ class Remote:
         self._journal = journal
         format.import_codecs()
         self.link = Link(settings, journal)
-        self._offered: set[_Identity] = set()
-        self._rejected: set[_Identity] = set()
+        self._offered: set[Identity] = set()
         self._uploaded: set[str] = set()
         # Blobs of the variants being loaded, until the local store takes them.
-        self._fetched: dict[_Identity, dict[str, bytes | Damaged]] = {}
+        self._fetched: dict[Identity, dict[str, bytes | Damaged]] = {}
         self._lock = threading.Lock()
         self._leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
 
-    def ids(self, key: str) -> list[str]:
+    def ids(self, key: str) -> dict[str, float]:
+        """With the time at which each was written."""
         with suppress(Unavailable):
             [listed] = self.link.call(lambda backend, _: backend.ids(key))
-            return sorted(entry for entry in listed if format.is_hex(entry, 32))
-        return []
+            return {entry: when for entry, when in listed.items() if format.is_hex(entry, 32)}
+        return {}
 
-    def variants(self, key: str, ids: list[str]) -> list[Variant]:
+    def variants(self, keys_and_ids: list[tuple[str, str]]) -> list[Variant]:
         found = []
         with suppress(Unavailable):
-            names = [format.record_name(key, entry) for entry in ids[:_MAX_RECORDS_PER_LOOKUP]]
-            for name, stored in self._get(names).items():
-                with self._journal.tolerate(f"use a variant in {self.link.name}", key=key, tier="remote"):
+            keys = {format.record_name(key, entry): key for key, entry in keys_and_ids}
+            for name, stored in self._get(list(keys)).items():
+                with self._journal.tolerate(f"use a variant in {self.link.name}", key=keys[name], tier="remote"):
                     if isinstance(stored, Damaged):
                         raise stored
                     if stored is not None:
                         found.append(self._decode(name, stored))
-        self._offered.update(map(_identity, found))
-        return [variant for variant in found if _identity(variant) not in self._rejected]
+        self._offered.update(variant.identity for variant in found)
+        return found
 
     def _decode(self, name: str, stored: bytes) -> Variant:
         try:
             return format.decode_record(name, stored, self._keys)
         except Damaged as error:
-            if not isinstance(error, format.Untrusted):
+            if format.is_damage(error):
                 self._delete_record(name, matches=lambda current: current == stored)
             raise
 
-    def blob(self, variant: Variant, sha256: str, is_local: Callable[[str], bool]) -> bytes:
-        """One blob. Once the variant is evidently being loaded, fetches all the rest along with it."""
+    def blob(self, variant: Variant, sha256: str, along: Iterable[str]) -> bytes:
+        """One blob. If it has to be fetched, those `along` come with it. Raises Damaged or Unavailable."""
         with self._lock:
-            fetched = self._fetched.setdefault(_identity(variant), {})
+            fetched = self._fetched.setdefault(variant.identity, {})
             if len(self._fetched) > _MAX_VARIANTS_IN_MEMORY:
                 del self._fetched[next(iter(self._fetched))]
         if sha256 not in fetched:
-            rest = variant.blobs.values() if len(fetched) >= _BLOBS_READ_TO_CHECK_PREMISES else ()
-            others = [other for other in rest if not (other in fetched or is_local(other))]
-            wanted = {format.blob_name(blob): blob for blob in (sha256, *others)}
+            wanted = {format.blob_name(blob): blob for blob in (sha256, *along) if blob not in fetched}
             for name, stored in self._get(list(wanted)).items():
                 fetched[wanted[name]] = self._verify(wanted[name], stored)
         content = fetched[sha256]
         if isinstance(content, Damaged):
             del fetched[sha256]
             self._uploaded.discard(sha256)
-            if not isinstance(content, format.Untrusted):
+            if format.is_damage(content):
                 self._delete_record(
                     format.record_name(variant.key, variant.id), matches=partial(_is_record_of, variant)
                 )
             raise content
         return content
+
+    def blobs(self, wanted: Iterable[str]) -> dict[str, bytes]:
+        """Those of these blobs that can be had."""
+        names = {format.blob_name(sha256): sha256 for sha256 in wanted}
+        with suppress(Unavailable):
+            found = {names[name]: self._verify(names[name], stored) for name, stored in self._get(list(names)).items()}
+            return {sha256: content for sha256, content in found.items() if isinstance(content, bytes)}
+        return {}
 
     def _verify(self, sha256: str, stored: bytes | Damaged | None) -> bytes | Damaged:
         if stored is None:
@@ -120,16 +124,12 @@ class Remote:
 
     def served(self, variant: Variant) -> bool:
         """Whether the variant's record or any of its blobs came from here."""
-        return _identity(variant) in self._offered or bool(self._fetched.get(_identity(variant)))
+        return variant.identity in self._offered or bool(self._fetched.get(variant.identity))
 
     def forget(self, variant: Variant) -> None:
-        self._offered.discard(_identity(variant))
+        self._offered.discard(variant.identity)
         with self._lock:
-            self._fetched.pop(_identity(variant), None)
-
-    def reject(self, variant: Variant) -> None:
-        self.forget(variant)
-        self._rejected.add(_identity(variant))
+            self._fetched.pop(variant.identity, None)
 
     def upload(self, variant: Variant, contents: Mapping[str, bytes]) -> bool:
         """Start to upload the blobs, and then the record.
@@ -137,7 +137,6 @@ class Remote:
         Each process sends a blob once even if the remote has it, since that copy may be damaged.
         """
         self.forget(variant)
-        self._rejected.discard(_identity(variant))
         if not (self._writable and self.link.up):
             return False
         record = format.encode_record(variant, self._keys)
@@ -150,27 +149,22 @@ class Remote:
                     self._uploaded.add(sha256)
             backend.put(format.record_name(variant.key, variant.id), record)
 
-        self.link.later(send, len(record) + sum(map(len, contents.values())))
+        self.link.later(partial(retried, send), len(record) + sum(map(len, contents.values())))
         return True
 
-    def lease(self, key: str, tag: str, timeout: float, can_stop: Callable[[], bool]) -> Callable[[], None] | None:
-        """Take the key's lease, and return what releases it; None if there is none to be had."""
+    def lease(self, hold: Hold, key: str, tag: str, timeout: float, can_stop: Callable[[], bool]) -> None:
+        """Take the key's lease until `hold` is released, if it can be had."""
         if not self._writable:
-            return None
-        lease = self._leases.get(key)
-        if not (lease and lease.hold_again()):
-            lease = Lease(self.link, key, self._settings.lease_time)
-            try:
-                if not lease.acquire(tag, timeout, can_stop):
-                    return None
-            except Unavailable:
-                return None
-            self._leases[key] = lease
-        return lease.release
-
-
-def _identity(variant: Variant) -> _Identity:
-    return variant.key, variant.id, variant.created
+            return
+        if lease := self._leases.get(key):
+            hold.releases.append(partial(lease.release, hold))
+            if lease.hold_again(hold):
+                return
+        lease = Lease(self.link, key, self._settings.lease_time, hold)
+        hold.releases.append(partial(lease.release, hold))
+        with suppress(Unavailable):
+            if lease.acquire(tag, timeout, can_stop):
+                self._leases[key] = lease
 
 
 def _get(name: str, backend: Backend, progress: Progress) -> bytes | Damaged | None:

@@ -23,6 +23,7 @@ from magicache.torch_compat.patches import patched
 _PROPAGATES = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
 DYNAMIC_MARK = "_dynamo_propagated_dynamic_indices" if _PROPAGATES else "_dynamo_weak_dynamic_indices"
 _COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler")
+_SETTINGS = ("num_params_buffers", "keep_inference_input_mutations", "dynamic_shapes", "static_input_indices")
 _BOXES = ("boxed_nop.", "make_boxed_func.")
 # Where the releases of torch differ in what runs around a graph.
 ADDS_OFFSET_OF_BASE = "untyped_storage" in functional_utils.gen_alias_from_base.__code__.co_names
@@ -118,6 +119,23 @@ def entry_of_region(target: Any) -> Any:
     """Of a node that regional Inductor has put in place of the nodes that it compiled."""
     artifact = getattr(target, "__wrapped__", None)
     return entry_of(artifact.inner_fn.compiled_fn) if type(artifact).__name__ == "AOTCompiledArtifact" else None  # type: ignore[union-attr]
+
+
+def stopping_at_aten(is_known: Callable[[torch.fx.GraphModule, object], bool]) -> AbstractContextManager[None]:
+    """Compile nothing if the graph in ATen `is_known`, together with all else that AOTAutograd would go on with."""
+    is_first = True
+
+    def hook(go_on: Any, state: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        may_stop, is_first = is_first, False  # a later graph is a region of the first
+        may_stop &= not any(getattr(wrapper, "needs_post_compile", True) for wrapper in capture.wrappers)
+        settings = {name: getattr(state.aot_config, name) for name in _SETTINGS}
+        around = [state.needs_autograd, state.fw_metadata, capture.maybe_subclass_meta, settings]
+        if may_stop and is_known(capture.graph_module, around):
+            return (lambda inputs: None), state.fw_metadata
+        return go_on(state, capture, *args, **kwargs)
+
+    return patched("graph in ATen", aot_stage2_compile=hook)
 
 
 class _Output(OutputCode):  # type: ignore[misc]

@@ -19,6 +19,7 @@ from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
+CPP_ENTRY_POINT = "kernel"
 TAKE_A_DEVICE_INDEX = ("cuda._DeviceGuard", "cuda.set_device", "get_raw_stream", "cuda.current_stream")
 NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}  # in a wrapper
 
@@ -108,6 +109,23 @@ def intercepting_builds(handle: Callable[[Any, Build], Any]) -> contextlib.Abstr
 
 def cpp_source(argtypes: Any, code: str, kernel_code: str | None = None) -> object:
     return list(argtypes), code, kernel_code
+
+
+def cpp_command() -> list[str]:
+    """The compiler's version, and how a wrapper's kernel would be built now, but for the folders of headers."""
+    from torch._inductor import codecache, cpp_builder, cpu_vec_isa
+
+    flags = codecache.CppPythonBindingsCodeCache.cpp_compile_command_flags
+    options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", **flags)
+    words = cpp_builder.CppBuilder("o", "i", options).get_command_line().split()
+    version = cpp_builder.get_compiler_version_info(options.get_compiler())
+    return [version, *(word for word in words[1:] if "/" not in word)]
+
+
+def is_generating_code() -> bool:
+    from torch._inductor.virtualized import V
+
+    return bool(getattr(V.graph, "scheduler", None))
 
 
 def extern_kernel(name: str) -> Any:

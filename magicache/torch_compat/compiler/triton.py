@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.runtime.runtime_utils import triton_cache_dir
 from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
 from magicache.errors import Unportable
 from magicache.torch_compat.patches import patched
 
+_INDEX, _FOLDER = "__grp__", b"<folder>"  # the file that has the paths of the others, and what stands for their folder
 _NEVER_DESCEND = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")  # kinds of kernel that coordinate descent leaves alone
 _LAUNCH_FEATURES = {"launch_cooperative_grid": "a cooperative grid", "launch_pdl": "a programmatic dependent launch"}
 
@@ -31,6 +32,30 @@ def new_tuner(name: str, source: str, chosen: bytes = b"") -> Any:
             config.found_by_coordesc = config.found_by_combo_autotune = True
             tuner.configs, tuner.inductor_meta["dynamic_scale_rblock"] = [config], False
         return AsyncCompile().triton(name, source)
+
+
+def cached_files(tuner: Any, *caches: str) -> dict[str, bytes]:
+    """What Triton's cache has of the tuner's candidates, by the path in it. Nothing, if it lacks one of them."""
+    files = {}
+    for launcher in tuner.launchers:
+        places = (
+            Path(cache, launcher.cache_hash) for cache in (triton_cache_dir(tuner.triton_meta["device"]), *caches)
+        )
+        if not (folder := next((place for place in places if any(place.glob(_INDEX + "*"))), None)):
+            return {}
+        for path in filter(Path.is_file, folder.iterdir()):
+            content = path.read_bytes()
+            is_index = path.name.startswith(_INDEX)
+            files[f"{folder.name}/{path.name}"] = content.replace(bytes(folder), _FOLDER) if is_index else content
+    return files
+
+
+def restore_files(files: dict[str, bytes], gpu: int | None) -> None:
+    """Put what `cached_files` gave into Triton's cache. The index goes last, as Triton finds the rest by it."""
+    for name in sorted(files, key=lambda name: _INDEX in name):
+        if not (path := Path(triton_cache_dir(gpu), name)).exists():
+            content = files[name].replace(_FOLDER, bytes(path.parent)) if _INDEX in name else files[name]
+            write_atomic(str(path), content, make_dirs=True)
 
 
 def needs_tuning(tuner: Any) -> bool:

@@ -1,0 +1,231 @@
+"""One graph comes from the store, or is compiled and put there.
+
+Note [Two keys of a graph]
+A graph is looked for as Dynamo traced it, and again once AOTAutograd has turned it into ATen ops:
+
+    x.relu()  and  F.relu(x)    # two graphs of Dynamo's, and one in ATen: Inductor runs once
+
+The second key is left out where the program's own code may run after that point, as a custom pass does.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from magicache.artifacts.faults import faults_caught
+from magicache.capture.frame.secrets import Secrets
+from magicache.capture.graph import Graph
+from magicache.capture.graph.artifact import artifact_of
+from magicache.capture.graph.buckets import lower_in_buckets
+from magicache.capture.graph.identity import held_tensors, identify, identify_aten
+from magicache.capture.graph.lowering import Lowered, lower, lower_plainly
+from magicache.capture.graph.premises import require_graph, require_torch
+from magicache.capture.graph.triton_kernels import save_when_tuned
+from magicache.capture.untraced import baseline
+from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.errors import Unportable, log, raise_if_fatal
+from magicache.explain.reasons import Code
+from magicache.keys.factors import Key
+from magicache.keys.values import digest
+from magicache.premises.check import Checks, check
+from magicache.premises.scope import Roots
+from magicache.replay.graph.load import load_graph
+from magicache.runtime.job import Job
+from magicache.runtime.kernels import SharedKernels
+from magicache.runtime.why import why_missed
+from magicache.store import Event, Store, Variant, by_id
+from magicache.store.records import Details, Table
+from magicache.torch_compat import private
+from magicache.torch_compat.compiler import inductor
+from magicache.torch_compat.compiler.shape_guards import ShapeGuards
+
+
+class Provider:
+    """For the graphs of one job."""
+
+    def __init__(self, backend: Any, store: Store, job: Job) -> None:
+        self.backend, self.store, self.job = backend, store, job
+        self.may_use_inductor = backend.builtin not in ("eager", "aot_eager")
+        self.freezes = backend.builtin == "inductor" and self.setting("freezing") and not torch.is_grad_enabled()
+
+    def setting(self, name: str) -> Any:
+        """Of Inductor's, as the backend will set it."""
+        return getattr(self.backend, "config", {}).get(
+            name, functools.reduce(getattr, name.split("."), inductor.config)
+        )
+
+    def identify(self, graph: Graph, module: fx.GraphModule) -> None:
+        """Give `graph` its key, and its refusal if it cannot be stored."""
+        search, graph.held = self.job.search, list(held_tensors(module).values())
+        if search.key is None:
+            return
+        # What could not be stored before is left to torch's caches, which a compile for the store does not use.
+        earlier = (variant.details.refusal for variant in search.matched_but_not_loadable)
+        if search.policy.may_reuse and (refusal := next(filter(None, earlier), "")):
+            graph.refusal, graph.was_tried = refusal, True
+        graph.refusal = next(iter(self.job.watch.trace.problems), graph.refusal)
+        if self.freezes and self.setting("freezing_discard_parameters"):
+            graph.refusal = "freezing_discard_parameters has the compile erase the model's weights"
+        try:
+            with private.DisableTorchFunction():
+                graph.uses = identify(module, self.freezes)
+            graph.key = search.key.for_graph(graph.uses.digest)
+        except Exception as error:
+            raise_if_fatal(error)
+            log.debug("no graph key", exc_info=True)
+            graph.refusal = str(error) if isinstance(error, Unportable) else f"its graph has no fingerprint ({error!r})"
+
+    def provide(self, graph: Graph, module: fx.GraphModule, inputs: list[Any], buckets: int | None = None) -> None:
+        """Make a graph that has been identified ready to run."""
+        request = _Request(self, graph, module, inputs)
+        if not (graph.key and not graph.refusal and self.job.may_reuse and request.load(graph.key)):
+            request.compile(buckets)
+        self.job.count("graphs", is_reused=not graph.compiled)
+
+
+class _Request:
+    def __init__(self, provider: Provider, graph: Graph, module: fx.GraphModule, inputs: list[Any]) -> None:
+        self.provider, self.store, self.job, self.backend = provider, provider.store, provider.job, provider.backend
+        self.graph, self.module, self.inputs, self.all_inputs = graph, module, inputs, [*graph.held, *inputs]
+        self.parts = graph.uses.parts if graph.uses else []
+        self.sources = graph.uses.sources if graph.uses else []
+        self.guards, self.kernels = ShapeGuards(module, inputs), SharedKernels(self.store, self.job)
+        self.aten_key: Key | None = None
+
+    def load(self, key: Key) -> bool:
+        graph, tag = self.graph, self.job.search.tag
+        roots = Roots(named_roots(self.parts) | {"inputs": self.all_inputs})
+        for variant in self.store.variants(key.digest):
+            with faults_caught(self.store, variant, tag):
+                if not self.guards.hold(variant.details.guards):
+                    continue
+                premises = Table(**json.loads(self.store.read(variant, "graph premises")))
+                if check(Checks.of(premises, []), roots, key.given).difference:
+                    continue
+                loaded, held = load_graph(self.store, self.store.settings, variant), graph.held
+                self.guards.install(variant.details.guards)
+                tier = self.store.used(variant)
+                self.store.note(Event("graph_hit", tag, "", "", variant.key, variant.id, tier, variant.compile_seconds))
+                graph.variant, graph.premises = variant, premises
+                graph.roots = roots.f_locals | {"inputs": self.sources}
+                graph.run = lambda *values: loaded(*held, *values)  # noqa: B023
+                return True
+        return False
+
+    def compile(self, buckets: int | None) -> None:
+        graph, search, key = self.graph, self.job.search, self.graph.key
+        started, counted = time.perf_counter(), key.digest if key else ""
+        tag = counted or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
+        if key and not graph.refusal:
+            shortcut = self._load_by_aten if self._has_aten_key() and not buckets else None
+            lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
+        else:
+            lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches())
+        lower_one = functools.partial(lower_one, tag=tag, starting=self._starting)
+        if self.provider.may_use_inductor:
+            baseline.import_inductor()
+        with self.job.watch.apart(self.parts, self.all_inputs) as uses:
+            arguments = (self.module, self.inputs)
+            lowered = lower_in_buckets(buckets, lower_one, *arguments) if buckets else lower_one(*arguments)
+        seconds, reads = time.perf_counter() - started, uses.reads
+        if lowered.run is not None:
+            graph.run = lowered.run
+            if not search.audited:
+                self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
+        if key and not graph.refusal:
+            with faults_caught(self.store, None, search.tag) as faults:
+                try:
+                    if graph.variant and graph.premises:
+                        self._save_again(key, graph.variant, graph.premises, reads)
+                    else:
+                        self._save(key, lowered, reads, seconds)
+                except Unportable as error:
+                    graph.refusal, graph.was_tried = f"its graph cannot be stored: {error}", True
+            if faults:
+                graph.refusal, graph.is_fault = faults[0].text, True
+        if graph.uses:
+            graph.premises, graph.roots = reads.table(), reads.roots.f_locals | {"inputs": self.sources}
+
+    def _stale_caches(self) -> list[str]:
+        """The patches that turn off those of torch's caches whose keys, with our tag, lack something of this graph."""
+        watch = self.job.watch
+        if self.graph.key and not (self.parts or watch.has_roots):
+            return []
+        in_inductor = watch.has_roots or watch.trace.operators
+        return ["no AOTAutograd cache", "no graph cache"] if in_inductor else ["no AOTAutograd cache"]
+
+    def _starting(self) -> None:
+        search, refusal = self.job.search, self.graph.refusal
+        if not (search.policy.may_compile or search.audited):
+            reason = Code.TEXT("bypass", why=refusal) if refusal else why_missed(search, self.store, has_traced=True)
+            self.job.refuse(reason, "compiled", self.store)
+        self.graph.compiled = True
+
+    def _has_aten_key(self) -> bool:
+        """See Note [Two keys of a graph]."""
+        is_plain = self.backend.builtin == "inductor" and not self.provider.freezes
+        return is_plain and not (self.job.watch.has_roots or named_roots(self.parts))
+
+    def _load_by_aten(self, aten: fx.GraphModule, around: object) -> bool:
+        key, uses = self.job.search.key, self.graph.uses
+        with self.job.watch.paused():
+            try:
+                with private.DisableTorchFunction():
+                    self.aten_key = key.for_graph(identify_aten(aten, around, uses)) if key and uses else None
+            except Exception as error:
+                raise_if_fatal(error)
+                log.debug("no key for the graph in ATen", exc_info=True)
+            return bool(self.aten_key and self.job.may_reuse and self.load(self.aten_key))
+
+    def _checked(self, reads: Reads, require: Callable[[], None], contents: dict[str, bytes]) -> dict[str, bytes]:
+        """`contents` and the premises, or Unportable."""
+        reads.check_unchanged()
+        if reads.problems:
+            raise Unportable(reads.problems[0])
+        reads.roots.f_locals["inputs"] = self.all_inputs
+        require()
+        require_torch(reads, self.provider.may_use_inductor)
+        contents = contents | {"graph premises": reads.table().to_json()}
+        if Secrets(self.job.trace).are_in(contents.values()):
+            raise Unportable("it holds a value of the environment or a long key, which may be a secret")
+        return contents
+
+    def _save(self, key: Key, lowered: Lowered, reads: Reads, seconds: float) -> None:
+        graph, artifact = self.graph, artifact_of(lowered, self.backend, len(self.all_inputs), reads.kept)
+        self.kernels.count(lowered.cpp_kernels, artifact)
+        devices = graph.uses.devices if graph.uses else []
+        require = functools.partial(require_graph, reads, lowered, artifact, devices)
+        roles, graph.blobs = by_id(self._checked(reads, require, artifact.contents))
+        indirect = [artifact.indirect] if artifact.indirect else []
+        details = Details(paths=[artifact.path], indirect=indirect, live=bool(reads.kept))
+        variant = self._publish(key, roles, seconds, details)
+        if not self.job.search.audited:
+            if self.aten_key and not reads.kept and self.guards.are_expressible():
+                twin = variant.replace(key=self.aten_key.digest, details=variant.details.replace(graphs=[key.digest]))
+                self.store.publish(twin, graph.blobs)
+            self.kernels.publish(variant, lowered.cpp_kernels, artifact)
+            for output, tuners in artifact.untuned:
+                save_when_tuned(output, tuners, self.store, variant)
+
+    def _save_again(self, key: Key, found: Variant, premises: Table, reads: Reads) -> None:
+        """Under Dynamo's key, with what this trace has read on the way to ATen."""
+        roles, self.graph.blobs = by_id(self._checked(reads, lambda: reads.adopt(premises, {}), {}))
+        details = found.details.replace(stored=None, live=bool(reads.kept))
+        self._publish(key, found.blobs | roles, found.compile_seconds, details)
+
+    def _publish(self, key: Key, roles: dict[str, str], seconds: float, details: Details) -> Variant:
+        others = [self.aten_key.digest] if self.aten_key else []
+        details = details.replace(guards=self.guards.expression(), graphs=others)
+        name = digest(roles["graph premises"], details.guards)
+        variant = self.graph.variant = self.job.variant(key, name, "graph", roles, seconds, details=details)
+        if self.guards.are_expressible() and not self.job.search.audited:
+            self.store.publish(variant, self.graph.blobs)
+        return variant

@@ -1,0 +1,109 @@
+"""Hand Inductor the kernels that the store has, while it compiles a graph. See Note [Kernel records]."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from magicache.artifacts import kernels
+from magicache.artifacts.records import kernel_role
+from magicache.capture.graph.artifact import Artifact
+from magicache.capture.graph.cpp_kernels import Built, keeping
+from magicache.capture.graph.wrapper import kernels_in
+from magicache.errors import log, raise_if_fatal
+from magicache.keys.values import digest
+from magicache.replay.graph.cpp_kernels import load_binary
+from magicache.runtime.job import Job
+from magicache.store import Store, Variant, blob_id
+from magicache.torch_compat.compiler import inductor
+from magicache.torch_compat.patches import patched
+
+
+class SharedKernels:
+    """For the compile of one graph."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self._store, self._job = store, job
+        self._keys: dict[str, str] = {}  # of the kernels that may be shared, by the digest of their source
+        self._fetched: dict[str, dict[str, bytes]] = {}  # by key; empty if nobody has built it
+        self._reused: set[str] = set()  # digests of sources
+        self._loading = 0  # how many modules of Inductor's are being run
+        self._is_restoring = False
+
+    @contextlib.contextmanager
+    def supplying(self, built: Built) -> Iterator[None]:
+        """Each C++ kernel that is used in the block is added to `built`."""
+        hooks = patched("kernels", load_by_key_path=self._on_module, triton=self._on_triton_kernel)
+        with hooks, keeping(built, self._cpp_kernel):
+            yield
+
+    def count(self, built: Built, artifact: Artifact) -> None:
+        for source in {*built, *map(digest, artifact.tuners)}:
+            self._job.count("kernels", is_reused=source in self._reused)
+
+    def publish(self, graph: Variant, built: Built, artifact: Artifact) -> None:
+        for source in built.keys() & self._keys.keys() - self._reused:
+            kernels.publish(
+                self._store, graph, self._keys[source], {kernels.BINARY: artifact.contents[kernel_role(source)]}
+            )
+        for source, (tuner, cache) in artifact.tuners.items():
+            if digest(source) not in self._reused:
+                kernels.publish_triton(self._store, graph, source, tuner, False, cache)
+
+    @contextlib.contextmanager
+    def _or_else_built(self) -> Iterator[None]:
+        try:
+            with self._job.watch.paused():
+                yield
+        except Exception as error:
+            raise_if_fatal(error)
+            log.debug("a stored kernel is not used", exc_info=True)
+
+    @functools.cached_property
+    def _toolchain(self) -> str:
+        return kernels.toolchain(inductor.cpp_command())
+
+    def _on_module(self, load: Callable[..., Any], cls: type, key: str, path: str, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper names all its kernels, so they are fetched together before it asks for the first."""
+        with self._or_else_built(), open(path, encoding="utf-8") as file:
+            cpp, triton = kernels_in(file.read())
+            self._keys |= {source: digest(source, self._toolchain) for source in cpp}
+            self._keys |= {digest(source): found for source in triton if (found := kernels.triton_key(source))}
+            self._fetch(list(self._keys.values()))
+        self._loading += 1
+        try:
+            return load(cls, key, path, *args, **kwargs)
+        finally:
+            self._loading -= 1
+
+    def _fetch(self, keys: list[str]) -> None:
+        if new := [key for key in keys if key not in self._fetched]:
+            self._fetched |= {key: {} for key in new} | (self._store.fetch(new) if self._job.may_reuse else {})
+
+    def _cpp_kernel(self, source: str) -> tuple[Any, bytes] | None:
+        with self._or_else_built():
+            if binary := self._fetched.get(self._keys.get(source, ""), {}).get(kernels.BINARY):
+                kernel = load_binary(blob_id(binary), lambda: binary, inductor.CPP_ENTRY_POINT)
+                self._reused.add(source)
+                return kernel, binary
+        return None
+
+    def _on_triton_kernel(self, build: Any, compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+        from magicache.torch_compat.compiler import triton
+
+        with self._or_else_built():
+            if not self._is_restoring and (key := kernels.triton_key(source)):
+                if inductor.is_generating_code() and not self._loading and self._store.settings.remote:
+                    return None  # a head start for Inductor's workers, which would cost a request for each kernel
+                self._fetch([key])
+                if contents := self._fetched[key]:
+                    triton.restore_files(kernels.triton_files(contents), kernels.gpu_of(source))
+                    self._reused.add(digest(source))
+                    self._is_restoring = True
+                    try:
+                        return triton.new_tuner(name, source, contents.get(kernels.CHOICE, b""))
+                    finally:
+                        self._is_restoring = False
+        return build(compiler, name, source, *args, **kwargs)

@@ -1,0 +1,133 @@
+"""With `split_blocks`, each distinct piece of a graph is loaded or compiled once, and the frame holds them all."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from magicache import kinds
+from magicache.artifacts import pickling
+from magicache.artifacts.faults import faults_caught
+from magicache.artifacts.records import JoinedGraph, piece_role
+from magicache.capture.graph import Graph
+from magicache.capture.graph.split import Piece, split
+from magicache.capture.graph.summary import joined_summary
+from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.errors import Unportable, warn_once
+from magicache.runtime.graphs import Provider
+from magicache.store import by_id
+from magicache.store.records import Details
+from magicache.torch_compat import private, tensors
+from magicache.torch_compat.compiler import nodes
+from magicache.torch_compat.compiler.shape_guards import ShapeGuards
+
+
+def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any]) -> bool:
+    """False if the graph has to stay whole."""
+    why = _why_not(provider, module)
+    with private.DisableTorchFunction():
+        found = None if why else split(module, inputs)
+    if not found:
+        why = why or "it changes a tensor in place, or is in a mode, where its blocks meet"
+        warn_once(f"{provider.job.search.tag}: {provider.job.frame} is compiled whole despite split_blocks: {why}")
+        return False
+    joined, pieces = found
+    graphs = _provide_each(provider, pieces)
+    whole.pieces, whole.compiled = (
+        list({id(graph): graph for graph in graphs}.values()),
+        any(g.compiled for g in graphs),
+    )
+    if refused := next((graph for graph in graphs if graph.refusal), None):
+        whole.refusal, whole.is_fault = refused.refusal, refused.is_fault
+    elif whole.key and not whole.refusal:
+        with faults_caught(provider.store, None, provider.job.search.tag) as faults:
+            try:
+                _require_all(provider, whole, module, inputs, list(zip(pieces, graphs, strict=True)))
+                _join(provider, whole, joined, dict(zip((piece.name for piece in pieces), graphs, strict=True)))
+            except Unportable as error:
+                whole.refusal = f"its pieces cannot be stored as one: {error}"
+        if faults:
+            whole.refusal, whole.is_fault = faults[0].text, True
+    vars(joined).update({piece.name: graph.run for piece, graph in zip(pieces, graphs, strict=True)})
+    whole.run = joined.forward
+    return True
+
+
+def _why_not(provider: Provider, module: fx.GraphModule) -> str:
+    if provider.setting("triton.cudagraphs"):
+        return "a CUDA graph is recorded for the weights of one block"
+    if provider.freezes:
+        return "freezing builds the weights into the code"
+    if not provider.setting("keep_output_stride"):
+        return "keep_output_stride is off"
+    return "it has saved-tensor hooks" if hasattr(module, "saved_tensors_hooks_pack_0") else ""
+
+
+def _provide_each(provider: Provider, pieces: list[Piece]) -> list[Graph]:
+    """Equal pieces get one Graph. All are identified first, since a compile may narrow the range of a size."""
+    graphs, known = [Graph() for _ in pieces], dict[str, Graph]()
+    for graph, piece in zip(graphs, pieces, strict=True):
+        provider.identify(graph, piece.module)
+    for index, (graph, piece) in enumerate(zip(list(graphs), pieces, strict=True)):
+        is_alone = not graph.uses or tensors.shared_storage(piece.inputs, list(range(len(piece.inputs))))
+        parts = [id(part) for part in graph.uses.parts] if graph.uses else []
+        likeness = "" if is_alone else repr((graph.key, parts, tensors.storage_offsets(piece.inputs)))
+        guards, equal = ShapeGuards(piece.module, piece.inputs), known.get(likeness) if likeness else None
+        if equal and equal.variant and guards.hold(equal.variant.details.guards):
+            guards.install(equal.variant.details.guards)
+            graphs[index] = equal
+        else:
+            provider.provide(graph, piece.module, piece.inputs)
+            known[likeness] = graph
+    return graphs
+
+
+def _require_all(
+    provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any], pieces: list[tuple[Piece, Graph]]
+) -> None:
+    """The pieces' premises. Those on their inputs become premises on the inputs of the whole."""
+    assert whole.key and whole.uses
+    reads, roots = Reads(whole.key.given), named_roots(whole.uses.parts)
+    reads.roots.f_locals.update(roots | {"inputs": inputs})
+    names = {id(root): name for name, root in roots.items()}
+    with provider.job.watch.paused():
+        for graph in whole.pieces:
+            assert graph.variant and graph.premises
+            if graph.variant.details.live:
+                raise Unportable("one of them holds a tensor or a function of the program's")
+            own = {name: names[id(root)] for name, root in graph.roots.items() if name != "inputs"}
+            reads.adopt(graph.premises, {**own, "inputs": None})
+        written = {
+            nodes.storage(p.takes[at]) for p, g in pieces for each in g.arguments_of(kinds.STORAGE) for at in each
+        }
+        placeholders = module.graph.find_nodes(op="placeholder")
+        if mutated := [at for at, node in enumerate(placeholders) if nodes.storage(node) in written - {None}]:
+            reads.require(reads.source("L['inputs']"), kinds.STORAGE, mutated)
+        if any(graph.arguments_of(kinds.OFFSETS) for graph in whole.pieces):
+            reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
+        reads.check_unchanged()
+    if reads.problems:
+        raise Unportable(reads.problems[0])
+    whole.premises, whole.roots = reads.table(), roots | {"inputs": whole.uses.sources}
+
+
+def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[str, Graph]) -> None:
+    """The variant that the frame takes its blobs from. It is not stored, as a new trace finds each piece itself."""
+    assert whole.key
+    numbers = {id(graph): number for number, graph in enumerate(whole.pieces)}
+    variants = [graph.variant for graph in whole.pieces if graph.variant]
+    blobs = {sha256: blob for graph in whole.pieces for sha256, blob in graph.blobs.items()}
+    summaries = [blobs.get(each.blobs["summary"]) or provider.store.read(each, "summary") for each in variants]
+    order = {name: numbers[id(graph)] for name, graph in calls.items()}
+    summary = joined_summary([summaries[number] for number in order.values()])
+    roles, own = by_id({"graph": pickling.dumps(JoinedGraph(joined, order)), "summary": summary})
+    for number, variant in enumerate(variants):
+        roles |= {name: blob for role, blob in variant.blobs.items() if (name := piece_role(role, number))}
+    details = Details(
+        graphs=[variant.key for variant in variants],
+        paths=sorted({path for variant in variants for path in variant.details.paths}),
+        indirect=sorted({why for variant in variants for why in variant.details.indirect}),
+    )
+    whole.blobs, seconds = blobs | own, sum(variant.compile_seconds for variant in variants)
+    whole.variant = provider.job.variant(whole.key, "", "graph", roles, seconds, details=details)
