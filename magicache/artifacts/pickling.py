@@ -31,14 +31,7 @@ def dumps(
 
     `live` tensors are stored by their names, and `packed` ones as the calls that make them.
     """
-    file = io.BytesIO()
-    try:
-        _Pickler(file, own_globals, secrets, **known).dump(value)
-    except Exception as error:
-        if is_fatal(error) or isinstance(error, Unportable):
-            raise
-        raise Unportable(f"it refers to something that cannot be stored ({error})") from error
-    return file.getvalue()
+    return Pickler(own_globals, secrets, **known).dumps(value)
 
 
 def module_of(value: object) -> str | None:
@@ -47,13 +40,21 @@ def module_of(value: object) -> str | None:
     return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value else None
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(
-        self, file: io.BytesIO, own_globals: dict[str, Any] | None, secrets: Container[str], **known: Any
-    ) -> None:
-        super().__init__(file, protocol=5)
+class Pickler(pickle.Pickler):
+    def __init__(self, own_globals: dict[Any, Any] | None, secrets: Container[str] = (), **known: Any) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
         self.live, self.packed = known.get("live", {}), known.get("packed", {})
         self.own_globals, self.secrets = own_globals, secrets
+
+    def dumps(self, value: object) -> bytes:
+        try:
+            self.dump(value)
+        except Exception as error:
+            if is_fatal(error) or isinstance(error, Unportable):
+                raise
+            raise Unportable(f"it refers to something that cannot be stored ({error})") from error
+        return self.file.getvalue()
 
     def persistent_id(self, value: Any) -> str | None:
         if self.secrets and type(value) in (str, bytes) and os.fsdecode(value) in self.secrets:

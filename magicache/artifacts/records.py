@@ -134,7 +134,14 @@ class BucketedGraph(Record):
     pieces: dict[str, tuple[Form, bool]]  # and whether each has one output
 
 
-Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph
+class BackendsGraph(Record):
+    """See Note [A backend's own result]."""
+
+    pickled: bytes
+    pieces: list[Form]
+
+
+Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph | BackendsGraph
 
 
 class JoinedGraph(Record):

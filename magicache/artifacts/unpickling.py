@@ -13,13 +13,15 @@ from torch import fx
 from magicache.keys import hidden
 from magicache.keys.names import load_module, script_as_module
 
+KEPT = "="  # before the name of an object that a premise has found
 
-def loads(data: bytes, own_globals: dict[str, Any] | None = None) -> Any:
+
+def loads(data: bytes, own_globals: dict[Any, Any] | None = None) -> Any:
     return _Unpickler(io.BytesIO(data), own_globals).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, own_globals: dict[str, Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, own_globals: dict[Any, Any] | None) -> None:
         super().__init__(file)
         self.own_globals = own_globals
 
@@ -29,6 +31,8 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: str) -> Any:
         if name.startswith("#"):
             return hidden.recall(name[1:])
+        if name.startswith(KEPT):
+            return hidden.recall_object(name[1:])
         return vars(load_module(name)) if name else self.own_globals
 
 
@@ -36,6 +40,14 @@ def rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any,
     function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
     function.__kwdefaults__ = keywords
     return function
+
+
+def new_function(*parts: Any) -> types.FunctionType:
+    return types.FunctionType(*parts)
+
+
+def new_cell() -> types.CellType:
+    return types.CellType()
 
 
 class NodeName(str):

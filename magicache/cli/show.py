@@ -15,6 +15,7 @@ _PATHS = {
     "direct": "directly, with no compiler imported",
     "torch": "through torch's own loader",
     "fx": "as an FX graph",
+    "backend": "as the backend put its compiled pieces together",
     "buckets": "in pieces, one for each DDP bucket",
 }
 _NAMES_SHOWN = 4

@@ -17,6 +17,7 @@ from magicache.keys.values import digest
 
 _texts: dict[str, str | bytes] = {}
 _objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_containers: dict[str, Any] = {}  # as `_objects`, for those that take no weak reference
 
 
 def remember(text: str | bytes) -> None:
@@ -43,9 +44,9 @@ def has_key(mapping: Collection[object], hashed: str) -> bool:
 
 
 def remember_object(name: str, value: Any) -> None:
-    """A tensor or a function that a graph keeps. It sees writes to that very one, so a loaded graph must too."""
-    _objects[name] = value
+    """A tensor or another object that a graph keeps. It sees writes to that very one, so a loaded graph must too."""
+    (_objects if type(value).__weakrefoffset__ else _containers)[name] = value
 
 
 def recall_object(name: str) -> Any:
-    return _objects[name]
+    return _objects[name] if name in _objects else _containers[name]

@@ -87,13 +87,23 @@ def _tensor_type(tensor: torch.Tensor) -> str:
     return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name
 
 
+def state_has_lr(optimizer: Any) -> bool:
+    """Whether new state starts from the learning rate, so that it matters when it is made."""
+    return "lr" in next(functions_in(tensors.state_initializer(optimizer))).__code__.co_consts
+
+
 def prepare_state(optimizer: Any) -> bool:
-    """Make an optimizer's missing state. Dynamo does so while it traces `step`, and the compiled code expects it."""
+    """Make an optimizer's missing state, on its parameters' device. Dynamo does so while it traces `step`."""
     initialize = next(functions_in(tensors.state_initializer(optimizer)))
     if not isinstance(optimizer, torch.optim.Optimizer) or not home(initialize).startswith("torch.optim."):
         raise Unportable("its state is made by code that is not torch's")
-    if not all(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
-        raise Unportable("Dynamo changes the settings of an optimizer on an accelerator while it traces")
+    for group in optimizer.param_groups:
+        is_new_on_gpu = all((each.is_cuda or each.is_xpu) and each not in optimizer.state for each in group["params"])
+        if "capturable" in group and is_new_on_gpu:
+            group["capturable"] = True
+    for parameter, state in optimizer.state.items():
+        if "step" in state and state["step"].is_cpu:
+            state["step"] = state["step"].to(parameter.device)
     for group in optimizer.param_groups:
         initialize(optimizer, group, *([] for _ in range(initialize.__code__.co_argcount - 2)))
     return True

@@ -163,6 +163,7 @@ class Dispatcher:
             return search
         return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
 
+    @collector_paused()
     def _get_compiler(self) -> FrameCompiler:
         with self._making_compiler:
             if self._compiler is None:

@@ -31,6 +31,7 @@ from magicache.capture.graph.premises import require_graph, require_torch
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.capture.untraced import baseline
 from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable, log, raise_if_fatal
 from magicache.explain.reasons import Code
 from magicache.keys.factors import Key
@@ -137,7 +138,8 @@ class _Request:
             lowered = lower_in_buckets(buckets, lower_one, *arguments) if buckets else lower_one(*arguments)
         seconds, reads = time.perf_counter() - started, uses.reads
         if lowered.run is not None:
-            graph.run = lowered.run
+            is_backends_own = lowered.entries and not lowered.entry  # Dynamo would put another in place of a module
+            graph.run = (lambda *values: lowered.run(*values)) if is_backends_own else lowered.run
             if not search.audited:
                 self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
         if key and not graph.refusal:
@@ -146,7 +148,7 @@ class _Request:
                     if graph.variant and graph.premises:
                         self._save_again(key, graph.variant, graph.premises, reads)
                     else:
-                        self._save(key, lowered, reads, seconds)
+                        self._save(key, lowered, uses, seconds)
                 except Unportable as error:
                     graph.refusal, graph.was_tried = f"its graph cannot be stored: {error}", True
             if faults:
@@ -198,12 +200,12 @@ class _Request:
             raise Unportable("it holds a value of the environment or a long key, which may be a secret")
         return contents
 
-    def _save(self, key: Key, lowered: Lowered, reads: Reads, seconds: float) -> None:
-        graph, artifact = self.graph, artifact_of(lowered, self.backend, len(self.all_inputs), reads.kept)
+    def _save(self, key: Key, lowered: Lowered, uses: Uses, seconds: float) -> None:
+        graph, reads, artifact = self.graph, uses.reads, artifact_of(lowered, self.backend, len(self.all_inputs), uses)
         self.kernels.count(lowered.cpp_kernels, artifact)
         devices = graph.uses.devices if graph.uses else []
         require = functools.partial(require_graph, reads, lowered, artifact, devices)
-        roles, graph.blobs = by_id(self._checked(reads, require, artifact.contents))
+        roles, graph.blobs = by_id(self._checked(reads, require, artifact.contents | self.kernels.passed))
         indirect = [artifact.indirect] if artifact.indirect else []
         details = Details(paths=[artifact.path], indirect=indirect, live=bool(reads.kept))
         variant = self._publish(key, roles, seconds, details)

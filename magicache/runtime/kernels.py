@@ -13,6 +13,7 @@ from magicache.capture.graph.artifact import Artifact
 from magicache.capture.graph.cpp_kernels import Built, keeping
 from magicache.capture.graph.wrapper import kernels_in
 from magicache.errors import log, raise_if_fatal
+from magicache.keys import cpu
 from magicache.keys.values import digest
 from magicache.replay.graph.cpp_kernels import load_binary
 from magicache.runtime.job import Job
@@ -29,14 +30,15 @@ class SharedKernels:
         self._keys: dict[str, str] = {}  # of the kernels that may be shared, by the digest of their source
         self._fetched: dict[str, dict[str, bytes]] = {}  # by key; empty if nobody has built it
         self._reused: set[str] = set()  # digests of sources
+        self.passed: dict[str, bytes] = {}  # by role, a blob for each test of the CPU that passed. A graph holds them
         self._loading = 0  # how many modules of Inductor's are being run
         self._is_restoring = False
 
     @contextlib.contextmanager
     def supplying(self, built: Built) -> Iterator[None]:
         """Each C++ kernel that is used in the block is added to `built`."""
-        hooks = patched("kernels", load_by_key_path=self._on_module, triton=self._on_triton_kernel)
-        with hooks, keeping(built, self._cpp_kernel):
+        hooks = {"load_by_key_path": self._on_module, "triton": self._on_triton_kernel, "check_build": self._on_test}
+        with patched("kernels", **hooks), keeping(built, self._cpp_kernel):
             yield
 
     def count(self, built: Built, artifact: Artifact) -> None:
@@ -48,6 +50,9 @@ class SharedKernels:
             kernels.publish(
                 self._store, graph, self._keys[source], {kernels.BINARY: artifact.contents[kernel_role(source)]}
             )
+        for key in map(bytes.decode, self.passed.values()):
+            if not self._fetched.get(key):
+                kernels.publish(self._store, graph, key, {"passed": key.encode()})
         for source, (tuner, cache) in artifact.tuners.items():
             if digest(source) not in self._reused:
                 kernels.publish_triton(self._store, graph, source, tuner, False, cache)
@@ -77,6 +82,17 @@ class SharedKernels:
             return load(cls, key, path, *args, **kwargs)
         finally:
             self._loading -= 1
+
+    def _on_test(self, run: Any, instructions: Any, code: str) -> bool:
+        """Inductor builds and loads a program for each set of vector instructions, which takes seconds."""
+        key = ""
+        with self._or_else_built():
+            key = digest(code, kernels.toolchain(inductor.cpp_command(instructions)), cpu.native())
+            self._fetch([key])
+        has_passed = bool(self._fetched.get(key)) or run(instructions, code)
+        if key and has_passed:
+            self.passed[kernel_role(key)] = key.encode()
+        return has_passed
 
     def _fetch(self, keys: list[str]) -> None:
         if new := [key for key in keys if key not in self._fetched]:

@@ -28,6 +28,7 @@ from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo, shapes
 from magicache.torch_compat.compiler.trace import observing
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.undo import collector_slowed
 
 
 class FrameCompiler:
@@ -42,7 +43,7 @@ class FrameCompiler:
         frame, job = search.frame, Job(search)
         if id(frame.f_code) in frame_hook.entry_codes:  # compiled even if no tensor is in sight
             dynamo.always_optimize_code_objects[frame.f_code] = True
-        with dynamo.compile_lock, shapes.marked_dynamic(dynamic_dims()):
+        with dynamo.compile_lock, collector_slowed(), shapes.marked_dynamic(dynamic_dims()):
             started = time.perf_counter()
             self._recall_shapes(search)
             answer = self._trace(job, dynamos_state)

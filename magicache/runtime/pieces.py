@@ -93,9 +93,7 @@ def _require_all(
     names = {id(root): name for name, root in roots.items()}
     with provider.job.watch.paused():
         for graph in whole.pieces:
-            assert graph.variant and graph.premises
-            if graph.variant.details.live:
-                raise Unportable("one of them holds a tensor or a function of the program's")
+            assert graph.premises
             own = {name: names[id(root)] for name, root in graph.roots.items() if name != "inputs"}
             reads.adopt(graph.premises, {**own, "inputs": None})
         written = {
@@ -107,6 +105,9 @@ def _require_all(
         if any(graph.arguments_of(kinds.OFFSETS) for graph in whole.pieces):
             reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
         reads.check_unchanged()
+    kept = {(name, id(reads.values[at])) for at, kind, name, _ in reads.table().premises if kind == kinds.KEPT}
+    if len(dict(kept)) < len(kept):
+        raise Unportable("each holds a tensor or a function of its own that is no input")
     if reads.problems:
         raise Unportable(reads.problems[0])
     whole.premises, whole.roots = reads.table(), roots | {"inputs": whole.uses.sources}
@@ -127,6 +128,7 @@ def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[
     details = Details(
         graphs=[variant.key for variant in variants],
         paths=sorted({path for variant in variants for path in variant.details.paths}),
+        live=any(variant.details.live for variant in variants),
         indirect=sorted({why for variant in variants for why in variant.details.indirect}),
     )
     whole.blobs, seconds = blobs | own, sum(variant.compile_seconds for variant in variants)

@@ -106,6 +106,7 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     "kernels": [
         ("torch._inductor.codecache", "PyCodeCache.load_by_key_path", GIVEN),
         ("torch._inductor.async_compile", "AsyncCompile.triton", GIVEN),
+        ("torch._inductor.cpu_vec_isa", "VecISA.check_build", GIVEN),
     ],
     "graph in ATen": [("torch._functorch.aot_autograd", "aot_stage2_compile", GIVEN)],
     "a level of CPU": [

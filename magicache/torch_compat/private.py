@@ -55,6 +55,12 @@ def is_dynamo_file(path: str) -> bool:
     return path.startswith(f"{TORCH_FOLDER}_dynamo{os.sep}")
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def has_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

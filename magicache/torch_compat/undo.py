@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from threading import get_ident
 
+_OBJECTS_PER_COLLECTION = 100_000
 _to_undo: dict[contextlib.ExitStack, int] = {}  # and the thread that will
 
 
@@ -18,6 +19,16 @@ def collector_paused() -> Iterator[None]:
         if gc.isenabled():  # only a thread that will turn it on again turns it off
             undo.callback(gc.enable)
             gc.disable()
+        yield
+
+
+@contextlib.contextmanager
+def collector_slowed() -> Iterator[None]:
+    """Have Python collect garbage less often. A compile makes millions of objects, and keeps most until it ends."""
+    with undoing() as undo:
+        if 0 < (thresholds := gc.get_threshold())[0] < _OBJECTS_PER_COLLECTION:
+            undo.callback(gc.set_threshold, *thresholds)
+            gc.set_threshold(_OBJECTS_PER_COLLECTION, *thresholds[1:])
         yield
 
 

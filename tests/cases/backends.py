@@ -1,6 +1,7 @@
 """Custom backends that end in AOTAutograd or Inductor. With CHANGED, the backend's code or state differs."""
 
 import functools
+import operator
 
 import torch
 from torch import nn
@@ -79,13 +80,87 @@ def regional_inductor(compile):
     return run(compile, aot_autograd(fw_compiler=compiler))
 
 
-@case(fallback="its backend does not return what AOTAutograd or Inductor made")
+@case
 def result_is_wrapped(compile):
     def backend(graph, inputs):
-        compiled = aot_eager(graph, inputs)
+        compiled = aot_eager(without_dead_code(graph, inputs, CHANGED), inputs)
         return functools.wraps(compiled)(lambda *values: compiled(*values))
 
     return run(compile, backend)
+
+
+def in_pieces(graph, compile_piece):
+    """As serving stacks do: the op in the middle stays eager, and each other piece is compiled."""
+    from torch.fx.passes.split_module import split_module
+
+    nodes = list(without_dead_code(graph, [], CHANGED).graph.nodes)
+    middle = next(index for index, node in enumerate(nodes) if node.target is operator.mul)
+    whole = split_module(graph, None, lambda node: 1 + (nodes.index(node) > middle) - (nodes.index(node) < middle))
+    for name in ("submod_0", "submod_2"):
+        piece = getattr(whole, name)
+        piece.graph.output_node().args = (piece.graph.output_node().args,)
+        piece.recompile()
+        examples = [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+        vars(whole)[name] = compile_piece(piece, examples)
+    return whole
+
+
+@case
+def splits_the_graph_for_inductor(compile):
+    def compile_piece(piece, examples):
+        from torch._inductor.compile_fx import compile_fx
+
+        compiled = compile_fx(piece, examples)
+        return lambda *values: compiled(*values)[0]
+
+    return run(compile, lambda graph, _: in_pieces(graph, compile_piece))
+
+
+class Runner:
+    def __init__(self, compiled, backend):
+        self.compiled, self.backend = compiled, backend
+
+    def __call__(self, *values):
+        self.backend.calls.append(len(values))
+        return self.compiled(*values)[0]
+
+
+class Piecewise:
+    def __init__(self):
+        self.calls = []
+
+    def __call__(self, graph, inputs):
+        return in_pieces(graph, lambda piece, examples: Runner(aot_eager(piece, examples), self))
+
+
+@case
+def pieces_are_objects_that_refer_to_the_backend(compile):
+    backend = Piecewise()
+    result = run(compile, backend)
+    assert backend.calls == ([1, 3] if compile.__name__ == "compile_" else [])
+    return result
+
+
+@case(fallback="may read state that the backend sets")
+def result_reads_what_the_backend_sets(compile):
+    class Backend:
+        def __call__(self, graph, inputs):
+            compiled, self.outputs = aot_eager(graph, inputs), 1
+            return lambda *values: compiled(*values)[: self.outputs]
+
+    return run(compile, Backend())
+
+
+@case
+def result_shares_a_variable_with_the_program(compile):
+    def backend(graph, inputs):
+        compiled = aot_eager(without_dead_code(graph, inputs, CHANGED), inputs)
+        return lambda *values: [output * gain for output in compiled(*values)]
+
+    gain, x = 1, torch.ones(2)
+    step = compile(lambda x: x.sin(), backend=backend)
+    first, gain = step(x), 3
+    return first, step(x) * (1 if compile.__name__ == "compile_" else gain)
 
 
 @case(fallback="its compiler returns neither an FX graph nor one of Inductor's")

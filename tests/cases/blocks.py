@@ -1,5 +1,7 @@
 """Models with repeated blocks, compiled with split_blocks. `pieces` is how many distinct ones each has."""
 
+import os
+
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -7,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.inside import case, gradients
 
-WIDTH = 8
+WIDTH, SHIFT = 8, int(os.environ.get("SHIFT", 2))
 
 
 class Block(nn.Module):
@@ -184,3 +186,18 @@ def a_shape_changed_in_place(compile):
             return self.last(self.middle(self.first(x)).unsqueeze_(0))
 
     return served(compile, Model())
+
+
+def shifted(x):
+    return x + SHIFT
+
+
+@case(pieces=3)
+def blocks_call_untraced_code(compile):
+    torch.compiler.allow_in_graph(shifted)
+
+    class Calling(Block):
+        def forward(self, x):
+            return shifted(super().forward(x))
+
+    return trained(compile, Stack(Calling))

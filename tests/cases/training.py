@@ -75,6 +75,17 @@ def compiled_optimizer_step(compile):
     return train(compile, optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=0.01))
 
 
+@case(slack=2e-2)  # it computes in bfloat16
+def muon_step_inside_a_function(compile):
+    weight = torch.randn(4, 4, requires_grad=True)
+    muon = torch.optim.Muon([weight])
+    step = compile(lambda: muon.step())
+    for _ in range(3):
+        weight.grad = torch.randn(4, 4)
+        step()
+    return weight, muon.state[weight]["momentum_buffer"]
+
+
 @case(slack=1e-3)
 def compiled_sgd_step_with_momentum(compile):
     return train(compile, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=0.9))

@@ -217,7 +217,7 @@ def user_kernels():
 _ALL = ("sympy", "triton", "torch._dynamo", "torch._inductor")
 
 
-@program("traced", imports=_ALL)
+@program("direct", imports=_ALL)
 def optimizer_step():
     model = nn.Linear(128, 128).cuda()
     adam = torch.optim.AdamW(model.parameters())
@@ -298,3 +298,16 @@ def backward_if_asked():
     """Without BACKWARD, the backward is compiled and stored but never run."""
     plain, x = late_backward(), batch()
     return plain if os.environ.get("BACKWARD") else Program(plain.target, lambda compiled: compiled(x))
+
+
+@program("apart")
+def with_a_head():
+    """HEAD names the last op, which has a kernel of its own."""
+    model, head = nn.Linear(128, 128).cuda(), getattr(torch, os.environ.get("HEAD", "sin"))
+    return inference(lambda x: head(model(x.tanh())), batch(4096))
+
+
+@program("apart")
+def repeated_blocks():
+    model = nn.Sequential(*(nn.Sequential(layers(), nn.Tanh()) for _ in range(4)))
+    return training(model, batch(), split_blocks=True)

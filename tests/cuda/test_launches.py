@@ -8,8 +8,8 @@ from tests.cuda.outside import BARE, IS_DOUBLE, WARM, assert_hit, assert_like, c
 from tests.cuda.programs import GROUPS, PROGRAMS
 
 pytestmark = outside.needs_cuda
-DIRECT, TRACED, NEED_TRITON, GRAPHS = (GROUPS[name] for name in ("direct", "traced", "needs Triton", "CUDA graphs"))
-EVERY = DIRECT + TRACED + NEED_TRITON + GRAPHS
+DIRECT, NEED_TRITON, GRAPHS = (GROUPS[name] for name in ("direct", "needs Triton", "CUDA graphs"))
+EVERY = DIRECT + NEED_TRITON + GRAPHS
 SECOND_GPU = ["backward_on_the_second_gpu", "late_backward_on_the_second_gpu"]
 OTHER_GPU = {"CUDA_DOUBLE_NAME": "NVIDIA A100", "CUDA_DOUBLE_CAPABILITY": "8.0", "CUDA_DOUBLE_PROCESSORS": 108}
 OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": 2}
@@ -24,7 +24,7 @@ def project(new_project):
 def first(project):
     """The outcomes under torch.compile, and under magicache with an empty store."""
     plain, cold = {}, {}
-    for names in (DIRECT + TRACED + NEED_TRITON, GRAPHS):
+    for names in (DIRECT + NEED_TRITON, GRAPHS):
         waits = start(project, "torch", names, RUN=2), start(project, "magicache", names)
         plain |= waits[0]()
         cold |= waits[1]()
@@ -38,7 +38,7 @@ def plain(first):
 
 @pytest.fixture(scope="module")
 def warm(project, first):
-    waits = [start(project, "magicache", names, **WARM, **BARE) for names in (DIRECT + TRACED, GRAPHS)]
+    waits = [start(project, "magicache", names, **WARM, **BARE) for names in (DIRECT, GRAPHS)]
     waits.append(start(project, "magicache", NEED_TRITON, **WARM))
     return {name: outcome for wait in waits for name, outcome in wait().items()}
 
@@ -72,10 +72,10 @@ def test_a_kernel_that_needs_triton_still_hits_with_its_tuning(warm, name):
     assert_hit(warm[name])
 
 
-@pytest.mark.parametrize("name", TRACED)
-def test_a_frame_that_is_traced_at_each_start_loads_its_graph_with_no_c_compiler(warm, name):
-    assert warm[name].report["traced"] and warm[name].report["stats"]["graph_hits"]
-    outside.assert_untuned(warm[name])
+def test_a_frame_that_is_traced_loads_its_graph_with_no_c_compiler(project, first):
+    traced = run(project, "optimizer_step", **WARM, **BARE, MAGI_COMPILE_AOT=0)
+    assert traced.report["traced"] and traced.report["stats"]["graph_hits"]
+    outside.assert_untuned(traced)
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -61,3 +61,26 @@ def test_a_backward_that_never_ran_is_tuned_by_the_first_process_that_can(first,
     assert not tuning.report["traced"] and tuning.report["stats"]["graph_misses"] == 1
     assert_like(tuning, plain)
     assert_tuned_hit(project, plain)
+
+
+def test_another_graph_on_a_new_machine_builds_and_tunes_only_its_new_kernel(project):
+    before = run(project, "with_a_head")
+    after = run(project, "with_a_head", HEAD="cos", CUDA_DOUBLE_SEED="another")
+    outside.assert_stored(after)
+    explained = cli(project, "explain")
+    assert (explained["reused"]["kernels"], explained["rebuilt"]["kernels"]) == (1, 1)
+    if IS_DOUBLE:
+        assert len(of_tanh(before.steps[0])) > 1, "nothing had to be tuned"
+        assert of_tanh(after.steps[0]) == of_tanh(before.steps[-1])
+    assert_hit(run(project, "with_a_head", HEAD="cos", **WARM, **BARE))
+
+
+def of_tanh(step):
+    return [launch for launch in cubins(step) if "tanh" in launch[1]]
+
+
+def test_repeated_blocks_share_their_kernels_and_their_tuning(project):
+    cold, warm = run(project, "repeated_blocks"), run(project, "repeated_blocks", **WARM | {"RUN": 1}, **BARE)
+    assert cold.report["stats"]["graph_misses"] == 2  # the first block's input needs no gradient
+    assert_hit(warm)
+    assert_like(warm, cold)

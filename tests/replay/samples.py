@@ -25,8 +25,6 @@ from tests.support.inside import traced
 from tests.support.project import ROOT
 
 KINDS = ("modules", "ops", "optimizers", "higher_order")
-# A frame that makes the state of an optimizer halfway through is traced at each start, with a warning.
-KNOWN_TO_RETRACE = ("optimizers/Muon0", "optimizers/Muon-1")
 TOOLS = ("plain", "cold", "warm")
 
 
@@ -163,8 +161,6 @@ def main():
     for name, reference in plain.items():
         if not isinstance(reference[0], str):
             verdict, why = judge(reference, cold[name], warm[name])
-            if verdict == "retraced" and name in KNOWN_TO_RETRACE:
-                verdict = "ok"
             verdicts[verdict] += 1
             if verdict != "ok":
                 print(f"{verdict:9} {name:54} {why}")

@@ -111,7 +111,7 @@ def test_a_backend_that_cannot_be_stored_runs_and_says_so_once(caplog):
     for size in (2, 3):
         assert torch.equal(function(torch.ones(size)), torch.ones(size).sin() + 1)
     assert len(graphs) == 2
-    assert ["does not return what AOTAutograd" in line for line in warnings(caplog)] == [True]
+    assert ["compiles nothing with AOTAutograd" in line for line in warnings(caplog)] == [True]
 
 
 def test_a_fault_met_while_handling_an_assertion_is_still_a_fault():

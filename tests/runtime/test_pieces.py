@@ -24,16 +24,21 @@ MAIN = """
 @pytest.fixture(scope="module")
 def runs(new_project):
     project = new_project()
-    return project.cases("blocks", *NAMES), project.cases("blocks", *NAMES, RUN=2, new_machine=True)
+    return project.cases("blocks", *NAMES), project.cases("blocks", *NAMES, RUN=2, new_machine=True), project
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_distinct_piece_is_compiled_once_and_the_next_process_hits(runs, name):
-    cold, warm = (run[name] for run in runs)
+    cold, warm = (run[name] for run in runs[:2])
     assert cold["error"] is None and warm["error"] is None, cold["error"] or warm["error"]
     assert cold["stats"]["graph_misses"] == cold["facts"]["pieces"], cold["log"]
     assert any("compiled whole" in line for line in cold["log"]) == (cold["facts"]["pieces"] == 1)
     assert warm["traced"] == 0 and warm["stats"]["hits"] == 1, warm["log"]
+
+
+def test_what_a_piece_has_read_is_a_premise_of_the_whole(runs):
+    [changed] = runs[2].cases("blocks", "blocks_call_untraced_code", SHIFT=3).values()
+    assert changed["error"] is None and (changed["stats"]["graph_misses"], changed["stats"]["graph_hits"]) == (1, 2)
 
 
 def test_another_depth_or_head_reuses_the_blocks(project):

@@ -22,6 +22,8 @@ from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.private import is_dynamo_file
 from magicache.torch_compat.protocols import Frame
 
+_OF_STATE = frozenset({"state", "state_dict"})
+
 
 def require_inlined_code(table: TableBuilder, trace: Trace, frame: Frame, registries: set[str]) -> dict[str, str]:
     """Add a premise for each function that was traced, and give their files and lines by qualified name."""
@@ -96,9 +98,13 @@ def require_optimizers(table: TableBuilder, trace: Trace, frame: Frame) -> None:
     """Have a hit make the state of each optimizer whose state Dynamo made. It keeps a weak reference to those."""
     for name in sorted(name for name in trace.installed if name.startswith(dynamo.OPTIMIZER)):
         with table.covering("its optimizer"):
+            optimizer = frame.f_globals[name]()
             if not frame.f_globals.get("__name__", "").startswith("torch.optim."):
-                raise Unportable("its state is made in the middle of the frame")
-            table.require(table.locate(frame.f_globals[name]())[0], kinds.OPTIMIZER)
+                # A hit makes the state before the frame starts, and also if the frame then takes another branch.
+                around = (code for code in (frame.f_code, *trace.code) if owner_of(code) is not Owner.TORCH)
+                if any(_OF_STATE.intersection(code.co_names) for code in around) or objects.state_has_lr(optimizer):
+                    raise Unportable("its state is made in the middle of the frame")
+            table.require(table.locate(optimizer)[0], kinds.OPTIMIZER)
 
 
 def require_untraced(table: TableBuilder, guards: GuardTranslator, reads: Table, roots: dict[str, Any]) -> None:

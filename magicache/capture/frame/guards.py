@@ -337,6 +337,8 @@ def _order(guard: Guard) -> tuple[object, ...]:
 
 
 def _is_spellable(value: object) -> bool:
+    if type(value) in (str, int):
+        return True
     if type(value) is tuple:
         return all(map(_is_spellable, value))
     with contextlib.suppress(ValueError, SyntaxError):

@@ -10,15 +10,26 @@ import torch
 from torch import fx
 
 from magicache.artifacts import pickling
-from magicache.artifacts.records import BucketedGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
+from magicache.artifacts.records import (
+    BackendsGraph,
+    BucketedGraph,
+    DirectGraph,
+    Form,
+    FxGraph,
+    StoredGraph,
+    TorchGraph,
+    kernel_role,
+)
 from magicache.artifacts.tuning import Tuners
 from magicache.capture.graph import host
+from magicache.capture.graph.callables import copy_of
 from magicache.capture.graph.identity import held_tensors
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.graph.plan import plan_of
 from magicache.capture.graph.summary import summary_blob
 from magicache.capture.graph.triton_kernels import Collected
 from magicache.capture.graph.wrapper import ParsedWrapper
+from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
 from magicache.keys.values import digest
 from magicache.torch_compat import distributed, operators
@@ -33,6 +44,7 @@ from magicache.torch_compat.compiler.aot_autograd import (
 from magicache.torch_compat.compiler.inductor import Output
 
 _PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets"}
+_PATHS[BackendsGraph] = "backend"
 # Text that torch keeps only for its debug logs.
 _LOGS = ("runnable_graph_str", "inductor_post_grad_graph_str")
 _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
@@ -52,13 +64,13 @@ class Artifact:
     untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
-def artifact_of(lowered: Lowered, backend: Any, inputs: int, live: dict[str, Any]) -> Artifact:
-    writer = _Writer(backend)
+def artifact_of(lowered: Lowered, backend: Any, inputs: int, uses: Uses) -> Artifact:
+    writer = _Writer(backend, uses)
     best, for_torch = writer.forms(lowered)
     cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
     contents = {kernel_role(source): binary for source, (_, binary) in lowered.cpp_kernels.items()}
     contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward)}
-    dumps = functools.partial(pickling.dumps, live=live, packed=lowered.packed)
+    dumps = functools.partial(pickling.dumps, live=uses.reads.kept, packed=lowered.packed)
     contents["graph"] = dumps(StoredGraph(best, cpp, writer.triton.kernels))
     if for_torch is not best:
         contents["torch graph"] = dumps(StoredGraph(for_torch, cpp, writer.triton.kernels))
@@ -75,8 +87,8 @@ def artifact_of(lowered: Lowered, backend: Any, inputs: int, live: dict[str, Any
 
 
 class _Writer:
-    def __init__(self, backend: Any) -> None:
-        self.backend = backend
+    def __init__(self, backend: Any, uses: Uses) -> None:
+        self.backend, self.uses = backend, uses
         self.triton = Collected()
         self.untuned: list[tuple[Output, Tuners]] = []
         self.indirect = ""
@@ -96,7 +108,7 @@ class _Writer:
             plain = FxGraph(self._checked(lowered.module))
             return plain, plain
         if entry is None:
-            raise Unportable("its backend does not return what AOTAutograd or Inductor made")
+            return self._backends_own(lowered)
         entry.pre_save()  # from here on it holds copies of the graphs that this process runs
         for name in _ENTRY_LOGS:
             setattr(entry, name, None)
@@ -118,6 +130,13 @@ class _Writer:
         except Unportable as error:
             self.indirect = self.indirect or str(error)
             return for_torch, for_torch
+
+    def _backends_own(self, lowered: Lowered) -> tuple[Form, Form]:
+        if not lowered.entries:
+            raise Unportable("its backend compiles nothing with AOTAutograd or Inductor")
+        pickled = copy_of(lowered.run, lowered.entries, self.uses, self._checked)
+        best, for_torch = zip(*(self.forms(replace(lowered, entry=entry)) for entry in lowered.entries), strict=True)
+        return BackendsGraph(pickled, [*best]), BackendsGraph(pickled, [*for_torch])
 
     def _bucketed(self, lowered: Lowered) -> tuple[Form, Form]:
         both = {name: self.forms(piece) for name, (piece, _) in lowered.pieces.items()}
@@ -214,7 +233,8 @@ class _Writer:
 def _mutated(lowered: Lowered, inputs: int) -> list[int]:
     """The inputs that a graph writes to. Where AOTAutograd numbers them in its own way, all inputs count."""
     if lowered.entry is None:
-        return list(range(inputs)) if any(_mutated(piece, 1) for piece, _ in lowered.pieces.values()) else []
+        pieces = [piece for piece, _ in lowered.pieces.values()] + [replace(lowered, entry=e) for e in lowered.entries]
+        return list(range(inputs)) if any(_mutated(piece, 1) for piece in pieces) else []
     if rewrites_inputs(lowered.entry):
         return list(range(inputs))
     return [index for index, info in enumerate(lowered.entry.runtime_metadata.input_info) if info.mutates_data]

@@ -23,6 +23,7 @@ class Lowered:
     is_plain: bool = False  # `module` itself runs, as with the backend `eager`
     packed: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # how freezing made each of its opaque tensors
     entry: Any = None  # AOTAutograd's bundled cache entry
+    entries: list[Any] = field(default_factory=list)  # all that the backend had made, of which it may return any
     outputs: dict[str, inductor.Output] = field(default_factory=dict)  # Inductor's, by their cache key
     cpp_kernels: Built = field(default_factory=dict)
     forward: list[dict[str, Any]] = field(default_factory=list)  # nodes, as `summary` has them
@@ -46,7 +47,8 @@ def lower(
     """
     lowered, name = Lowered(module, _tagged(tag)), backend.builtin
     donated: list[int] = []
-    is_inside = has_stopped = False
+    is_inside = has_stopped = has_forward = False
+    results: list[Any] = []
 
     def on_aten(graph: fx.GraphModule, around: object) -> bool:
         nonlocal has_stopped
@@ -54,9 +56,21 @@ def lower(
         return has_stopped
 
     def on_graph(graph: fx.GraphModule) -> None:
+        nonlocal has_forward
         if not is_inside:  # a compiler may hand its graph, or regions of it, on to Inductor
             starting()
-            (lowered.backward if lowered.forward else lowered.forward).extend(summarize(graph))
+            (lowered.backward if has_forward else lowered.forward).extend(summarize(graph))
+            has_forward = True
+
+    def on_aot_autograd(*args: Any, **kwargs: Any) -> Any:
+        """A backend may call it once for each piece."""
+        nonlocal has_forward
+        is_region = has_forward
+        result = taking_results(*args, **kwargs)
+        if not is_region:
+            has_forward, donated[:] = False, []
+            results.append(result)
+        return result
 
     @contextlib.contextmanager
     def in_compiler(graph: fx.GraphModule) -> Iterator[None]:
@@ -68,7 +82,7 @@ def lower(
 
     def keep_donated(collect: Any, *args: Any) -> list[int]:
         """Only Inductor is told, so that torch's runtime does not refuse to retain the graph."""
-        if not lowered.forward:
+        if not has_forward:
             donated[:] = collect(*args)
         return []
 
@@ -77,10 +91,8 @@ def lower(
         dynamo.recompile(module)  # else Dynamo swaps the callable
         lowered.run, lowered.is_plain = backend(module, inputs), True
         return lowered
-    hooks = {
-        "collect_bw_donated_buffer_idxs": keep_donated,
-        "__call__": aot_autograd.taking_results(in_compiler, freezes),
-    }
+    taking_results = aot_autograd.taking_results(in_compiler, freezes)
+    hooks = {"collect_bw_donated_buffer_idxs": keep_donated, "__call__": on_aot_autograd}
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             patched("tag", "backward at once", "bundled entry", "compilers", cache_key_tag=lowered.tag, **hooks)
@@ -97,6 +109,7 @@ def lower(
     if not has_stopped:
         starting()
         lowered.run, lowered.entry = run, aot_autograd.entry_of(run)
+        lowered.entries = [entry for result in results if (entry := aot_autograd.entry_of(result))]
     return lowered
 
 

@@ -232,11 +232,21 @@ class Reads:
         elif is_programs(type(value)):
             self.read("type({0})", self.source(*path))
 
-    def _keep(self, source: int) -> None:
+    def keep(self, value: object) -> str:
+        """The name under which a load finds this object, which has a path."""
+        return self._keep(self.source(*self._paths[id(value)][1]))
+
+    def functions(self) -> list[types.FunctionType]:
+        """Those that were there before the compile."""
+        found = [*self.values, *(value for value, _ in self._paths.values())]
+        return [value for value in found if isinstance(value, types.FunctionType)]
+
+    def _keep(self, source: int) -> str:
         """A loaded graph must hold this very object, and so see later writes to it."""
         name = digest(self._table.expression(source), lookups.surface(self.values[source]))
         self.require(source, kinds.KEPT, name)
         self.kept[name] = self.values[source]
+        return name
 
     def spelt(self, value: Any, may_be_long: bool = False) -> str:
         """An expression for a key or an argument, as part of a template."""

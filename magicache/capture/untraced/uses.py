@@ -48,6 +48,11 @@ class Uses:
         self._updated: set[object] = set()  # names and keys whose new value follows from one that was not required
         self._changed: dict[int, tuple[object, set[object]]] = {}  # by id: an object, and where it was written to
 
+    @property
+    def has_written(self) -> bool:
+        """To an object from outside the compile."""
+        return bool(self._changed)
+
     def was_stored(self, remove: Callable[[], None]) -> None:
         """See Note [State of a pass]."""
         for owner, keys in self._changed.values():

@@ -11,6 +11,7 @@ import torch
 from magicache.artifacts import unpickling
 from magicache.artifacts.records import (
     FORMS,
+    BackendsGraph,
     BucketedGraph,
     DirectGraph,
     Form,
@@ -69,6 +70,10 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) 
                 run = _callable(piece, cpp, triton)
                 vars(module)[name] = _only_output(run) if has_one_output else run
             return module.forward
+        case BackendsGraph(pickled, forms):
+            return unpickling.loads(
+                pickled, {number: _callable(each, cpp, triton) for number, each in enumerate(forms)}
+            )
         case FxGraph(module):
             return module.forward
 

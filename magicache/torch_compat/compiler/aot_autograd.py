@@ -109,16 +109,18 @@ def with_tokens(forward: Any, entry: Any) -> Any:
 
 def entry_of(result: Any) -> Any:
     """The bundled entry of what a backend returned, if that is AOTAutograd's own result with nothing around it."""
+    if type(result).__module__ == "torch._inductor.standalone_compile":
+        result = result.inner_fn.compiled_fn if hasattr(result, "inner_fn") else getattr(result, "_compiled_fn", None)
     while isinstance(result, FunctionType) and result.__globals__ is vars(eval_frame):  # Dynamo's `disable`
         result = result.__wrapped__  # type: ignore[attr-defined]
-    is_its_own = getattr(result, "__globals__", None) is vars(aot_autograd)
-    return result.serialize() if is_its_own and result.serialize else None
+    is_its_own = isinstance(result, FunctionType) and result.__globals__ is vars(aot_autograd)
+    return result.serialize() if is_its_own and getattr(result, "serialize", None) else None
 
 
 def entry_of_region(target: Any) -> Any:
     """Of a node that regional Inductor has put in place of the nodes that it compiled."""
     artifact = getattr(target, "__wrapped__", None)
-    return entry_of(artifact.inner_fn.compiled_fn) if type(artifact).__name__ == "AOTCompiledArtifact" else None  # type: ignore[union-attr]
+    return entry_of(artifact) if type(artifact).__name__ == "AOTCompiledArtifact" else None
 
 
 def stopping_at_aten(is_known: Callable[[torch.fx.GraphModule, object], bool]) -> AbstractContextManager[None]:

@@ -111,12 +111,16 @@ def cpp_source(argtypes: Any, code: str, kernel_code: str | None = None) -> obje
     return list(argtypes), code, kernel_code
 
 
-def cpp_command() -> list[str]:
-    """The compiler's version, and how a wrapper's kernel would be built now, but for the folders of headers."""
+def cpp_command(instructions: Any = None) -> list[str]:
+    """The compiler's version, and how a wrapper's kernel would be built now, but for the folders of headers.
+
+    `instructions` is one of Inductor's sets of vector instructions, in place of the one that it picks.
+    """
     from torch._inductor import codecache, cpp_builder, cpu_vec_isa
 
     flags = codecache.CppPythonBindingsCodeCache.cpp_compile_command_flags
-    options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", **flags)
+    instructions = cpu_vec_isa.pick_vec_isa() if instructions is None else instructions
+    options = cpp_builder.CppTorchDeviceOptions(vec_isa=instructions, device_type="cpu", **flags)
     words = cpp_builder.CppBuilder("o", "i", options).get_command_line().split()
     version = cpp_builder.get_compiler_version_info(options.get_compiler())
     return [version, *(word for word in words[1:] if "/" not in word)]
