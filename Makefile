@@ -17,7 +17,7 @@ RELEASES := 2.11.0 2.16.0
 # The store and the command line import no torch, but `magicache run` hooks into its import.
 TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) tests/cli/test_run.py
 
-.PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz demo
+.PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz soak demo
 .PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-samples test-hugging-face release-envs
 .PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
@@ -105,6 +105,10 @@ lint: $(VENV)/.ready
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
 	$(BIN)/python -m tests.capture.fuzz
+	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py
+
+soak: $(VENV)/.ready
+	$(BIN)/python -m tests.soak $(MINUTES)
 
 demo: $(VENV)/.models
 	$(BIN)/python examples/demo.py

@@ -22,6 +22,7 @@ STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
 _NO = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 _MIN_KEY_BYTES = 16
+_URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 _PREFIXES = ("MAGICACHE_", "MAGICCACHE_", "MAGI_CACHE_", "MAGIC_CACHE_")  # ours, and its likely misspellings
 _KUBERNETES_SERVICE_VARIABLE = r"_(SERVICE_(HOST|PORT.*)|PORT(_\d+_(TCP|UDP|SCTP).*)?)$"
 # URL scheme -> our extra for it; and extra -> its packages, the client first
@@ -86,6 +87,9 @@ class Options(Record):
     extra_key: str
     tag: str = field(compare=False)  # targets that differ only in name share their compiled code
     split_blocks: bool | None = None
+    name: str | None = None
+    recompile_limit: int | None = None
+    guard_filter: Callable[..., Any] | None = None  # `guard_filter_fn`, which torch takes among the options
 
 
 def is_tested(torch_version: str) -> bool:
@@ -136,7 +140,7 @@ def _read(name: str, text: str) -> Any:
     try:
         return _SETTINGS[name][1](text)
     except ValueError as accepted:
-        secret = name == "MAGICACHE_REMOTE" or name.startswith("MAGICACHE_SIGNING_KEY")
+        secret = name == "MAGICACHE_REMOTE" or name.startswith("MAGICACHE_SIGNING_KEY") or _URL.match(text)
         shown = name if secret else f"{name}={text!r}"
         raise ConfigError(f"{shown} is not valid: expected {accepted}") from None
 
@@ -193,6 +197,12 @@ def _path(text: str) -> str:
         if path.startswith("~"):
             raise ValueError("a path without ~, as that home folder is not known")
     return os.path.abspath(path)
+
+
+def _folder(text: str) -> str:
+    if _URL.match(os.path.expandvars(text)):
+        raise ValueError("a folder on this machine, not a URL; a shared store goes into MAGICACHE_REMOTE")
+    return _path(text)
 
 
 def parse_size(text: str) -> int:
@@ -266,7 +276,7 @@ def _remote(text: str) -> str:
 # variable -> (field of Settings, parser)
 _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGI_COMPILE_AOT": ("aot", _flag),
-    "MAGICACHE_DIR": ("dir", _path),
+    "MAGICACHE_DIR": ("dir", _folder),
     "MAGICACHE_MODE": (
         "mode",
         _one_of("readwrite", "readonly", "refresh", "off", "eager", "audit", rw="readwrite", ro="readonly"),

@@ -23,6 +23,7 @@ class Policy(Record):
     may_write: bool
     may_upload: bool
     on_miss: str  # the setting, for messages
+    traced_because: str = ""  # AOT is on, but not for this frame
 
     @classmethod
     def of(cls, settings: Settings, aot: bool | None = None) -> Policy:
@@ -42,3 +43,7 @@ class Policy(Record):
             may_upload=mode != "readonly" and settings.remote_mode != "readonly",
             on_miss=f"MAGICACHE_ON_MISS is {on_miss}",
         )
+
+    def tracing(self, why: str) -> Policy:
+        """The policy for a frame that has to be traced."""
+        return self.replace(is_aot=False, may_load=False, traced_because=why) if self.is_aot else self

@@ -140,3 +140,10 @@ def test_a_misspelt_name_warns_once(caplog, monkeypatch, name, meant):
     monkeypatch.setattr(errors, "_warned", {})
     assert Settings.from_environment({name: "1"}) == Settings.from_environment({name: "2"})
     assert caplog.messages == [f"{name} is not a setting and has no effect; did you mean {meant}?"]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/cache", "redis://:hunter2@127.0.0.1/0", " 'FILE:///mnt/cache' "])
+def test_a_url_in_place_of_the_folder_names_the_setting_that_was_meant(url):
+    with pytest.raises(ConfigError, match=r"MAGICACHE_DIR is not valid.*MAGICACHE_REMOTE") as caught:
+        Settings.from_environment({"MAGICACHE_DIR": url})
+    assert "hunter2" not in str(caught.value)

@@ -30,6 +30,8 @@ def checked_options(
     extra_key: Any = None,
     model_tag: Any = None,
     split_blocks: Any = None,
+    name: Any = None,
+    recompile_limit: Any = None,
 ) -> Options:
     require("backend", backend, isinstance(backend, str) or callable(backend), "a backend's name or a callable")
     require("mode", mode, mode is None or isinstance(mode, str), "a string")
@@ -38,19 +40,20 @@ def checked_options(
     require("options", options, options is None or is_named, "a dict from option names to values")
     if mode is not None and options is not None:
         raise ConfigError("magicache.compile: give mode or options, not both")
-    # Dropping a guard would drop a premise, so all are kept.
-    options = {name: value for name, value in (options or {}).items() if name != "guard_filter_fn"}
+    options = dict(options or {})
+    guard_filter = options.pop("guard_filter_fn", None)
+    require("guard_filter_fn", guard_filter, guard_filter is None or callable(guard_filter), "a callable")
+    require("recompile_limit", recompile_limit, recompile_limit is None or type(recompile_limit) is int, "an integer")
     with contextlib.suppress(*MISSING_NAME):  # then torch checks them, when it compiles
         _check_known_to_torch(backend, options)
-    for name, value in (("dynamic", dynamic), ("aot", aot), ("split_blocks", split_blocks)):
-        require(name, value, value is None or isinstance(value, bool), "True, False or None")
+    for keyword, value in (("dynamic", dynamic), ("aot", aot), ("split_blocks", split_blocks)):
+        require(keyword, value, value is None or isinstance(value, bool), "True, False or None")
     require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
-    for name, value in (("extra_key", extra_key), ("model_tag", model_tag)):
-        require(name, value, value is None or isinstance(value, str), "a string")
+    for keyword, value in (("extra_key", extra_key), ("model_tag", model_tag), ("name", name)):
+        require(keyword, value, value is None or isinstance(value, str), "a string")
     mode, dims = None if mode == "default" else mode, _checked_dims(dynamic_arg_dims)
-    return Options(
-        backend, mode, options, dynamic, fullgraph, dims, aot, extra_key or "", model_tag or "", split_blocks
-    )
+    ours = (dims, aot, extra_key or "", model_tag or name or "", split_blocks)
+    return Options(backend, mode, options, dynamic, fullgraph, *ours, name, recompile_limit, guard_filter)
 
 
 def _check_known_to_torch(backend: object, options: Mapping[str, object]) -> None:

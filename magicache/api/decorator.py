@@ -31,6 +31,8 @@ def compile(
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
     disable: bool = ...,
+    name: str | None = ...,
+    recompile_limit: int | None = ...,
     dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = ...,
     method_name: str | None = ...,
     model_tag: str | None = ...,
@@ -50,6 +52,8 @@ def compile(
     dynamic: bool | None = ...,
     fullgraph: bool = ...,
     disable: bool = ...,
+    name: str | None = ...,
+    recompile_limit: int | None = ...,
     dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = ...,
     method_name: str | None = ...,
     model_tag: str | None = ...,
@@ -68,6 +72,8 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     disable: bool = False,
+    name: str | None = None,
+    recompile_limit: int | None = None,
     dynamic_arg_dims: Mapping[str, int | Sequence[int]] | None = None,
     method_name: str | None = None,
     model_tag: str | None = None,
@@ -79,7 +85,7 @@ def compile(
     """Compile `target` as `torch.compile` would, and keep the result for later processes.
 
     A class or an instance is changed in place and returned; for a function or a method, use what
-    is returned. `backend`, `mode`, `options`, `dynamic`, `fullgraph` and `disable` are torch's.
+    is returned. The keywords from `backend` to `recompile_limit` are torch's.
 
     Args:
         dynamic_arg_dims: Argument name, such as "x" or "batch.ids", to the dims that are dynamic at once.
@@ -90,9 +96,8 @@ def compile(
         extra_key: Added to the key, for what only you know that the result depends on.
         split_blocks: Compile equal blocks of a ModuleList once. None follows MAGICACHE_SPLIT_BLOCKS.
     """
-    checked = checked_options(
-        backend, mode, options, dynamic, fullgraph, dynamic_arg_dims, aot, extra_key, model_tag, split_blocks
-    )
+    ours = (dynamic_arg_dims, aot, extra_key, model_tag, split_blocks)
+    checked = checked_options(backend, mode, options, dynamic, fullgraph, *ours, name, recompile_limit)
     require("disable", disable, isinstance(disable, bool), "True or False")
     require("enable_if", enable_if, enable_if is None or callable(enable_if), "a callable that takes no arguments")
     require("method_name", method_name, method_name is None or isinstance(method_name, str), "a string")

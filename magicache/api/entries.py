@@ -15,7 +15,7 @@ from magicache.api.dynamic_dims import check_names, declared_dims
 from magicache.config import Options, Settings
 from magicache.policy import Policy
 from magicache.runtime import unsupported
-from magicache.torch_compat import tensors, torch_compile
+from magicache.torch_compat import demands, tensors, torch_compile
 from magicache.torch_compat.trampoline import trampoline
 
 missing_from_torch: Exception | None = None
@@ -59,8 +59,11 @@ def name_of(target: object) -> str:
 
 def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
     """If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument."""
-    if not Policy.of(settings).is_cached or missing_from_torch:
-        entry = _plain_entry(function, options, Policy.of(settings))
+    policy = Policy.of(settings)
+    if demand := policy.is_cached and demands.of_torchs_wrapper():
+        unsupported.leave_to_torch(demand, policy)
+    if not policy.is_cached or missing_from_torch or demand:
+        entry = _plain_entry(function, options, policy)
     else:
         entry = _cached_entry(function, options, settings, needs_frame, is_method)
     if not missing_from_torch:

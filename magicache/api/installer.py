@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable
@@ -13,12 +14,11 @@ from magicache.api import entries
 from magicache.api.arguments import checked_options
 from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of
 from magicache.config import Options, Settings
-from magicache.errors import CacheMissError, warn_once
 from magicache.policy import Policy
-from magicache.runtime.unsupported import plain_compile, report
-from magicache.torch_compat import torch_compile
+from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, plain_compile, report
+from magicache.torch_compat import demands, torch_compile
 
-_CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph")
+_CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph", "name", "recompile_limit")
 
 
 def install() -> None:
@@ -28,6 +28,23 @@ def install() -> None:
         report(entries.missing_from_torch, policy)
     else:
         torch_compile.take_its_place(_compile)
+        if policy.is_cached:
+            with contextlib.suppress(*MISSING_NAME):
+                from magicache.torch_compat.cache_artifacts import add_kind
+
+                add_kind("magicache", _save_artifact, _load_artifact)
+
+
+def _save_artifact() -> bytes:
+    from magicache.api.cache_artifacts import save
+
+    return save()
+
+
+def _load_artifact(content: bytes) -> None:
+    from magicache.api.cache_artifacts import load
+
+    load(content)
 
 
 def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any:
@@ -40,13 +57,19 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
     if (policy.is_compiled and not policy.is_cached) or keywords.get("disable"):
         return torch_compile.original(model, **keywords)
     given = {name: value for name, value in keywords.items() if value is not None}
-    if uncached := [name for name, value in given.items() if name not in _CACHED_KEYWORDS and value is not False]:
-        message = f"torch.compile with this {uncached[0]} is not cached"
-        if not (policy.may_trace or policy.runs_uncompiled):
-            raise CacheMissError(f"{message}, and {policy.on_miss}")
-        warn_once(message)
+    given.setdefault("backend", torch_compile.default_backend())
+    if why := _uncached(given) or (policy.is_cached and demands.of_torchs_wrapper()):
+        leave_to_torch(why, policy)
         return torch_compile.original(model, **keywords)
     return Context(checked_options(**{name: given[name] for name in _CACHED_KEYWORDS if name in given}))(model)
+
+
+def _uncached(keywords: dict[str, Any]) -> str:
+    """A keyword that this release of torch lacks counts too, so that torch says so."""
+    cached = torch_compile.KEYWORDS.intersection(_CACHED_KEYWORDS)
+    names = [name for name, value in keywords.items() if name not in cached and value is not False]
+    names += ["use_aoti"] if isinstance(options := keywords.get("options"), dict) and "use_aoti" in options else []
+    return f"{names[0]} is given" if names else ""
 
 
 class Context:
@@ -58,7 +81,7 @@ class Context:
     def __call__(self, target: Any) -> Any:
         if isinstance(target, torch.nn.Module):
             module = target._orig_mod if type(target) is CompiledModule else target
-            return CompiledModule(module, self.options.replace(tag=type(module).__qualname__))
+            return CompiledModule(module, self._tagged(type(module).__qualname__))
         if isinstance(target, type):
             is_module = issubclass(target, torch.nn.Module)
             for name in ("__call__", torch_compile.MODULE_CALL) if is_module else ("__call__",):
@@ -72,11 +95,15 @@ class Context:
         is_first = (
             is_traced_from_the_top(function) or getattr(function, "__name__", "") in torch_compile.CALLS_OF_A_MODULE
         )
-        options = self.options.replace(tag=tag)
+        options = self._tagged(tag)
         entry = entry_for(function, options, Settings.from_environment(), needs_frame=not is_first)
         entry.get_compiler_config = lambda: plain_compile(function, options).get_compiler_config()
+        entry.aot_compile = lambda *args, **kwargs: plain_compile(function, options).aot_compile(*args, **kwargs)
         torch_compile.note_original(entry, function)
         return entry
+
+    def _tagged(self, tag: str) -> Options:
+        return self.options.replace(tag=self.options.name or tag)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "options":

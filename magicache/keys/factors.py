@@ -24,7 +24,7 @@ from magicache.torch_compat.protocols import Frame
 
 # Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
 ARTIFACT_VERSION = 2
-_OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims", "split_blocks")
+_OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims", "recompile_limit", "split_blocks")
 
 Factors = dict[str, str]
 
@@ -48,6 +48,7 @@ class Key(Record):
 def frame_key(frame: Frame, options: Options, cpu_level: str) -> Key:
     """Raises Unportable for a frame that must not use the store."""
     chosen = {"backend": compiler_config.backend(options.backend)}
+    chosen |= {"guard_filter_fn": options.guard_filter} if options.guard_filter else {}
     factors, given = compiler_config.fingerprints(chosen | compiler_config.overrides(options.options, options.backend))
     factors |= compiler_config.variables() | {"MAGICACHE_CPU": cpu.usable(cpu_level)}
     for part in _PARTS:
@@ -87,6 +88,8 @@ def _arguments(frame: Frame, options: Options) -> Factors:
         "mode": options.mode or "",
         "dynamic": "" if options.dynamic is None else str(options.dynamic),
         "fullgraph": "True" if options.fullgraph else "",
+        "name": options.name or "",
+        "recompile_limit": "" if options.recompile_limit is None else str(options.recompile_limit),
         "dynamic_arg_dims": str(options.dynamic_arg_dims or ""),
         "split_blocks": "True" if options.split_blocks else "",
         "extra_key": describe(options.extra_key) if options.extra_key else "",

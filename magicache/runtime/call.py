@@ -31,14 +31,17 @@ import torch
 from magicache.artifacts.faults import faults_caught
 from magicache.config import Options, Settings, is_tested
 from magicache.errors import log, warn_once
+from magicache.keys.factors import Factors
 from magicache.keys.owners import Owner, owner_of_file
 from magicache.policy import Policy
 from magicache.premises import binding
 from magicache.replay.frame import load_frame
+from magicache.runtime import peers
+from magicache.runtime.limit import answer_past_limit
 from magicache.runtime.search import Found, Search, Searcher
 from magicache.runtime.unsupported import or_else_torchs
 from magicache.store import Event, open_store
-from magicache.torch_compat import distributed, frame_hook, torch_compile, trampoline
+from magicache.torch_compat import frame_hook, torch_compile, trampoline
 from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.undo import collector_paused
 
@@ -49,6 +52,7 @@ MAX_TURNS = 3
 _PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, *frame_hook.PLUMBING)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _dispatchers: list[Dispatcher] = []
+searched_keys: dict[str, Factors] = {}  # by digest, for `torch.compiler.save_cache_artifacts`
 
 
 def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
@@ -103,17 +107,23 @@ class Dispatcher:
         if is_eager and self._uncompiled.has_just_missed(frame):
             return frame_hook.skip_once(under_it_too=True)
         search = self._searcher.first(frame, self._calls.current.tag)
+        if search.key:
+            searched_keys[search.key.digest] = search.key.factors
         while True:
             if search.found:
                 if not isinstance(outcome := self._load(search, search.found), Search):
                     return outcome
                 search = self._searcher.again(outcome)
+            elif answer := answer_past_limit(search, self.options, self.store, self._bound):
+                return answer
             elif is_eager:
                 return self._uncompiled.answer(search, self.store)
-            elif isinstance(outcome := self._take_turns(search, dynamos_state), Search):
-                search = outcome
             else:
-                return outcome
+                with peers.compiling():
+                    outcome = self._take_turns(search, dynamos_state)
+                if not isinstance(outcome, Search):
+                    return outcome
+                search = outcome
 
     @collector_paused()
     def _load(self, search: Search, found: Found) -> Any:
@@ -133,6 +143,7 @@ class Dispatcher:
             tier = self.store.used(variant)
             message = f"loaded {variant.frame} from the {tier} store"
             log.info("%s: %s", tag, message)
+            peers.is_ready(variant.frame, self.settings, variant.compile_seconds)
             self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
             return self._bound.run_instead(frame, code, recheck)
         return search.after_failure(variant, faults[0])
@@ -145,7 +156,7 @@ class Dispatcher:
             compiler.note_late_hit(search, again.found.variant)
             return again
         is_alone = not (self.policy.may_reuse and self.policy.may_compile) or search.turn >= MAX_TURNS
-        patience = distributed.timeout() / 2 - self._waited_in_vain
+        patience = peers.usual_timeout() / 2 - self._waited_in_vain
         if search.key and not (is_alone or search.matched_but_not_loadable or search.audited) and patience > 0:
             key, began = search.key.digest, time.monotonic()
             has_news = functools.partial(self.store.has_other_than, key, search.listed)

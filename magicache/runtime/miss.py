@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from magicache.artifacts.faults import faults_caught
-from magicache.capture.frame.record import FrameRecord, frame_record, skip_record
+from magicache.capture.frame.record import FrameRecord, frame_record, limit_record, skip_record
 from magicache.config import Options, Settings
 from magicache.errors import CacheMissError, log, warn_once
 from magicache.explain import changes
@@ -18,14 +18,16 @@ from magicache.explain.advice import about_blocks
 from magicache.explain.reasons import Code, Reason
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
+from magicache.runtime import peers
 from magicache.runtime.audit import audit
 from magicache.runtime.backend import CachingBackend
 from magicache.runtime.job import Job
+from magicache.runtime.limit import key_beside
 from magicache.runtime.search import Search
 from magicache.runtime.why import why_it_never_hits, why_missed
 from magicache.store import Store, Variant, by_id
 from magicache.torch_compat import frame_hook
-from magicache.torch_compat.compiler import dynamo, shapes
+from magicache.torch_compat.compiler import dynamo, shapes, stances
 from magicache.torch_compat.compiler.trace import observing
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.undo import collector_slowed
@@ -35,7 +37,10 @@ class FrameCompiler:
     def __init__(self, options: Options, settings: Settings, store: Store, bound: frame_hook.Bound) -> None:
         self.store, self.bound = store, bound
         self.backend = CachingBackend(options, settings, store)
-        self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic)
+        more: dict[str, Any] = {} if options.recompile_limit is None else {"recompile_limit": options.recompile_limit}
+        if guard_filter := options.guard_filter:
+            more["guard_filter_fn"] = lambda guards: self.backend.job.watch.run_given(guard_filter, guards)
+        self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic, **more)
 
     def compile(self, search: Search, dynamos_state: tuple[Any, ...], dynamic_dims: Callable[[], Any]) -> Any:
         if not hasattr(self.dynamo, "callback"):  # TORCHDYNAMO_DISABLE
@@ -43,6 +48,8 @@ class FrameCompiler:
         frame, job = search.frame, Job(search)
         if id(frame.f_code) in frame_hook.entry_codes:  # compiled even if no tensor is in sight
             dynamo.always_optimize_code_objects[frame.f_code] = True
+        if not search.audited and (answer := stances.delayed(frame, dynamos_state, search.policy.may_compile)):
+            return answer
         with dynamo.compile_lock, collector_slowed(), shapes.marked_dynamic(dynamic_dims()):
             started = time.perf_counter()
             self._recall_shapes(search)
@@ -59,6 +66,9 @@ class FrameCompiler:
             elif answer.guarded_code is not None:
                 self._note_fallback(job, Code.COMPILED_EACH_START, search.refusal)
                 self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))
+        if answer.guarded_code is not None:
+            saved = sum(graph.variant.compile_seconds for graph in job.graphs if graph.variant)
+            peers.is_ready(job.frame, self.store.settings, saved)
         return answer
 
     def _recall_shapes(self, search: Search) -> None:
@@ -90,6 +100,9 @@ class FrameCompiler:
                 if isinstance(job.error, CacheMissError):  # which Dynamo has wrapped as a failure of the backend
                     raise job.error from None
                 raise
+            finally:
+                if isinstance(job.error, CacheMissError):
+                    dynamo.forget_attempt(dynamos_state)
         if job.error is not None:
             raise job.error
         return answer
@@ -106,7 +119,11 @@ class FrameCompiler:
         if answer.guarded_code is None:
             if search.policy.is_aot and (skipped := skip_record(search.frame, job.trace, answer)):
                 self._publish(key, job, skipped, "", seconds)
+            elif search.policy.is_aot and (passed := limit_record(search.frame, job.trace, answer)):
+                self._publish(key_beside(key), job, passed, "", seconds)
             return None
+        if search.policy.traced_because:
+            self._note_fallback(job, Code.TRACED_EACH_START, search.policy.traced_because)
         compiled = any(graph.compiled for graph in job.graphs)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
         if refusal and not any(graph.is_fault for graph in job.graphs):
@@ -151,7 +168,7 @@ class FrameCompiler:
                 blobs |= graph.blobs
                 loaded = (each for each in graph.pieces or [graph] if not each.compiled)
                 seconds += sum(each.variant.compile_seconds for each in loaded if each.variant)
-        details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks)
+        details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks, process=self.store.process)
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": details}
         hints = (bool(record.details.rank), record.details.dynamic)
         name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
@@ -176,5 +193,5 @@ class FrameCompiler:
 
     def _note_fallback(self, job: Job, code: Code, why: str) -> None:
         reason, tag = code("unstorable", frame=job.frame, why=why), job.search.tag
-        warn_once(f"{tag}: {reason.text}", topic=f"{tag}: {why}")
+        warn_once(f"{tag}: {reason.text}", topic=f"{tag}: {job.frame if code is Code.NEVER_HITS else why}")
         self.store.note(reason.event("fallback", tag))

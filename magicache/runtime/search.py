@@ -29,6 +29,7 @@ from magicache.keys.values import digest
 from magicache.policy import Policy
 from magicache.premises.check import Check, Checks, check
 from magicache.record import Record
+from magicache.runtime import demands
 from magicache.store import Store, Variant
 from magicache.store.core import LastUses
 from magicache.torch_compat import distributed, private, stand_ins
@@ -76,6 +77,9 @@ class Search(Record):
         shapes = _ANY_SHAPES if is_dynamic else shapes_hint(self.frame)
         return (_rank_hint() if needs_rank else _ANY_RANK) + shapes + content[10:]
 
+    def listed_shapes(self) -> set[str]:
+        return {name[4:10] for name in self.listed} - {_ANY_SHAPES}
+
     def lock_name(self) -> str:
         """Equal for processes that differ from what is stored in the same way."""
         differences = (result.difference for _, result in self.others if result.difference)
@@ -110,6 +114,10 @@ class Searcher:
         return search
 
     def _search_once(self, start: Search) -> Search:
+        policy, refusal = demands.applied(self._policy, self._options.options)
+        start = start.replace(policy=policy, refusal=refusal)
+        if refusal:
+            return start
         try:
             with private.DisableTorchFunction():
                 stand_ins.prepare_libraries()
@@ -124,6 +132,8 @@ class Searcher:
     def _check_variants(self, start: Search, key: Key) -> Search:
         """Within a batch they are tried oldest first, so that the same calls pick the same ones."""
         policy, fault, found, audited = self._policy, start.fault, None, None
+        """They are tried oldest first, so that the same calls pick the same ones."""
+        policy, fault, found, audited = start.policy, start.fault, None, None
         listed: set[str] = set()
         matched, others = [], []
 

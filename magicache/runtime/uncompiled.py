@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from typing import Any
 
@@ -15,15 +16,22 @@ from magicache.torch_compat.protocols import Frame
 _SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
 _LONGEST_PAUSE = 1.0
 MAX_REMEMBERED = 10_000
+FREE_MISSES = 16  # of one function; after them, it searches once a second unless a variant is listed for its shapes
 
 
 class Uncompiled:
     def __init__(self) -> None:
         self._next_search: dict[tuple[int, str], float] = {}
+        self._misses: collections.Counter[int] = collections.Counter()  # by id of the code
+        self._pauses: dict[int, tuple[float, set[str]]] = {}  # its end, and the shapes that have a variant
         self._recorded: set[tuple[str, str, str]] = set()
 
     def has_just_missed(self, frame: Frame) -> bool:
-        return time.monotonic() < self._next_search.get((id(frame.f_code), shapes_hint(frame)), 0.0)
+        now, (end, listed) = time.monotonic(), self._pauses.get(id(frame.f_code), (0.0, ()))
+        if now < end and not listed:
+            return True
+        shapes = shapes_hint(frame)
+        return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
     def answer(self, search: Search, store: Store) -> Any:
         from magicache.runtime.why import why_missed
@@ -36,7 +44,11 @@ class Uncompiled:
             self._next_search.clear()
             self._recorded.clear()
         now, shapes = time.monotonic(), shapes_hint(frame)
-        self._next_search[id(code), shapes] = now + min(_SEARCHES_APART * (now - search.began), _LONGEST_PAUSE)
+        pause = min(_SEARCHES_APART * (now - search.began), _LONGEST_PAUSE)
+        self._misses[id(code)] += 1
+        if self._misses[id(code)] > FREE_MISSES:
+            pause, self._pauses[id(code)] = _LONGEST_PAUSE, (now + _LONGEST_PAUSE, search.listed_shapes())
+        self._next_search[id(code), shapes] = now + pause
         reason, key = why_missed(search, store), search.key.digest if search.key else ""
         if (key, shapes, reason.text) not in self._recorded:
             self._recorded.add((key, shapes, reason.text))

@@ -24,7 +24,16 @@ MISSING_NAME = (AttributeError, ImportError)
 
 def plain_compile(target: Any, options: Options) -> Any:
     arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
-    return torch_compile.original(target, options=options.options or None, **arguments)
+    arguments |= {name: value for name in ("name", "recompile_limit") if (value := getattr(options, name)) is not None}
+    inner = options.options | ({"guard_filter_fn": options.guard_filter} if options.guard_filter else {})
+    return torch_compile.original(target, options=inner or None, **arguments)
+
+
+def leave_to_torch(why: str, policy: Policy) -> None:
+    """Warn, or raise where the settings forbid the compile that is to follow."""
+    if not (policy.may_trace or policy.runs_uncompiled):
+        raise CacheMissError(f"{why}, so it is not cached, and {policy.on_miss}")
+    warn_once(f"{why}, so torch.compile works without the cache")
 
 
 def report(missing: BaseException, policy: Policy) -> None:

@@ -18,6 +18,8 @@ MAX_CANDIDATES_COMPARED = 8
 def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason:
     if search.key is None:
         return Code.TEXT("bypass", why=search.refusal)
+    if search.policy.traced_because and not has_traced:
+        return Code.TEXT("bypass", why=search.policy.traced_because)
     if not (has_traced or search.fault) and (search.matched_but_not_loadable or not search.policy.is_aot):
         if search.matched_but_not_loadable and search.matched_but_not_loadable[0].fallback:
             return Code.TEXT("bypass", why=search.matched_but_not_loadable[0].fallback)
@@ -56,12 +58,12 @@ def why_it_never_hits(search: Search, stored: Variant) -> str:
         if variant.blobs["premises"] == stored.blobs["premises"]:
             return f"compiling it changes what it depends on ({changes.of_premise(table, premise, now, {}).text})"
     # The same code came out each time, and the same value differed.
-    alike = [
-        difference for variant, difference in missed if variant.blobs.get("summary") == stored.blobs.get("summary")
-    ]
+    alike = [each for each in missed if each[0].blobs.get("summary") == stored.blobs.get("summary")]
+    if len({variant.details.process for variant in (stored, *(each[0] for each in alike))}) <= len(alike):
+        return ""  # one process has used several values, as for its optimizers or adapters, and the next will too
     places = [
         table.expression(premise.source)
-        for table, premise, *_ in alike
+        for _, (table, premise, *_) in alike
         if kinds.MEANT_TO_DIFFER not in kinds.BY_NAME[premise.kind].traits
     ]
     if len(places) >= _STARTS_TO_TELL and len(set(places)) == 1:

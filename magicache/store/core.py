@@ -255,6 +255,10 @@ class Store:
 
         return locks.Hold(acquire, partial(journal.tolerate, "release the lock", tag=tag, key=key))
 
+    @property
+    def process(self) -> str:
+        return self._this_process().process
+
     def note(self, event: Event) -> None:
         """Count the event in this process, and write it to the log."""
         self._this_process().note(event)

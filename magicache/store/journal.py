@@ -21,11 +21,11 @@ class Journal:
     def __init__(self, local: Local, *, writable: bool) -> None:
         self._local = local
         self._writable = writable
-        self._process = os.urandom(4).hex()  # not the pid, which is the same in every container
+        self.process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
         counters.count(event)
-        event = event.replace(process=self._process)
+        event = event.replace(process=self.process)
         with suppress(OSError):  # the folder is not there on another node, or once `run` has ended
             if root := os.environ.get(RUN_LOG_VARIABLE):
                 _private_log(root).append(event)

@@ -30,6 +30,7 @@ class Details(Record):
     dynamic: bool = True  # it may serve other sizes than those of its first call
     refusal: str = ""  # why its graph could not be stored, if that showed only after a compile
     skip: list[int] = field(default_factory=list)  # of a frame that is left to Python: what Dynamo answered
+    process: str = ""  # that stored it, as its events have it
     work: dict[str, list[int]] = field(default_factory=dict)  # how many graphs and kernels were reused, and rebuilt
     repeated_blocks: int = 0  # that were compiled one by one, as parts of one graph
     # A graph, and a frame that has one

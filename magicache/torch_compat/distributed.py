@@ -12,10 +12,10 @@ Groups with the same backend and ranks are numbered in the order in which they w
 from __future__ import annotations
 
 import copy
-import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -74,12 +74,20 @@ def groups(needed: dict[str, list[str]]) -> dict[str, str]:
     return found | {f"group {name!r}": known.get(name, "missing") for name in needed["names"]}
 
 
-def timeout() -> float:
-    """The seconds after which the first of this rank's groups gives up on a collective."""
-    groups = dist.distributed_c10d._world.pg_names if has_ranks() else ()
+def timeouts() -> dict[Any, timedelta]:
+    """After which each backend of this rank's groups gives up on a collective."""
+    groups = list(dist.distributed_c10d._world.pg_names) if has_ranks() else ()
     backends = (group._get_backend(device) for group in groups for device in group._device_types)
-    limits = (getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends)
-    return min((limit.total_seconds() for limit in limits if limit), default=math.inf)
+    return {each: limit for each in backends if (limit := getattr(getattr(each, "options", None), "_timeout", None))}
+
+
+def set_timeout(backend: Any, limit: timedelta) -> None:
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(limit)
+
+
+def add_to_counter(name: str, amount: int) -> int:
+    """A counter that all ranks share, in the store by which they met. It needs no collective."""
+    return dist.distributed_c10d._get_default_store().add(f"magicache/{name}", amount)
 
 
 def is_group(value: object) -> bool:

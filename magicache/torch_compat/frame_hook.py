@@ -45,6 +45,7 @@ PLUMBING = tuple(TORCH_FOLDER + name for name in ("_dynamo/utils.py", "_dynamo/e
 entry_codes: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 _unknown_to_reset: list[weakref.ref[CodeType]] = []  # code that was bound before Dynamo was imported
 _CONVERTER = "torch._dynamo.convert_frame"
+DEFAULT_RECOMPILE_LIMIT = 8
 
 
 class Call(Record):
@@ -78,14 +79,26 @@ def begin_call(callback: Any) -> Any:
         torch._dynamo.mutation_guard.GenerationTracker.generation += 1
     if _unknown_to_reset and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
         _register_pending()
+    if delaying_stance():  # what is stored is loaded at once, and `compiler/stances.py` delays the rest
+        return callback
     return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
+
+
+def delaying_stance() -> str:
+    """The stance, if it is one that compiles a frame only at its second call."""
+    stance = getattr(getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None), "stance", "")
+    return stance if stance.endswith("_then_compile") else ""
+
+
+def recompile_limit() -> int:
+    return getattr(sys.modules.get("torch._dynamo.config"), "recompile_limit", DEFAULT_RECOMPILE_LIMIT)
 
 
 def strategy(action: int, recursive_action: int) -> Any:
     return _Strategy(_Action(action), _Action(recursive_action))
 
 
-_DEFAULT, _SKIP = int(_Action.DEFAULT), int(_Action.SKIP)
+_DEFAULT, _SKIP, _RUN_ONLY = int(_Action.DEFAULT), int(_Action.SKIP), int(_Action.RUN_ONLY)
 
 
 def shield(code: CodeType) -> None:
@@ -118,6 +131,12 @@ def skip_of(answer: Any) -> list[int] | None:
     return [_SKIP, int(chosen.recursive_action)] if is_final else None
 
 
+def limit_of(answer: Any) -> list[int] | None:
+    """The actions in an answer of Dynamo's, if it was that the code has passed the recompile limit."""
+    chosen = answer.frame_exec_strategy
+    return [_RUN_ONLY, int(chosen.recursive_action)] if int(chosen.cur_action) == _RUN_ONLY else None
+
+
 def skip_once(under_it_too: bool) -> Answer:
     return Answer(strategy(_DEFAULT, _SKIP if under_it_too else _DEFAULT), apply_to_code=False)
 
@@ -144,6 +163,11 @@ class Bound:
         self._managers[id(frame.f_code)] = [*known, weakref.ref(manager)]
         _register_for_reset(frame.f_code)
         return manager.answer(getattr(dynamos, "compile_id", None))
+
+    def count(self, code: CodeType) -> int:
+        """How many of them count against Dynamo's recompile limit, whatever the frame."""
+        managers = filter(None, (ref() for ref in self._managers.get(id(code), ())))
+        return sum(not (each.is_dropped or each.id_matched_objs) and each.original() is code for each in managers)
 
     def again(self, frame: Frame) -> Answer | None:
         """The answer for this frame, if another thread has bound a variant that fits it while this thread waited.

@@ -8,6 +8,7 @@ import itertools
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,6 +130,27 @@ def draw_seeds(count: int, device: torch.device) -> torch.Tensor:
     """What `torch.ops.prims.inductor_seeds` does. Its check of the arguments draws too, which moves the generator."""
     torch.randint(2**63 - 1, [count], device=device)
     return torch.randint(2**63 - 1, [count], device=device)
+
+
+def without_prims(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Call the ATen code behind each op of `torch.ops.prims`, as calling such an op itself imports Dynamo."""
+    if "torch.ops.prims." in module.code:
+        for node in module.graph.nodes:
+            if isinstance(node.target, torch._ops.OpOverload) and hasattr(node.target, "impl_aten"):
+                node.target = _by_name(node.target)
+        module.recompile()
+    return module
+
+
+def _by_name(prim: Any) -> Callable[..., Any]:
+    """The schema's names for the arguments, which a graph may use, are not always those of the ATen code."""
+
+    def run_prim(*args: Any, **kwargs: Any) -> Any:
+        rest = [kwargs.pop(name) for name in positional[len(args) :] if name in kwargs]
+        return prim.impl_aten(*args, *rest, **kwargs)
+
+    positional = [argument.name for argument in prim._schema.arguments if not argument.kwarg_only]
+    return run_prim
 
 
 def prepare_libraries() -> None:

@@ -66,6 +66,12 @@ def _is_implementation(function: types.FunctionType) -> bool:
 _FUNCTION: Any = next(filter(_is_torchs, _wrappers(torch.compile)), None) or next(filter(_is_torchs, gc.get_objects()))
 original: Any = types.FunctionType(_FUNCTION.__code__, vars(torch), "torchs_compile", _FUNCTION.__defaults__)
 original.__kwdefaults__, original.__annotations__ = _FUNCTION.__kwdefaults__, _FUNCTION.__annotations__
+KEYWORDS = frozenset(original.__kwdefaults__)
+
+
+def default_backend() -> Any:
+    """What `torch.compiler.set_default_backend` chose, which imports this module."""
+    return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_default_backend", "inductor")
 
 
 def _redirected(*args: Any, _magicache_compile: Any, **keywords: Any) -> Any:

@@ -5,6 +5,10 @@ import signal
 
 import pytest
 
+from magicache.config import Settings
+from magicache.store import Store
+from magicache.store.inventory import take_inventory
+
 MODEL = """
     import os, sys, threading, torch, magicache
     from tests.support.inside import compiler_modules, report
@@ -213,3 +217,63 @@ def test_a_change_anywhere_in_a_large_model_is_noticed_on_the_next_call(project)
     cold, warm = run(project, code).report, run(project, code).report
     assert not warm["traced"]
     assert cold["searched"] == warm["searched"] == [1, 0] * 4
+
+
+def test_the_strict_gate_refuses_for_as_long_as_it_is_asked(project):
+    code = """
+        refused = 0
+        for rows in range(300):
+            try:
+                is_compiled(rows + 2)
+            except magicache.CacheMissError:
+                refused += 1
+        report(refused=refused)
+    """
+    assert run(project, code, MAGICACHE_ON_MISS="strict").report["refused"] == 300
+
+
+def test_eager_searches_rarely_for_an_integer_that_changes_and_still_finds_what_is_stored(project):
+    code = """
+        from magicache.runtime import uncompiled
+        from magicache.store import Store
+
+        step = magicache.compile(lambda x, position: x + position + torch.compiler.is_compiling(), backend="eager")
+        searches, variants, uncompiled._LONGEST_PAUSE = [], Store.variants, 1000
+        Store.variants = lambda *arguments: searches.append(1) or variants(*arguments)
+        were_compiled = [step(torch.zeros(1), at).item() > at for at in range(int(sys.argv[1]), 501)]
+        report(compiled=were_compiled, searches=len(searches))
+    """
+    run(project, code, 500)
+    report = run(project, code, 0, MAGICACHE_ON_MISS="eager").report
+    assert report["compiled"] == [False] * 500 + [True] and report["searches"] < 100
+
+
+def test_a_start_after_a_thousand_edits_reads_one_variant(project):
+    code = """
+        from magicache.store import Store
+
+        read, checks = Store.read, []
+        Store.read = lambda self, variant, role: checks.append(role == "checks") or read(self, variant, role)
+        GAIN = int(sys.argv[1])
+        report(result=magicache.compile(lambda x: x * GAIN, backend="eager")(torch.ones(1)).item(), read=sum(checks))
+    """
+    run(project, code, 2)
+    store = Store(Settings(dir=str(project.cache)))
+    [stale] = [entry.variant for entry in take_inventory(store.local).entries if entry.is_frame]
+    for number in range(1000):
+        record = stale.replace(id=f"{stale.id[:10]}{number:022x}")
+        store.local.write(record, {}, sync=False)
+    run(project, code, 3)
+    report = run(project, code, 3).report
+    assert (report["result"], report["traced"], report["read"]) == (3, 0, 1)
+
+
+def test_values_that_one_process_uses_in_turn_are_not_reported_as_never_hitting(project):
+    code = """
+        step = magicache.compile(lambda x, adapter: x + len(adapter), backend="eager")
+        for adapter in sys.argv[1:]:
+            step(torch.ones(1), adapter)
+        report()
+    """
+    assert run(project, code, *"abcd").report["stats"]["fallbacks"] == 0
+    assert run(project, code, *"eabcd").report["stats"]["fallbacks"] == 0

@@ -27,6 +27,8 @@ class Cloud(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
+        if self.server.stalls:
+            self.server.stalls.pop().wait()
         self.answer(200, b"<ListBucketResult></ListBucketResult>")
 
     def do_PUT(self):
@@ -48,6 +50,7 @@ class Cloud(BaseHTTPRequestHandler):
 def cloud():
     with ThreadingHTTPServer(("127.0.0.1", 0), Cloud) as server:
         server.requests, server.written, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
+        server.stalls = []  # an event for each of the next reads to wait for
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -80,6 +83,37 @@ def test_aws_profiles_are_used_and_the_machine_is_not_asked(machine, cloud, tmp_
     list(machine(f"s3://cache/x?endpoint={cloud.url}&metadata_endpoint={cloud.url}").variants(KEY))
     assert [f"Credential=dummy-of-{kind}/" in signed for *_, signed in cloud.requests] == [True] * (kind != "none")
     assert ["no credentials" in warning for warning in warnings()] == [True] * (kind == "none")
+
+
+def test_one_read_that_stalls_is_sent_again(machine, cloud, warnings):
+    cloud.stalls.append(stall := threading.Event())
+    list(machine(s3_url(cloud.server_port, "x"), remote_timeout=4.0).variants(KEY))
+    assert len(cloud.requests) == 1 and warnings() == []
+    stall.set()
+
+
+def test_a_profiles_endpoint_and_expiry_count_and_its_process_cannot_outlast_the_budget(
+    machine, cloud, tmp_path, monkeypatch, warnings
+):
+    (tmp_path / "print.py").write_text(
+        "import json, os, time\n"
+        "while os.path.exists(__file__ + '.stall'): time.sleep(0.05)\n"
+        "soon = time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(time.time() + 60))\n"
+        "key = f'dummy{os.getpid()}'\n"
+        "print(json.dumps({'Version': 1, 'AccessKeyId': key, 'SecretAccessKey': 'dummy', 'Expiration': soon}))"
+    )
+    process = f"credential_process={sys.executable} {tmp_path}/print.py"
+    (tmp_path / "AWS_CONFIG_FILE").write_text(f"[default]\nendpoint_url={cloud.url}\n{process}")
+    monkeypatch.setenv("HTTPS_PROXY", cloud.url)  # if the profile's endpoint is ignored, nothing leaves this machine
+    store = machine("s3://cache/x")
+    for _ in range(2):
+        list(store.variants(KEY))
+    assert len({signed.partition("/")[0] for *_, signed in cloud.requests}) == 2 and warnings() == []
+
+    (stall := tmp_path / "print.py.stall").touch()
+    list(machine(f"s3://cache/x?endpoint={cloud.url}", remote_timeout=0.2).variants(KEY))
+    stall.unlink()
+    assert ["too slow" in warning for warning in warnings()] == [True]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -160,7 +160,9 @@ def test_a_full_server_still_serves_hits(machine, redis_client, redis_port, warn
     redis_client.config_set("maxmemory", 1)
     try:
         work(store := machine(redis_url(redis_port)), count=2)
+        redis_client.config_resetstat()
         assert loadable(store) == [variant]
+        assert "cmdstat_multi" not in redis_client.info("commandstats")  # Redis up to 7.2 refuses those when full
     finally:
         redis_client.config_set("maxmemory", 0)
     [warning] = warnings()

@@ -49,6 +49,7 @@ class TableBuilder:
         self._firsts: dict[int, int] = {}  # id of a value -> the first source that gave it
         self.recallable: set[str] = set()  # secrets that a check of these premises finds again
         self._pairs: dict[tuple[int, int], None] = {}
+        self._rechecked: tuple[int, int, bool] | None = None  # how many premises and pairs, and the state
 
     @contextlib.contextmanager
     def covering(self, subject: str) -> Iterator[None]:
@@ -212,6 +213,10 @@ class TableBuilder:
         if first != second:
             self._pairs[min(first, second), max(first, second)] = None
 
+    def check_the_rest_once(self, has_state: bool) -> None:
+        """Later calls recheck only what was required up to here, and grad mode and the like if `has_state`."""
+        self._rechecked = (len(self._premises), len(self._pairs), has_state)
+
     def finish(self, state: dict[str, Any]) -> Checks:
         self.require(self.source("True"), kinds.REACHED)  # the last source, so that a check fetches them all
         paired = {source for pair in self._pairs for source in pair}
@@ -219,7 +224,11 @@ class TableBuilder:
         premises = sorted((premise[:] for premise in self._premises.values()), key=itemgetter(0))  # as plain tuples
         firsts = first_occurrences(objects, self.values)
         table = self._table.replace(state=state, premises=premises, objects=objects, firsts=firsts)
-        return Checks.of(table, recheck.generate(table, list(self._pairs)))
+        count, pairs, has_state = self._rechecked or (len(premises), len(self._pairs), True)
+        later = list(self._premises.values())  # one that is checked once keeps its place, as a kind with no recheck
+        later[count:] = [Premise(premise.source, kinds.REACHED.name, None, None) for premise in later[count:]]
+        later.sort(key=itemgetter(0))
+        return Checks.of(table, recheck.generate(table.replace(premises=later), list(self._pairs)[:pairs], has_state))
 
 
 def _has_identity(value: object) -> bool:

@@ -1,4 +1,13 @@
-"""Turn Dynamo's guards into premises. A kind of guard that is not known here makes the frame JIT."""
+"""Turn Dynamo's guards into premises. A kind of guard that is not known here makes the frame JIT.
+
+Note [Filtered guards]
+`guard_filter_fn` says what will not change after the first call. It says nothing of the next process:
+
+    SCALE = 2    # a global whose guard is dropped, so torch keeps multiplying by 2 after `SCALE = 3`
+    SCALE = 3    # at the start of the next process, where a fresh torch.compile would multiply by 3
+
+So a dropped guard is still a premise, which is checked once. Later calls check only the guards that were kept.
+"""
 
 import ast
 import contextlib
@@ -46,28 +55,40 @@ class GuardTranslator:
         self.trace = trace
         self.globals = frame.f_globals
         self.registries: set[str] = set()  # those that the trace looked into
-        self._typed = {guard.name for guard in trace.guards if guard.create_fn_name() == "TYPE_MATCH"}
+        self._typed = {guard.name for guard in trace.guards + trace.dropped if guard.create_fn_name() == "TYPE_MATCH"}
         self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
         self.results: dict[int, int] = {}  # id of what an `assume_constant_result` function gave -> that call
         self._sources: dict[Source, int] = {}
         self._tensors: dict[int, int] = {}  # id -> source
 
     def translate(self, with_sizes: bool) -> None:
-        for guard in sorted(self.trace.guards, key=_order):
-            kind = guard.create_fn_name()
-            if kind not in _OF_STATE and (with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV")):
-                with self.table.covering(guard.name or "a shape guard"):
-                    if not self.is_in_dynamo(guard.originating_source):
-                        self._translate(kind, guard)
-        for source in self.trace.ordered:
-            with self.table.covering(source.name):
-                if not self.is_in_dynamo(source):
-                    self.keys(self.source(source), None)
+        """See Note [Filtered guards] for the order."""
+        kept, dropped, ordered = self.trace.guards, self.trace.dropped, self.trace.ordered
+        self._translate_all(kept, with_sizes)
+        self._require_order([s for s in ordered if not dropped or any(s.name in guard.name for guard in kept)])
         for guard in self.trace.alias_guards:
             with self.table.covering("inputs that the graph writes to"):
                 if not hasattr(guard, "input_source_a"):
                     raise Unportable("they overlap in memory")
                 self.table.require_same(self.source(guard.input_source_a), self.source(guard.input_source_b))
+        if dropped:
+            self.table.check_the_rest_once(has_state=any(guard.create_fn_name() in _OF_STATE for guard in kept))
+            self._translate_all(dropped, with_sizes)
+            self._require_order(ordered)
+
+    def _translate_all(self, guards: list[Guard], with_sizes: bool) -> None:
+        for guard in sorted(guards, key=_order):
+            kind = guard.create_fn_name()
+            if kind not in _OF_STATE and (with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV")):
+                with self.table.covering(guard.name or "a shape guard"):
+                    if not self.is_in_dynamo(guard.originating_source):
+                        self._translate(kind, guard)
+
+    def _require_order(self, dicts: list[Source]) -> None:
+        for source in dicts:
+            with self.table.covering(source.name):
+                if not self.is_in_dynamo(source):
+                    self.keys(self.source(source), None)
 
     def is_in_dynamo(self, source: Source) -> bool:
         """Such a source needs no premise: the key has torch's build and settings. A check would import Dynamo."""

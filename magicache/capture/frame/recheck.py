@@ -21,7 +21,7 @@ _IMMUTABLE = re.compile(r"-?\d[\d.e+-]*|'.*'|None|True|False")  # as a fingerpri
 _ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*')\]")
 
 
-def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
+def generate(table: Table, pairs: list[tuple[int, int]], has_state: bool = True) -> list[CodeType]:
     """`pairs` are sources that must stay one object."""
     tests: dict[int, list[str]] = defaultdict(list)
     firsts = dict(zip(table.objects, table.firsts, strict=True))
@@ -45,7 +45,7 @@ def generate(table: Table, pairs: list[tuple[int, int]]) -> list[CodeType]:
     early = [f"if not first({_variables(first)}): return False"] if first else []
     steps = {
         **{source: lines for source, lines in steps.items() if source in arguments},
-        _AFTER_ARGUMENTS: [*early, "if not state(): return False"],
+        _AFTER_ARGUMENTS: [*early, "if not state(): return False"] if has_state else early,
         **steps,
         _LAST: [f"if v{a} is not v{b}: return False" for a, b in pairs],
     }

@@ -62,6 +62,13 @@ def skip_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
     return None if builder.secrets.are_in(contents.values()) else FrameRecord("skip", contents, Details(skip=actions))
 
 
+def limit_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
+    """The record of a frame that has passed Dynamo's recompile limit."""
+    if (actions := frame_hook.limit_of(answer)) is None:
+        return None
+    return FrameRecord("skip", _contents(TableBuilder(frame, Secrets(trace), {}, {}).finish({})), Details(skip=actions))
+
+
 def _contents(checks: Checks) -> dict[str, bytes]:
     return {"premises": checks.table.to_json(), "checks": checks.to_bytes()}
 

@@ -115,6 +115,11 @@ class Watch:
         """For our own work in the middle of a compile."""
         return self._switched(False)
 
+    def run_given(self, function: Any, *args: Any) -> Any:
+        """Call one of the `given` functions where the compile is not observed otherwise."""
+        with self._switched(self.has_roots):
+            return function(*args)
+
     @contextlib.contextmanager
     def _switched(self, is_on: bool) -> Iterator[None]:
         was_on, self._is_on = self._is_on, is_on

@@ -29,6 +29,7 @@ from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
 from magicache.torch_compat.donation import copied, copying_if_retained
 from magicache.torch_compat.launchers import ALIGNMENT
+from magicache.torch_compat.stand_ins import without_prims
 
 if TYPE_CHECKING:
     from magicache.replay.graph.triton_kernels import TritonKernels
@@ -89,7 +90,7 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
 def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> direct.Program:
     """One lowered graph, forward or backward."""
     if not isinstance(stored, Wrapper):
-        return _callable(stored, cpp, triton) if isinstance(stored, BucketedGraph) else stored.forward
+        return _callable(stored, cpp, triton) if isinstance(stored, BucketedGraph) else without_prims(stored).forward
     for name in stored.operators:
         operators.load(name)
     find = triton.find if triton else cpp.__getitem__

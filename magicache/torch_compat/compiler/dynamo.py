@@ -38,6 +38,11 @@ template_of = attrgetter("_name_template")  # of a source: an expression with `{
 recompile = torch.fx._lazy_graph_module._LazyGraphModule.force_recompile
 
 
+def forget_attempt(dynamos_state: tuple[Any, ...]) -> None:
+    """Dynamo counts each attempt to compile a frame, and leaves the frame to Python after 256."""
+    torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[dynamos_state[-1]["_id"]] -= 1
+
+
 def has_dispatch_modes() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 

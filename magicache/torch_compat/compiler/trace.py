@@ -32,6 +32,7 @@ class Trace:
 
     started: bool = False
     guards: list[Guard] = field(default_factory=list)
+    dropped: list[Guard] = field(default_factory=list)  # by `guard_filter_fn`
     ordered: list[Source] = field(default_factory=list)  # dicts whose order was relied on
     static_sizes: dict[Source, list[list[int | None]]] = field(default_factory=dict)
     alias_guards: list[Any] = field(default_factory=list)
@@ -43,7 +44,8 @@ class Trace:
     constant_calls: list[ConstantCall] = field(default_factory=list)
 
     def keep(self, output: Any, guards: Any) -> None:
-        self.guards = list(guards)
+        self.guards, kept = list(guards), set(map(id, guards))
+        self.dropped = [guard for guard in output.guards if id(guard) not in kept]
         self.ordered = sorted(output.guard_on_key_order, key=lambda source: source.name)
         self.alias_guards = list(output.aotautograd_guards)
         self.code = list({id(code): code for code in output.traced_code}.values())

@@ -1,0 +1,40 @@
+"""Remember that a frame passed Dynamo's recompile limit, after which torch runs its new cases uncompiled.
+
+The record is a variant without premises, under a key of its own beside the frame's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from magicache.config import Options
+from magicache.errors import warn_once
+from magicache.keys.factors import Key, frame_name
+from magicache.runtime.search import Search
+from magicache.store import Store
+from magicache.torch_compat import frame_hook
+
+
+def key_beside(key: Key) -> Key:
+    return Key(key.factors | {"recompile limit": "passed"})
+
+
+def answer_past_limit(search: Search, options: Options, store: Store, bound: frame_hook.Bound) -> Any:
+    """The answer for a frame that missed, if it is to run uncompiled. Else None."""
+    code, policy = search.frame.f_code, search.policy
+    if not (search.key and search.others and policy.may_load) or search.matched_but_not_loadable or search.audited:
+        return None
+    is_full = bound.count(code) >= (options.recompile_limit or frame_hook.recompile_limit())
+    if policy.may_compile and not is_full:
+        return None
+    if (record := next(store.variants(key_beside(search.key).digest), None)) is None:
+        return None
+    if not is_full:
+        # The calls come in another order than in the run that filled the store, and no such run can store this one.
+        from magicache.runtime.why import why_missed
+
+        if why_missed(search, store).cause == "code":
+            return None
+    store.used(record)
+    warn_once(f"{search.tag}: {frame_name(search.frame)} has passed the recompile limit, so new cases run uncompiled")
+    return frame_hook.skip_until_reset(code, record.details.skip) if is_full else frame_hook.skip_once(True)
