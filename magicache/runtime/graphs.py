@@ -14,6 +14,7 @@ import functools
 import json
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -130,7 +131,8 @@ class _Request:
             lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
         else:
             lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches())
-        lower_one = functools.partial(lower_one, tag=tag, starting=self._starting)
+        request = weakref.proxy(self)  # the compiled code keeps its compilers, and must not keep the inputs by them
+        lower_one = functools.partial(lower_one, tag=tag, starting=lambda: request._starting())
         if self.provider.may_use_inductor:
             baseline.import_inductor()
         with self.job.watch.apart(self.parts, self.all_inputs) as uses:

@@ -87,7 +87,7 @@ def begin_call(callback: Any) -> Any:
 def delaying_stance() -> str:
     """The stance, if it is one that compiles a frame only at its second call."""
     stance = getattr(getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None), "stance", "")
-    return stance if stance.endswith("_then_compile") else ""
+    return stance if stance.endswith("eager_then_compile") else ""
 
 
 def recompile_limit() -> int:

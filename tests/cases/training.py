@@ -77,13 +77,15 @@ def compiled_optimizer_step(compile):
 
 @case(slack=2e-2)  # it computes in bfloat16
 def muon_step_inside_a_function(compile):
+    torch.manual_seed(0)
     weight = torch.randn(4, 4, requires_grad=True)
     muon = torch.optim.Muon([weight])
-    step = compile(lambda: muon.step())
-    for _ in range(3):
+    step, seen = compile(lambda: muon.step()), []
+    for _ in range(STEPS):
         weight.grad = torch.randn(4, 4)
         step()
-    return weight, muon.state[weight]["momentum_buffer"]
+        seen += [weight.detach().clone(), muon.state[weight]["momentum_buffer"].clone()]
+    return seen
 
 
 @case(slack=1e-3)

@@ -42,6 +42,7 @@ def built(project, **keywords):
     return len(list(project.torch_cache.glob("*/*.main.so")))
 
 
+@pytest.mark.slow
 def test_an_op_that_is_spelt_another_way_runs_no_inductor(project):
     assert run(project, TRAIN=1)["generated"]
     respelt = run(project, "torch.nn.functional.relu(x)", TRAIN=1)
