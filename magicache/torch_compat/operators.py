@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -123,10 +124,16 @@ def has_lowerings(name: str) -> bool:
     return any(map(_lowerings_of, _overloads(name)))
 
 
+def _is_bound_only_to(code: object, op: object) -> bool:
+    return type(code) is functools.partial and not code.args and code.keywords == {"kernel": op}
+
+
 def _lowerings_of(op: Any) -> list[object]:
     """What the program has told Inductor to do with an op."""
     added = (table.get(op) for _, table in settings.inductor_tables())
-    return [code for code in added if not getattr(code, "__module__", "torch.").startswith("torch.")]
+    # Importing Inductor adds a partial for each composite op that exists by then, which only calls the op's kernel.
+    unwrapped = (code.func if _is_bound_only_to(code, op) else code for code in added)
+    return [code for code in unwrapped if not getattr(code, "__module__", "torch.").startswith("torch.")]
 
 
 def fake_of(name: str) -> object:

@@ -56,3 +56,21 @@ def test_names_are_matched_whole(monkeypatch):
     with torch._inductor.config.patch(coordinate_descent_check_all_directions=True, is_predispatch=True):
         added = {name.rpartition(".")[2] for name in factors().keys() - before.keys()}
     assert added == {"$TRITON_F32_DEFAULT", "coordinate_descent_check_all_directions", "is_predispatch"}
+
+
+def test_importing_inductor_does_not_change_a_composite_op(project):
+    project.write(
+        "main.py",
+        """
+        import torch
+        from magicache.keys.contents import definition
+
+        library = torch.library.Library("app", "DEF")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+        before = definition(torch.ops.app.twice).digest
+        import torch._inductor.lowering
+        assert definition(torch.ops.app.twice).digest == before
+        """,
+    )
+    project.finish(project.start("main.py"))
