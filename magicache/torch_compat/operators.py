@@ -192,5 +192,7 @@ def added_to_aten(names: list[str] | None) -> Iterator[tuple[object, object, obj
         if names is None or name in names:
             op = load(f"aten.{name}" if "." in name else f"aten.{name}.default")
             kernel = kernels.python_kernel(op, key)
-            if not getattr(kernel[0], "__module__", "").startswith("torch._native"):
+            # The first vmap of a process registers some decompositions as batching rules.
+            is_vmaps = key == "FuncTorchBatched" and kernel[0] is torch._decomp.decomposition_table.get(op)
+            if not (is_vmaps or getattr(kernel[0], "__module__", "").startswith("torch._native")):
                 yield op, key, kernel

@@ -1,8 +1,10 @@
 import pytest
+import torch
 import torch._dynamo
 import torch._inductor.config
 
 from magicache.keys import compiler_config
+from magicache.torch_compat import kernels, operators
 
 
 def factors(**options):
@@ -74,3 +76,9 @@ def test_importing_inductor_does_not_change_a_composite_op(project):
         """,
     )
     project.finish(project.start("main.py"))
+
+
+def test_the_rules_that_torchs_first_vmap_registers_are_no_change_to_torch():
+    torch.vmap(torch.sin)(torch.ones(2))
+    assert any(key == "FuncTorchBatched" for _, key in kernels.python_keys_of_aten())
+    assert [op for op, key, _ in operators.added_to_aten(None) if key == "FuncTorchBatched"] == []

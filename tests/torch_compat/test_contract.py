@@ -26,6 +26,7 @@ SPANS = {
     **dict.fromkeys(("_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking", "_make_fn", "_native"), (13, 99)),
     **dict.fromkeys(("_clear_modes_wrapper", "_tf_subclass_disabled_wrapper", "_is_fake_tensor"), (16, 99)),
     "_tf_disabled_wrapper": (13, 14),
+    "_default_backend": (13, 99),
 }
 ABSENT = {name for name, (first, last) in SPANS.items() if not (2, first) <= RELEASE <= (2, last)}
 ABSENT |= {"_backends", "_local_type", "_partition_spec", "_type2backend"}  # of spmd_types and einops
