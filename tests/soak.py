@@ -2,6 +2,7 @@
 
 Variants tagged `kept` must never leave the shared store. Those tagged `passing` are removed as the workers run.
 Worker 0 is never killed, and shows whether memory and descriptors stay flat. Its own store is emptied again and again.
+It only loads, so that what torch's compiler keeps does not count.
 """
 
 import collections
@@ -76,6 +77,7 @@ def soak(seconds, folder, proxy):
         settings = {"remote": servers.redis_url(proxy.port), "signing_key": samples.SIGNING_KEY.decode()}
         environment = samples.environment(dir=folder / f"store{min(index, 1)}", lease_time=3, log="error", **settings)
         environment |= {"MAGI_COMPILE_AOT": "1", "OMP_NUM_THREADS": "1"}
+        environment["MAGICACHE_ON_MISS"] = "compile" if index else "eager"
         arguments = arguments or ("tests.soak", "work", str(index), folder / "log")
         return subprocess.Popen([sys.executable, "-m", *arguments], env=environment, stdout=subprocess.DEVNULL)
 
