@@ -23,9 +23,9 @@ def project(new_project):
 @pytest.fixture(scope="module")
 def first(project):
     """The outcomes under torch.compile, and under magicache with an empty store."""
-    plain, cold = {}, {}
+    plain, cold, alone = {}, {}, {"MAGICACHE_MODE": "refresh"}  # like torch's process, it takes no tuning from another
     for names in (DIRECT + NEED_TRITON, GRAPHS):
-        waits = start(project, "torch", names, RUN=2), start(project, "magicache", names)
+        waits = start(project, "torch", names, RUN=2), start(project, "magicache", names, **alone)
         plain |= waits[0]()
         cold |= waits[1]()
     return plain, cold

@@ -109,3 +109,10 @@ def test_more_ranks_build_and_store_hardly_more_kernels(new_project, monkeypatch
     assert builds[2] > 0
     assert builds[4] < 1.25 * builds[2]
     assert size[4] < 1.25 * size[2]
+
+
+@pytest.mark.modes
+@pytest.mark.parametrize("mode", ["simple-fsdp", "fsdp2", "ddp"])
+def test_split_blocks_is_stored_whole_and_trains_as_eager_does(project, mode):
+    arguments = command(2, mode, "--compile", "root")
+    assert_loaded_whole(compare(project, arguments, MAGICACHE_SPLIT_BLOCKS=1), 2)
