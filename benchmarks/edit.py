@@ -69,7 +69,8 @@ class Bench:
         return len(list(self.folder.glob(f"{machine}-ours/*/*.main.so")))
 
 
-def whole(bench):
+def whole(folder, result, task):
+    bench = Bench(folder, result, task, LAYERS)
     bench.bar("cold, over torch's time", bench.both("cold")["ratio"], 1.1)
     bench.bar("unrelated edit, traces", bench.both("unrelated", note="a")["traced"], 0)
     respelt = bench.both("respelt", head="F.relu(logits)")
@@ -79,25 +80,36 @@ def whole(bench):
     before = bench.built("first")
     moved = bench.both("new machine", theirs="torch with artifacts", machine="new", head="logits.sin()")
     bench.bar("new machine, times faster", 1 / moved["ratio"], 2, at_least=True)
-    bench.bar(f"new machine, kernels built of {before}", bench.built("new"), 1 + (bench.arguments[2] == "training"))
+    bench.bar(f"new machine, kernels built of {before}", bench.built("new"), 1 + (task == "training"))
     bench.source["head"] = "logits.relu()"
     bench.both("new batch size", 1, 2)
     bench.bar("two sizes and an unrelated edit, traces", bench.both("then an edit", 1, 2, note="b")["traced"], 0)
 
 
+def in_pieces(folder, result, task):
+    deep = Bench(folder, result, task, DEEP, "pieces")
+    deep.both("cold")
+    deep.bar("op in the head, times faster", 1 / deep.both("head", head="logits.tanh()")["ratio"], 3, at_least=True)
+
+
+def deepest(folder, result, task):
+    bench = Bench(folder, result, task, DEEPEST, "pieces")
+    bench.bar("cold, times faster", 1 / bench.both("cold")["ratio"], 2.5, at_least=True)
+    later = bench.run("both")
+    bench.bar("later calls, over torch's time", later["time"], 1.03)
+    bench.bar("peak memory, over torch's", later["memory"], 1.05)
+
+
+def without_dynamo(folder, result, task):
+    bench = Bench(folder, result, task, 2, model="plain")  # transformers itself imports Dynamo
+    bench.both("cold")
+    bench.bar("unrelated edit, imports of Dynamo", bench.both("unrelated", note="a")["imported"], 0)
+
+
 def main(folder, everything):
     result = Result()
-    plain = Bench(folder, result, "inference", 2, model="plain")  # transformers itself imports Dynamo
-    plain.both("cold")
-    plain.bar("unrelated edit, imports of Dynamo", plain.both("unrelated", note="a")["imported"], 0)
+    without_dynamo(folder, result, "inference")
     for task in ("inference", "training"):
-        whole(Bench(folder, result, task, LAYERS))
-        deep = Bench(folder, result, task, DEEP, "pieces")
-        deep.both("cold")
-        deep.bar("op in the head, times faster", 1 / deep.both("head", head="logits.tanh()")["ratio"], 3, at_least=True)
-        deepest = Bench(folder, result, task, DEEPEST, "pieces")
-        deepest.bar("cold, times faster", 1 / deepest.both("cold")["ratio"], 2.5, at_least=True)
-        later = deepest.run("both")
-        deepest.bar("later calls, over torch's time", later["time"], 1.03)
-        deepest.bar("peak memory, over torch's", later["memory"], 1.05)
+        for rows in (whole, in_pieces, deepest):
+            rows(folder, result, task)
     return result
