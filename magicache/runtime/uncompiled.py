@@ -16,7 +16,7 @@ from magicache.torch_compat.protocols import Frame
 _SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
 _LONGEST_PAUSE = 1.0
 MAX_REMEMBERED = 10_000
-FREE_MISSES = 6  # of one function; after them, it searches once a second unless a variant is listed for its shapes
+FREE_MISSES = 3  # of one function; after them, it searches once a second unless a variant is listed for its shapes
 
 
 class Uncompiled:
