@@ -7,15 +7,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cuda, edit, harness, report, stability, start, steady, throughput, titan
+from benchmarks import age, cuda, edit, harness, report, stability, start, steady, throughput, titan
 
 USUAL = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
-SUITES = USUAL | {"edit": edit, "cuda": cuda, "titan": titan}
+SUITES = USUAL | {"edit": edit, "age": age, "cuda": cuda, "titan": titan}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all but edit, cuda and titan by default")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; the first four by default")
     parser.add_argument("--all", action="store_true", help="also start Llama training and a diffusion model")
     parser.add_argument(
         "--gpu", action="store_true", help="fail if there is no GPU, where the default is to use the CPU"
