@@ -130,7 +130,7 @@ def _is_bound_only_to(code: object, op: object) -> bool:
 
 def _lowerings_of(op: Any) -> list[object]:
     """What the program has told Inductor to do with an op."""
-    added = (table.get(op) for _, table in settings.inductor_tables())
+    added: Iterator[Any] = (table.get(op) for _, table in settings.inductor_tables())
     # Importing Inductor adds a partial for each composite op that exists by then, which only calls the op's kernel.
     unwrapped = (code.func if _is_bound_only_to(code, op) else code for code in added)
     return [code for code in unwrapped if not getattr(code, "__module__", "torch.").startswith("torch.")]
