@@ -131,8 +131,6 @@ class Searcher:
 
     def _check_variants(self, start: Search, key: Key) -> Search:
         """Within a batch they are tried oldest first, so that the same calls pick the same ones."""
-        policy, fault, found, audited = self._policy, start.fault, None, None
-        """They are tried oldest first, so that the same calls pick the same ones."""
         policy, fault, found, audited = start.policy, start.fault, None, None
         listed: set[str] = set()
         matched, others = [], []
@@ -167,8 +165,9 @@ def _likely_first(ids: list[str], last_uses: LastUses, frame: Frame) -> tuple[li
     if len(ids) <= MAX_ALWAYS_READ:
         return [ids], []
     ranks, shapes = (_ANY_RANK, _rank_hint()), (_ANY_SHAPES, shapes_hint(frame))
-    used = last_uses([name for name in ids if name[:4] in ranks])
-    of_rank = sorted((name for name in ids if name[:4] in ranks), key=lambda name: (-used.get(name, 0.0), name))
+    of_rank = [name for name in ids if name[:4] in ranks]
+    used = last_uses(of_rank)
+    of_rank.sort(key=lambda name: (-used.get(name, 0.0), name))
     dynamic, static = ([name for name in of_rank if name[4:10] == hint] for hint in shapes)
     batches = [static[start:end] + dynamic[start:end] for start, end in itertools.pairwise((0, *_BATCH_ENDS))]
     unlikely = [name for name in of_rank if name[4:10] not in shapes][:MAX_UNLIKELY_READ]
