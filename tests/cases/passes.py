@@ -135,7 +135,7 @@ def op_is_made_a_fallback(compile):
 
     with mock.patch.dict(lowering.lowerings):
         if CHANGED:
-            lowering.make_fallback(aten.cosh)
+            lowering.make_fallback(aten.cosh, warn=False)
         return compile(lambda x: x.cosh())(torch.randn(3))
 
 
