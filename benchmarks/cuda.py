@@ -8,6 +8,7 @@ from benchmarks import start, steady
 from benchmarks.harness import TOLERANCE, Bar, Result
 
 CASES = [("plain", 12, "inference"), ("llama", 12, "inference"), ("plain", 12, "training")]
+CASES += [("decoder", 12, "inference"), ("decoder", 12, "training")]  # with CUDA graphs
 ROUNDS, SPEED_UP = 5, 20
 
 

@@ -17,7 +17,7 @@ def eager(model, inputs, stack):
 
 
 def torch_compile(model, inputs, stack):
-    return torch.compile(model)
+    return torch.compile(model, mode=models.mode_of(model))
 
 
 def cache_artifacts(model, inputs, stack):
@@ -78,7 +78,7 @@ def aoti_loader(model, inputs, stack):
 def magicache(model, inputs, stack):
     import magicache
 
-    return magicache.compile(model, aot=True)
+    return magicache.compile(model, aot=True, mode=models.mode_of(model))
 
 
 _TOOLS = (eager, torch_compile, cache_artifacts, aot_compile, precompile, aoti_load_package, aoti_loader, magicache)

@@ -32,6 +32,41 @@ class Transformer(nn.Module):
         return x
 
 
+class CachedBlock(Block):
+    """With `positions`, it writes keys and values into its cache and attends to all of that."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(2, 1, HEADS, length, WIDTH // HEADS))
+
+    def forward(self, x, positions, mask):
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if positions is not None:
+            self.cache[:, :, :, positions] = torch.stack((k, v)).to(self.cache.dtype)
+            k, v = self.cache
+        attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class Decoder(nn.Module):
+    """In the style of gpt-fast: a KV cache of fixed length, one token for each call, and CUDA graphs."""
+
+    compile_mode = "reduce-overhead"
+
+    def __init__(self, layers, length=4 * LENGTH):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1000, WIDTH), nn.Linear(WIDTH, 1000)
+        self.blocks = nn.ModuleList(CachedBlock(length) for _ in range(layers))
+        self.register_buffer("mask", torch.ones(length, length, dtype=torch.bool).tril())
+
+    def forward(self, tokens, positions=None):
+        x, mask = self.embedding(tokens), None if positions is None else self.mask[None, None, positions]
+        for block in self.blocks:
+            x = block(x, positions, mask)
+        return self.head(x)
+
+
 class TwoOps(nn.Module):
     def forward(self, x):
         return (x + 1).relu()
@@ -39,6 +74,12 @@ class TwoOps(nn.Module):
 
 def plain(layers):
     return Transformer(layers), (torch.randn(1, LENGTH, WIDTH),)
+
+
+def decoder(layers):
+    if torch.is_grad_enabled():
+        return Decoder(layers), (torch.randint(1000, (1, LENGTH)),)
+    return Decoder(layers), (torch.randint(1000, (1, 1)), torch.tensor([3]))
 
 
 def two_ops(layers):
@@ -80,13 +121,17 @@ def diffusion(layers):
     return Diffusion(layers), (torch.randn(1, 4, 8, 8), torch.tensor([10]), torch.tensor([1]))
 
 
-BUILDERS = {"plain": plain, "llama": llama, "diffusion": diffusion, "two_ops": two_ops}
+BUILDERS = {"plain": plain, "llama": llama, "diffusion": diffusion, "two_ops": two_ops, "decoder": decoder}
 
 
 def build(name, layers, train=False):
     torch.manual_seed(0)
     model, inputs = BUILDERS[name](layers)
     return model.to(DEVICE).train(train), tuple(tensor.to(DEVICE) for tensor in inputs)
+
+
+def mode_of(model):
+    return getattr(model, "compile_mode", None)
 
 
 def tensor_of(output):

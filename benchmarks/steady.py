@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.harness import TOLERANCE, Bar, Result, child, summary
 
-REPEATS = {"two_ops": 500, "llama": 3, "plain": 3, "many_shapes": 1, "big_dict": 50}
+REPEATS = {"two_ops": 500, "llama": 3, "plain": 3, "decoder": 3, "many_shapes": 1, "big_dict": 50}
 SHAPES, ITEMS = 200, 10_000
 
 
@@ -62,9 +62,10 @@ def measure(name, task):
     from benchmarks.timing import interleaved
 
     def step(call, model, inputs):
-        output = models.tensor_of(call(*inputs))
         if train:
             model.zero_grad()
+        output = models.tensor_of(call(*inputs))
+        if train:
             output.square().mean().backward()
         return output
 
@@ -76,7 +77,7 @@ def measure(name, task):
             calls[tool] = CHECKS[name](functools.partial(wrap, backend="eager", dynamic=False))
             continue
         model, inputs = models.build(name, 12, train)
-        calls[tool] = functools.partial(step, wrap(model), model, inputs)
+        calls[tool] = functools.partial(step, wrap(model, mode=models.mode_of(model)), model, inputs)
     difference = (calls["magicache"]() - calls["eager"]()).abs().cpu().max().item()
     print(json.dumps({"samples": interleaved(calls, 300, REPEATS[name]), "difference": difference}))
 

@@ -5,25 +5,27 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from magicache.errors import CacheMissError, ConfigError, MagicacheError
+from magicache.errors import CacheMissError, ConfigError, MagicacheError, NeedsWeightsError
 
 if TYPE_CHECKING:
     from magicache.api.decorator import compile, magi_compile
     from magicache.api.installer import install
+    from magicache.runtime.weightless import without_weights
     from magicache.store.counters import stats
     from magicache.store.prometheus import metrics
 
 __version__ = "0.2.0"
-__all__ = ["CacheMissError", "ConfigError", "MagicacheError", "compile", "install", "magi_compile", "metrics", "stats"]
+__all__ = ["CacheMissError", "ConfigError", "MagicacheError", "NeedsWeightsError"]
+__all__ += ["compile", "install", "magi_compile", "metrics", "stats", "without_weights"]
 
 _HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
-_HOMES |= {"stats": "store.counters", "metrics": "store.prometheus"}
+_HOMES |= {"stats": "store.counters", "metrics": "store.prometheus", "without_weights": "runtime.weightless"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'magicache' has no attribute {name!r}")
-    if _HOMES[name].startswith("api."):
+    if not _HOMES[name].startswith("store."):
         # Under `magicache run`, importing torch calls `install`, which must not find our modules half imported.
         importlib.import_module("torch")
     from magicache.torch_compat.undo import collector_paused

@@ -17,6 +17,8 @@ Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 
 # The oldest and the newest release of torch under which whole frames are stored.
 TESTED_TORCH = ((2, 11), (2, 16))
+# `magicache run --without-weights` sets this to the device. It is no setting, since it makes all results meaningless.
+WITHOUT_WEIGHTS_VARIABLE = "_MAGICACHE_WITHOUT_WEIGHTS"
 STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
@@ -45,7 +47,7 @@ class Settings(Record):
     aot: bool = False
     dir: str = field(default_factory=_default_dir)
     mode: Mode = "readwrite"
-    on_miss: Literal["compile", "error", "strict", "eager"] = "compile"
+    on_miss: Literal["compile", "error", "strict", "eager", "background"] = "compile"
     cpu: str = ""
     direct_load: bool = True
     split_blocks: bool = False
@@ -69,7 +71,11 @@ class Settings(Record):
         if "log" in values:
             log.setLevel(values.pop("log"))
         settings = cls(**values)
-        if settings.remote and Policy.of(settings).is_cached:
+        policy = Policy.of(settings)
+        if policy.compiles_elsewhere and (policy.audits or not (policy.may_write and policy.may_reuse)):
+            why = f"which has to store and then load; MAGICACHE_MODE={settings.mode} prevents that"
+            raise ConfigError(f"{policy.on_miss}, {why}")
+        if settings.remote and policy.is_cached:
             _check_remote(settings)
         return settings
 
@@ -281,7 +287,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
         "mode",
         _one_of("readwrite", "readonly", "refresh", "off", "eager", "audit", rw="readwrite", ro="readonly"),
     ),
-    "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error", "strict", "eager")),
+    "MAGICACHE_ON_MISS": ("on_miss", _one_of("compile", "error", "strict", "eager", "background")),
     "MAGICACHE_CPU": ("cpu", _cpu),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
     "MAGICACHE_SPLIT_BLOCKS": ("split_blocks", _flag),

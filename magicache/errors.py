@@ -26,6 +26,10 @@ class CacheMissError(MagicacheError, RuntimeError):
     """Something would have to be compiled or traced, and MAGICACHE_ON_MISS forbids that."""
 
 
+class NeedsWeightsError(MagicacheError, RuntimeError):
+    """A build without weights has met code that depends on their values."""
+
+
 class Damaged(MagicacheError):
     """Stored bytes are missing, or fail their checksum or signature."""
 

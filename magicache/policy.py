@@ -20,6 +20,7 @@ class Policy(Record):
     may_trace: bool
     may_compile: bool
     runs_uncompiled: bool  # on a miss. Else a miss that may not trace or compile is an error
+    compiles_elsewhere: bool  # what runs uncompiled
     may_write: bool
     may_upload: bool
     on_miss: str  # the setting, for messages
@@ -38,7 +39,8 @@ class Policy(Record):
             audits=mode == "audit",
             may_trace=on_miss in ("compile", "error"),
             may_compile=on_miss == "compile",
-            runs_uncompiled=on_miss == "eager",
+            runs_uncompiled=on_miss in ("eager", "background"),
+            compiles_elsewhere=on_miss == "background",
             may_write=mode != "readonly",
             may_upload=mode != "readonly" and settings.remote_mode != "readonly",
             on_miss=f"MAGICACHE_ON_MISS is {on_miss}",

@@ -23,6 +23,7 @@ try:
     from magicache.keys.names import home
     from magicache.keys.owners import is_library
     from magicache.runtime.call import dispatcher_for
+    from magicache.runtime.weightless import builds
     from magicache.torch_compat import frame_hook
 except unsupported.MISSING_NAME as error:
     missing_from_torch = error
@@ -84,6 +85,8 @@ def _cached_entry(function: Any, options: Options, settings: Settings, needs_fra
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
         if torch.compiler.is_dynamo_compiling() and len(extra_key) >= 0:
             return function(*args, **kwargs)
+        if builds:
+            args, kwargs = builds[-1].arguments(function, args, kwargs)
         call, depth = undeclared, frame_hook.transform_depth()
         if declared:
             call = frame_hook.Call(options.tag, functools.partial(declared_dims, function, declared, args, kwargs))

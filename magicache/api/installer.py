@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from magicache.api import entries
 from magicache.api.arguments import checked_options
 from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of
-from magicache.config import Options, Settings
+from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Options, Settings
+from magicache.errors import warn_once
 from magicache.policy import Policy
 from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, plain_compile, report
 from magicache.torch_compat import demands, torch_compile
@@ -28,6 +30,10 @@ def install() -> None:
         report(entries.missing_from_torch, policy)
     else:
         torch_compile.take_its_place(_compile)
+        if device := os.environ.get(WITHOUT_WEIGHTS_VARIABLE):
+            from magicache.runtime import weightless
+
+            weightless.builds[:] = weightless.builds or [weightless.Build(device, is_of_process=True)]
         if policy.is_cached:
             with contextlib.suppress(*MISSING_NAME):
                 from magicache.torch_compat.cache_artifacts import add_kind
@@ -49,7 +55,12 @@ def _load_artifact(content: bytes) -> None:
 
 def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any:
     """`keywords` are those of torch.compile, which has more of them with each release."""
-    if torch.compiler.is_dynamo_compiling() or torch_compile.compiles_for_itself():
+    if torch.compiler.is_dynamo_compiling():
+        return torch_compile.original(model, **keywords)
+    if caller := torch_compile.caller_in_torch():
+        if torch_compile.is_for_the_program(caller):
+            why = "torch compiles that for itself at each start; inside a compiled function it is stored with the rest"
+            warn_once(f"{caller} was called outside compiled code, and is not cached: {why}")
         return torch_compile.original(model, **keywords)
     if model is None:
         return functools.partial(torch.compile, **keywords)

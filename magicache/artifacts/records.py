@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import fx
 
 from magicache.record import Record
@@ -56,6 +57,22 @@ class TritonKernel(Record):
 # Graphs
 
 
+class CudaGraph(Record):
+    """What torch's runtime has to know of a function, to record it."""
+
+    static: list[int]  # inputs whose addresses stay the same
+    device: torch.device
+    constants: list[str]  # their names in the wrapper
+    keywords: dict[str, Any]
+
+
+class CudaGraphs(Record):
+    graphs: list[CudaGraph]
+    are_partitions: bool  # there is one for each partition of the wrapper, in order. Else one for all of it
+    ends_step_on: torch.device | None  # for a backward that has none, of a forward that has
+    defaults: dict[str, object]  # of the settings that the runtime reads
+
+
 class Wrapper(Record):
     """The part of Inductor's Python wrapper that a call runs."""
 
@@ -69,6 +86,7 @@ class Wrapper(Record):
     mutated: list[int]
     overwritten: list[int]  # see Note [Donated buffers]
     kept: list[int] | None  # the inputs that a frozen graph still takes
+    cuda_graphs: CudaGraphs | None
 
 
 class Plan(Record):

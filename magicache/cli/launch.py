@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+from magicache import startup
 from magicache.cli import failures
 from magicache.store import counters
 from magicache.store.events import EventLog
@@ -16,7 +17,7 @@ from magicache.store.folder import Folder
 from magicache.store.journal import RUN_LOG_VARIABLE
 from magicache.store.records import Event
 
-_HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
+_HOOK = os.path.dirname(os.path.abspath(startup.__file__))
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 

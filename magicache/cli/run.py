@@ -1,6 +1,7 @@
 """`magicache run`: cache an unchanged script."""
 
 import os
+import re
 import resource
 import signal
 import sys
@@ -10,13 +11,18 @@ import click
 
 from magicache.cli import display
 from magicache.cli.launch import Outcome, launch
-from magicache.config import Settings
+from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.policy import Policy
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--without-weights",
+    metavar="DEVICE",
+    help="Build for models with meta or fake weights, as if those were on this device. Their results are meaningless.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(command: tuple[str, ...]) -> None:
+def run(without_weights: str | None, command: tuple[str, ...]) -> None:
     """Run a command with its torch.compile calls cached.
 
     Every Python process that it starts calls magicache.install() once it has imported torch. AOT is
@@ -25,9 +31,13 @@ def run(command: tuple[str, ...]) -> None:
     \b
       magicache run -- python serve.py
       magicache run -- torchrun --nproc-per-node 8 train.py
+      magicache run --without-weights cuda -- python warm_up.py
     """
     settings = Settings.from_environment()  # a wrong setting is told once, not by every worker
-    outcome = launch(command, os.environ)
+    device = None if without_weights is None else without_weights.strip().lower()
+    if device is not None and not re.fullmatch(r"[a-z]+(:\d+)?", device):
+        raise click.BadParameter("expected a device, such as cuda or cpu", param_hint="--without-weights")
+    outcome = launch(command, os.environ | ({WITHOUT_WEIGHTS_VARIABLE: device} if device else {}))
     with suppress(OSError):  # the terminal may be gone
         click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
     if outcome.code < 0:

@@ -1,5 +1,7 @@
 """What to do about each cause of a miss."""
 
+import re
+
 from magicache.explain.reasons import Code, Reason
 
 MIN_REPEATED_BLOCKS, SLOW_SECONDS = 4, 20.0
@@ -33,6 +35,22 @@ _DYNAMIC = (
     "If the size varies, make it dynamic from the first call, so that one variant serves all sizes: "
     "dynamic_arg_dims={{{name!r}: {dim}}} in magicache.compile{hint}, or dynamic=True in torch.compile."
 )
+_HELD = (
+    "A tensor that a module holds, such as a KV cache or a mask, has a fixed size in the compiled code, whatever is "
+    "declared dynamic. Allocate it for the longest sequence that you serve, or round its length up to one of a few "
+    "values and warm up each."
+)
+_HOTSWAP = (
+    "To serve them all with one graph, call enable_lora_hotswap(target_rank=LARGEST) of diffusers, or "
+    "prepare_model_for_compiled_hotswap of peft, before compiling, and swap adapters in place."
+)
+# By the attribute of a peft layer that has changed.
+_ABOUT_ADAPTERS = {
+    r"\.lora_[AB]\..*weight$": f"This LoRA adapter has another rank, which needs another graph. {_HOTSWAP}",
+    r"\.scaling\[": f"This LoRA adapter has another alpha or scale, which is a constant in the graph. {_HOTSWAP}",
+    r"active_adapter|\.lora_[AB]$": "The name of a LoRA adapter is part of the traced code, though the compiled graph "
+    "is reused. Load each adapter under one and the same adapter_name.",
+}
 _TRACED = (
     "It runs correctly and its compiled graph is reused, but each start pays for tracing. "
     "To store it whole, move what is named above out of the compiled function."
@@ -49,9 +67,10 @@ def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
     if fallback or reason.cause == "bypass":
         is_traced = fallback and fallback.code is not Code.COMPILED_EACH_START and reason.cause != "bypass"
         return _TRACED if is_traced else _COMPILED
-    text = _BY_CAUSE.get(reason.cause, "")
+    text = _HELD if reason.code is Code.HELD_SIZE else _BY_CAUSE.get(reason.cause, "")
+    name = reason.fields.get("name", "")
+    text = next((words for pattern, words in _ABOUT_ADAPTERS.items() if re.search(pattern, name)), text)
     if reason.code is Code.ARGUMENT_SIZE:
-        name = reason.fields["name"]
         by_position = name.startswith(("args[", "kwargs["))  # the frame is a wrapper, which has no names for them
         hint = f", where NAME is the parameter that takes {name}" if by_position else ""
         text = _DYNAMIC.format(name="NAME" if by_position else name, dim=reason.fields["dim"], hint=hint)

@@ -20,6 +20,7 @@ class Code(enum.Enum):
     NEVER_HITS = "{frame} is stored, but is unlikely ever to hit: {why}"
     HITS_LATE = "{frame} hits only once Dynamo is imported, which takes seconds at each start: {why}"
     AOT_OFF = "MAGI_COMPILE_AOT is not set, so no frame is loaded whole"
+    BACKGROUND_FAILED = "{frame} could not be compiled in the background, and runs uncompiled: {why}"
     DAMAGED = "stored variant {variant} is damaged ({error})"
     NOT_LOADED = "stored variant {variant} did not load ({error})"
     NOT_STORED = "the compiled code could not be stored ({error})"
@@ -46,6 +47,7 @@ class Code(enum.Enum):
     UNREACHABLE = "{name} cannot be reached: {error}"
 
     ARGUMENT_SIZE = "{name}: size[{dim}] {change}; declare it in dynamic_arg_dims"
+    HELD_SIZE = "{name}: size[{dim}] {change}; torch never makes this size dynamic, so allocate it alike at each start"
     ARGUMENT_STRIDE = "{name}: stride[{dim}] {change}; pass it in one layout, as by .contiguous()"
     DISPATCH_KEYS = "{name}: dispatch keys changed, as when a tensor is made under inference_mode or is a lazy view"
     MARKS = "{name}: other dims are marked dynamic or static"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import dims, extent, readable, short_name, signature, split_layout, without_digests
-from magicache.store.records import Table
+from magicache.store.records import ROOT, Table
 
 __all__ = ["Code"]
 
@@ -14,6 +14,7 @@ _FOLLOWERS = ("autocast defaults", "dispatch keys")  # of the state: other switc
 _GLOBAL_HOOKS = ("forward pre-hooks", "forward hooks", "backward pre-hooks", "backward hooks")
 _ARGUMENT = re.compile(r"L\['(?!self'|_magicache_)")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
+_ASKED_OF_FIXED = (*(f"{{0}}.{table}" for table in _MEMBERS), "is_misaligned({0})")
 # Any other factor has the cause `config`.
 _FACTORS_BY_CAUSE = {
     "code": ("code",),
@@ -166,10 +167,23 @@ def of_tensor(change: Change) -> Reason:
     if len(old) != len(new):
         return Code.TRAIT("shape", name=name, trait=trait, **_fields(dims(old), dims(new)))
     dim = next(dim for dim in range(len(old)) if old[dim] != new[dim])
-    is_argument = _ARGUMENT.match(change.table.expression(change.source)) and change.before["type"] != "Parameter"
-    is_advisable = is_argument and None not in (old[dim], new[dim])
-    code = Code.TRAIT if not is_advisable else Code.ARGUMENT_SIZE if trait == "size" else Code.ARGUMENT_STRIDE
+    if change.before["type"] == "Parameter" or None in (old[dim], new[dim]):
+        code = Code.TRAIT
+    elif _has_fixed_size(change.table, change.source):
+        code = Code.HELD_SIZE if trait == "size" else Code.TRAIT
+    elif _ARGUMENT.match(change.table.expression(change.source)):
+        code = Code.ARGUMENT_SIZE if trait == "size" else Code.ARGUMENT_STRIDE
+    else:
+        code = Code.TRAIT
     return code("shape", name=name, trait=f"{trait}[{dim}]", dim=dim, **_fields(extent(old[dim]), extent(new[dim])))
+
+
+def _has_fixed_size(table: Table, source: int) -> bool:
+    """Whether a tensor belongs to a module, or its address is marked static. A KV cache is usually one of these."""
+    fixed = {parent for template, parent in table.sources if template in _ASKED_OF_FIXED}
+    while source != ROOT and source not in fixed:
+        source = table.sources[source][1]
+    return source != ROOT
 
 
 def of_layout(name: str, before: str, now: str) -> Reason:

@@ -11,6 +11,7 @@ from magicache.capture.graph.blocks import repeated_blocks
 from magicache.config import STORED_BACKENDS, Options, Settings
 from magicache.errors import is_fatal
 from magicache.keys import cpu
+from magicache.runtime import weightless
 from magicache.runtime.graphs import Provider
 from magicache.runtime.job import Job
 from magicache.runtime.pieces import provide_in_pieces
@@ -35,11 +36,13 @@ class CachingBackend:
         graph, job = Graph(), self.job
         try:
             provider = Provider(self.backend, self.store, job)
+            if provider.freezes and weightless.builds:
+                job.needs_weights("Inductor's freezing puts their values into the code")
             provider.identify(graph, module)
-            blocks = repeated_blocks(module)
-            if not (blocks and self.options.split_blocks and provide_in_pieces(provider, graph, module, inputs)):
+            may_split = self.options.split_blocks and repeated_blocks(module)
+            if not (may_split and provide_in_pieces(provider, graph, module, inputs)):
                 provider.provide(graph, module, inputs, job.bucket_bytes)
-                job.repeated_blocks = blocks if graph.compiled and not self.options.split_blocks else 0
+                job.repeated_blocks = repeated_blocks(module) if graph.compiled and not self.options.split_blocks else 0
         except BaseException as error:
             if is_fatal(error):
                 job.error = job.error or error

@@ -81,10 +81,13 @@ class Dispatcher:
         if self.policy.runs_uncompiled:
             from magicache.runtime.uncompiled import Uncompiled
 
-            self._uncompiled = Uncompiled()
+            self._uncompiled = Uncompiled(options, settings, self.store)
         self._waited_in_vain = 0.0
         self._compiler: FrameCompiler | None = None
         self._making_compiler = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dispatcher_for, (self.options, self.settings)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
         """Call `function` with this callback in place. The entry point has made sure that no other one is."""
@@ -117,7 +120,7 @@ class Dispatcher:
             elif answer := answer_past_limit(search, self.options, self.store, self._bound):
                 return answer
             elif is_eager:
-                return self._uncompiled.answer(search, self.store)
+                return self._uncompiled.answer(search, dynamos_state, self._calls.current)
             else:
                 with peers.compiling():
                     outcome = self._take_turns(search, dynamos_state)

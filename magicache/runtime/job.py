@@ -8,12 +8,14 @@ from typing import Any
 from magicache.capture.graph import Graph
 from magicache.capture.graph.buckets import bucket_bytes
 from magicache.capture.untraced.roots import Watch
-from magicache.errors import CacheMissError, plain
+from magicache.errors import CacheMissError, NeedsWeightsError, plain
 from magicache.explain.reasons import Reason
 from magicache.keys.factors import Key, frame_name
+from magicache.runtime import weightless
 from magicache.runtime.search import Search
 from magicache.store import Store, Variant
 from magicache.store.records import VariantKind
+from magicache.torch_compat.compiler.breaks import Input
 from magicache.torch_compat.compiler.trace import Trace
 
 
@@ -42,4 +44,13 @@ class Job:
         store.note(reason.event("miss", search.tag, search.key.digest if search.key else "", outcome="refused"))
         what = f"{search.tag}: {self.frame} would have to be {verb}"
         self.error = CacheMissError(plain(f"{what}, and {search.policy.on_miss}: {reason.text}"))
+        raise self.error
+
+    def require_values(self, inputs: list[Input], place: str) -> None:
+        """In a build without weights, Python is about to read a tensor that is computed from these."""
+        if any(weightless.builds[-1].lacks_values(*each) for each in inputs):
+            self.needs_weights(f"at {place}, Python reads values that depend on them, and what follows may too")
+
+    def needs_weights(self, why: str) -> None:
+        self.error = NeedsWeightsError(plain(f"{self.search.tag}: {self.frame} cannot be built without weights: {why}"))
         raise self.error

@@ -12,13 +12,13 @@ from typing import Any
 from magicache.artifacts.faults import faults_caught
 from magicache.capture.frame.record import FrameRecord, frame_record, limit_record, skip_record
 from magicache.config import Options, Settings
-from magicache.errors import CacheMissError, log, warn_once
+from magicache.errors import MagicacheError, log, warn_once
 from magicache.explain import changes
 from magicache.explain.advice import about_blocks
 from magicache.explain.reasons import Code, Reason
 from magicache.keys.factors import Key
 from magicache.keys.values import digest
-from magicache.runtime import peers
+from magicache.runtime import peers, weightless
 from magicache.runtime.audit import audit
 from magicache.runtime.backend import CachingBackend
 from magicache.runtime.job import Job
@@ -27,7 +27,7 @@ from magicache.runtime.search import Search
 from magicache.runtime.why import why_it_never_hits, why_missed
 from magicache.store import Store, Variant, by_id
 from magicache.torch_compat import frame_hook
-from magicache.torch_compat.compiler import dynamo, shapes, stances
+from magicache.torch_compat.compiler import breaks, dynamo, shapes, stances
 from magicache.torch_compat.compiler.trace import observing
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.undo import collector_slowed
@@ -85,8 +85,9 @@ class FrameCompiler:
         frame, outer, self.backend.job = job.search.frame, getattr(self.backend, "job", None), job
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.backend, "job", outer)
-            for enter in self.dynamo.enter_exit_hooks:
-                stack.callback(enter())
+            stack.enter_context(dynamo.entered(self.dynamo))
+            if weightless.builds:
+                stack.enter_context(breaks.on_read_of_values(job.require_values))
             stack.enter_context(patched("all guards"))
             if job.bucket_bytes:
                 stack.enter_context(patched("whole graph under DDP"))
@@ -97,11 +98,11 @@ class FrameCompiler:
             try:
                 answer = self.dynamo.callback(frame, *dynamos_state)
             except Exception:
-                if isinstance(job.error, CacheMissError):  # which Dynamo has wrapped as a failure of the backend
+                if isinstance(job.error, MagicacheError):  # which Dynamo has wrapped as a failure of the backend
                     raise job.error from None
                 raise
             finally:
-                if isinstance(job.error, CacheMissError):
+                if isinstance(job.error, MagicacheError):
                     dynamo.forget_attempt(dynamos_state)
         if job.error is not None:
             raise job.error

@@ -1,4 +1,4 @@
-"""MAGICACHE_ON_MISS=eager: run a call that has no stored variant as it is, and record what is to be built."""
+"""MAGICACHE_ON_MISS=eager or background: run a call that has no variant as it is, and record what is to be built."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import collections
 import time
 from typing import Any
 
+from magicache.config import Options, Settings
 from magicache.errors import log
+from magicache.policy import Policy
 from magicache.premises.objects import has_tensors
 from magicache.runtime.search import Search, shapes_hint
+from magicache.runtime.why import why_missed
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
 from magicache.torch_compat.protocols import Frame
@@ -20,23 +23,28 @@ FREE_MISSES = 3  # of one function; after them, it searches once a second unless
 
 
 class Uncompiled:
-    def __init__(self) -> None:
+    def __init__(self, options: Options, settings: Settings, store: Store) -> None:
+        self._store, self._background = store, None
+        if Policy.of(settings).compiles_elsewhere:
+            from magicache.runtime.background.server import Background
+
+            self._background = Background(options, settings, store)
         self._next_search: dict[tuple[int, str], float] = {}
         self._misses: collections.Counter[int] = collections.Counter()  # by id of the code
         self._pauses: dict[int, tuple[float, set[str]]] = {}  # its end, and the shapes that have a variant
         self._recorded: set[tuple[str, str, str]] = set()
 
     def has_just_missed(self, frame: Frame) -> bool:
+        if self._background and self._background.is_at_work_on(frame):
+            return True
         now, (end, listed) = time.monotonic(), self._pauses.get(id(frame.f_code), (0.0, ()))
         if now < end and not listed:
             return True
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
-    def answer(self, search: Search, store: Store) -> Any:
-        from magicache.runtime.why import why_missed
-
-        frame, code = search.frame, search.frame.f_code
+    def answer(self, search: Search, dynamos_state: tuple[Any, ...], call: frame_hook.Call) -> Any:
+        frame, code, store = search.frame, search.frame.f_code, self._store
         is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
         if torch_compile.is_skipped(code.co_filename) or not is_wanted:  # Dynamo would start further in
             return frame_hook.skip_once(under_it_too=False)
@@ -54,4 +62,6 @@ class Uncompiled:
             self._recorded.add((key, shapes, reason.text))
             log.info("%s: running uncompiled: %s", search.tag, reason.text)
             store.note(reason.event("miss", search.tag, key, outcome="uncompiled"))
+        if self._background:
+            self._background.start(search, reason, dynamos_state, call)
         return frame_hook.skip_once(under_it_too=True)

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from magicache.torch_compat.autograd import is_compiled_autograd_on
+
 # Names in TORCH_LOGS whose lines come from tracing. Any other needs the whole compile.
 _LOGS_OF_A_TRACE = frozenset(
     """bytecode graph graph_breaks graph_code graph_code_verbose graph_sizes guards recompiles recompiles_verbose
@@ -46,10 +48,7 @@ def of_torchs_wrapper() -> str:
 def of_a_compile(options: Mapping[str, object]) -> str:
     if torch.compiler.config.force_disable_caches or options.get("force_disable_caches"):
         return "torch's force_disable_caches is set"
-    autograd = "torch._dynamo.compiled_autograd"
-    if _setting(autograd, "compiled_autograd_enabled") or _setting(autograd, "in_compiled_autograd_region"):
-        return "compiled autograd is on"
-    return ""
+    return "compiled autograd is on" if is_compiled_autograd_on() else ""
 
 
 def of_a_trace() -> str:

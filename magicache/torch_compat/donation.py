@@ -35,5 +35,10 @@ def copying_if_retained(backward: Program, overwritten: list[int]) -> Program:
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, which a kernel relies on."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span if tensor.numel() else 0,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.as_strided((span_of(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0

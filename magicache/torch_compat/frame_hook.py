@@ -7,7 +7,6 @@ Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
 import inspect
 import os
 import sys
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 
 from magicache.record import Record
+from magicache.startup.import_hook import after_import
 from magicache.torch_compat.private import TORCH_FOLDER
 from magicache.torch_compat.protocols import Frame
 
@@ -73,10 +73,10 @@ def _is_under_fx() -> bool:
 
 def begin_call(callback: Any) -> Any:
     """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
+    if tracker := getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "GenerationTracker", None):
+        tracker.generation += 1  # CUDA graphs tell one step from the next by this count
     if not (dynamo := sys.modules.get("torch._dynamo.eval_frame")):
         return callback
-    if "torch._inductor.cudagraph_trees" in sys.modules:  # it tells one iteration from the next by this count
-        torch._dynamo.mutation_guard.GenerationTracker.generation += 1
     if _unknown_to_reset and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
         _register_pending()
     if delaying_stance():  # what is stored is loaded at once, and `compiler/stances.py` delays the rest
@@ -188,8 +188,8 @@ def _register_for_reset(code: CodeType) -> None:
     _unknown_to_reset.append(weakref.ref(code))
     if hasattr(sys.modules.get(_CONVERTER), "input_codes"):
         _register_pending()
-    elif _WhenDynamoIsImported not in sys.meta_path:  # type: ignore[comparison-overlap]
-        sys.meta_path.insert(0, _WhenDynamoIsImported)  # type: ignore[arg-type]
+    else:  # in a warm process, reset() imports Dynamo and then at once goes through that list
+        after_import(_CONVERTER, _register_pending)
 
 
 def _register_pending() -> None:
@@ -197,27 +197,6 @@ def _register_pending() -> None:
         while True:
             if code := _unknown_to_reset.pop()():
                 sys.modules[_CONVERTER].input_codes.add(code)
-
-
-class _WhenDynamoIsImported:
-    """An import hook. In a warm process torch.compiler.reset() imports Dynamo and then at once goes through its list
-    of compiled code, so the end of that import is the only moment at which the loaded frames can be added to the list.
-
-    It stays in place, as another thread may be going through the list of hooks.
-    """
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: object = None) -> Any:
-        if name != _CONVERTER or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-
-        def exec_module(module: Any) -> None:
-            type(loader).exec_module(loader, module)
-            _register_pending()
-
-        loader.exec_module = exec_module
-        return spec
 
 
 class _GuardManager:

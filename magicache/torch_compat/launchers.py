@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from magicache.torch_compat.donation import Program, copied
 
 ALIGNMENT = 16  # bytes, which a GPU kernel may assume of a pointer
 
@@ -32,6 +34,29 @@ def misaligned_static_inputs(graph: torch.fx.GraphModule, held: Iterable[torch.T
     metas = (node.meta for node in graph.graph.find_nodes(op="placeholder"))
     static = (meta["example_value"] for meta in metas if "_dynamo_static_input_type" in meta.get("tensor_dict", ()))
     return [is_misaligned(tensor) for tensor in (*held, *static)]
+
+
+def align(inputs: list[Any], indices: Iterable[int]) -> None:
+    """Put a copy in place of each of these inputs that is not aligned."""
+    for index in indices:
+        if inputs[index].data_ptr() % ALIGNMENT:
+            inputs[index] = copied(inputs[index])
+
+
+def aligning(call: Program, inputs_to_check: Sequence[int], mutated_input_idxs: Iterable[int]) -> Program:
+    """`call`, whose kernels assume that these inputs are aligned. What it writes to a copy is copied back."""
+    written = sorted({*inputs_to_check} & {*mutated_input_idxs})
+
+    def run(inputs: list[Any]) -> Any:
+        originals = {index: inputs[index] for index in written}
+        align(inputs, inputs_to_check)
+        copies = [(given, inputs[index]) for index, given in originals.items() if given is not inputs[index]]
+        outputs = call(inputs)
+        if copies:
+            torch._foreach_copy_(*zip(*copies, strict=True))
+        return outputs
+
+    return run if inputs_to_check else call
 
 
 def load_from_bytes(binary: bytes, load: Callable[[str], Any]) -> Any:

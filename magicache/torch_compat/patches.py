@@ -41,6 +41,7 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
         ("torch._dynamo.symbolic_convert", "InliningInstructionTranslator.build_inline_tracer", GIVEN),
         ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", GIVEN),
     ],
+    "graph breaks": [("torch._dynamo.output_graph", "OutputGraph.compile_subgraph", GIVEN)],
     "reads": [
         ("torch._dynamo.variables.builder", "VariableBuilder.__call__", GIVEN),
         ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.load_builtin_from_argval", GIVEN),
@@ -102,6 +103,10 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
         (f"{_AOT}.graph_compile", "serialize_graph_module", lambda *args: None),
     ],
     "inductor's graphs": [("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN)],
+    "CUDA graphs": [
+        ("torch._inductor.compile_fx", "cudagraphify", GIVEN),
+        ("torch._inductor.output_code", "maybe_handle_backward_generation", GIVEN),
+    ],
     "C++ builds": [("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", GIVEN)],
     "kernels": [
         ("torch._inductor.codecache", "PyCodeCache.load_by_key_path", GIVEN),

@@ -14,6 +14,7 @@ from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, TensorB
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map
 
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -30,7 +31,6 @@ OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
 TensorGuards = torch._C._dynamo.guards.TensorGuards
 dict_version = torch._C._dynamo.guards.dict_version
-copy_each = torch._foreach_copy_
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 original_view_tracking = torch.autograd._force_original_view_tracking

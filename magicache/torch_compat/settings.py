@@ -110,6 +110,12 @@ def changed() -> dict[str, object]:
         return dict(_differences_from_defaults())
 
 
+def change(setting: str, value: object) -> None:
+    """`setting` is named as `changed` names it."""
+    module = next(module for module in MODULES if setting.startswith(f"{module}."))
+    setattr(importlib.import_module(module), setting.removeprefix(f"{module}."), value)
+
+
 def _differences_from_defaults() -> Iterator[tuple[str, object]]:
     unset = _config_module._UNSET_SENTINEL
     variables = tuple((name, os.environ[name]) for name in os.environ if is_relevant_variable(name))
@@ -121,13 +127,13 @@ def _differences_from_defaults() -> Iterator[tuple[str, object]]:
             if type(value).__name__ == "ContextVar":
                 value = value.get()
             if value is unset or entry.env_value_force is not unset:
-                value = _default_of(entry)
-            default = fresh.get(name, _default_of(entry))
+                value = default_of(entry)
+            default = fresh.get(name, default_of(entry))
             if value is not default and value != default and is_relevant_setting(name):
                 yield f"{module_name}.{name}", value
 
 
-def _default_of(entry: Any) -> object:
+def default_of(entry: Any) -> object:
     choices = (entry.env_value_force, entry.env_value_default, entry.default)
     return next((value for value in choices if value is not _config_module._UNSET_SENTINEL), None)  # None for an alias
 
@@ -149,7 +155,7 @@ def _defaults_now(module_name: str, variables: tuple[tuple[str, str], ...]) -> d
         value = functools.reduce(lambda owner, part: getattr(owner, part, None), rest, scope.get(first))
         if isinstance(value, _config_module._Config):
             value.value_type = entry.value_type  # installing takes it from the annotation
-            value = _default_of(type(entry)(*(value, name)[: type(entry).__init__.__code__.co_argcount - 1]))
+            value = default_of(type(entry)(*(value, name)[: type(entry).__init__.__code__.co_argcount - 1]))
         if first in scope and type(value) in (bool, int, float, str, type(None)) and os.sep not in str(value):
             found[name] = value
     return found

@@ -58,10 +58,20 @@ def shared_storage(tensors: Any, mutated: list[int]) -> list[list[int]]:
     owners: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors if mutated else ()):
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
-            owners.setdefault(tensor.untyped_storage()._cdata, []).append(index)
+            owners.setdefault(storage_id(tensor), []).append(index)
     groups = [group for group in owners.values() if len(group) > 1 and not set(mutated).isdisjoint(group)]
     offsets = {index: tensors[index].storage_offset() for group in groups for index in group}
     return [[part for index in group for part in (index, offsets[index] - offsets[group[0]])] for group in groups]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Of a fake tensor, only those that Dynamo's marks have put there."""
+    is_fake = isinstance(tensor, torch._subclasses.FakeTensor)
+    return {name: value for name, value in vars(tensor).items() if not is_fake or "_dynamo_" in name}
 
 
 def storage_offsets(values: list[object]) -> list[int | None]:

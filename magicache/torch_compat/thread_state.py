@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -11,6 +13,9 @@ from typing import Any
 import torch
 from torch.nn.modules import module as nn_module
 
+from magicache.torch_compat import settings
+
+_entered = contextlib.ExitStack()  # for the life of the process
 _Guard = torch._C._dynamo.guards.GlobalStateGuard
 _included_keys, _excluded_keys = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
 _hook_tables = attrgetter(*(f"_global_{way}_{when}hooks" for way in ("forward", "backward") for when in ("pre_", "")))
@@ -46,6 +51,39 @@ def portable_state(outline: Callable[[object], str]) -> dict[str, Any]:
 
 def is_storable(state: dict[str, Any]) -> bool:
     return not (state["torch.func transforms"] or state["traceable saved-tensor hooks"])
+
+
+def setters() -> list[Callable[[], object]]:
+    """Calls that give a new process this thread's state, and the settings of torch that a key holds."""
+    backends, devices = torch.backends, ("cpu", "cuda")
+    attention = (f"{kind}_sdp" for kind in ("flash", "mem_efficient", "math", "cudnn"))
+    precisions = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+    calls: list[tuple[Any, ...]] = [
+        (torch.set_num_threads, torch.get_num_threads()),
+        (torch.set_default_dtype, torch.get_default_dtype()),
+        (_enter, torch.inference_mode, torch.is_inference_mode_enabled()),
+        (torch.set_grad_enabled, torch.is_grad_enabled()),
+        (torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()),
+        (torch._C._set_cudnn_benchmark, backends.cudnn.benchmark),
+        (torch._C._set_cudnn_deterministic, backends.cudnn.deterministic),
+        *((torch._C._set_fp32_precision_setter, *of, torch._C._get_fp32_precision_getter(*of)) for of in precisions),
+        *(
+            (getattr(backends.cuda, f"enable_{name}"), getattr(backends.cuda, f"{name}_enabled")())
+            for name in attention
+        ),
+        *((torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)) for device in devices),
+        *((torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)) for device in devices),
+        *((settings.change, name, value) for name, value in settings.changed().items()),
+    ]
+    if torch.cuda.is_initialized():
+        calls += [(torch.cuda.set_device, torch.cuda.current_device()), (torch.cuda.init,)]
+    if default := getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None):
+        calls.append((torch.set_default_device, default))
+    return [functools.partial(function, *arguments) for function, *arguments in calls]
+
+
+def _enter(make: Callable[[bool], Any], is_on: bool) -> None:
+    _entered.enter_context(make(True) if is_on else contextlib.nullcontext())
 
 
 class BoundState:

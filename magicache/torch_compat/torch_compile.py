@@ -85,12 +85,19 @@ def take_its_place(ours: Callable[..., Any]) -> None:
     _FUNCTION.__code__ = _redirected.__code__.replace(co_filename=original.__code__.co_filename, co_name="compile")
 
 
-def compiles_for_itself() -> bool:
-    """Whether torch is calling torch.compile for its own ends, as in torch.cond. It expects its own compile there."""
+def caller_in_torch() -> str:
+    """The module, if torch is calling torch.compile for its own ends, as in torch.cond. It expects its own compile."""
     between, frame = {function.__code__ for function in (*_wrappers(torch.compile), _FUNCTION)}, sys._getframe(2)
     while frame.f_code in between and frame.f_back:
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(("torch._", "torch.nn.attention", "torch.export"))
+    module = frame.f_globals.get("__name__", "")
+    return module if module.startswith(("torch._", "torch.nn.attention", "torch.export")) else ""
+
+
+def is_for_the_program(caller: str) -> bool:
+    """Whether that module of torch's compiles for a call that the program makes, and not inside another compile."""
+    is_feature = caller.startswith(("torch._higher_order_ops", "torch.nn.attention"))
+    return is_feature and not torch.compiler.is_compiling() and torch._guards.TracingContext.try_get() is None
 
 
 def optimized_module_class() -> type | None:

@@ -176,6 +176,15 @@ def compiled_autograd_by_config():
         return trained(lambda loss: torch.compile(lambda: loss().backward(), backend="aot_eager")())
 
 
+def compiled_autograd_around_the_backward():
+    def train(loss):
+        value = loss()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            value.backward()
+
+    return trained(train)
+
+
 def cond():
     return [torch.cond(X.sum() > limit, torch.sin, torch.cos, (X,)).tolist() for limit in (0, 5)]
 

@@ -22,8 +22,9 @@ LIKE_TORCH = {
     "caches_disabled": "force_disable_caches is set",
     "caching_precompile": "TORCH_CACHING_PRECOMPILE",
     "compiled_autograd_by_config": "compiled autograd is on",
-    "cond": "",
-    "flex_attention": "",
+    "compiled_autograd_around_the_backward": "loaded __main__.trained",
+    "cond": "outside compiled code, and is not cached",
+    "flex_attention": "flex_attention was called outside compiled code",
     "aot_compile": "",
     "default_backend": "",
 }

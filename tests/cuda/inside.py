@@ -28,6 +28,12 @@ def note_newest_allocation(text):
     note(text, torch.empty(1, device="cuda") if torch.cuda.is_initialized() else None)
 
 
+def pools_of_graphs():
+    """The pool and the size of each segment of memory that CUDA graphs hold."""
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+    return [(tuple(each["segment_pool_id"]), each["total_size"]) for each in segments if any(each["segment_pool_id"])]
+
+
 def compiled_by(tool, name, program):
     if tool == "magicache":
         return magicache.compile(program.target, model_tag=name, extra_key=name, **program.keywords)
@@ -37,6 +43,9 @@ def compiled_by(tool, name, program):
 def run(tool, name):
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+    elif trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+    earlier_pools = {pool for pool, _ in pools_of_graphs()}
     torch.manual_seed(RUN)
     note_newest_allocation(f"program {name}")
     program = PROGRAMS[name]()
@@ -53,6 +62,7 @@ def run(tool, name):
         results = [result.detach().cpu() for result in results]
         if os.environ.get("KILL_AFTER_FIRST_STEP"):
             os.kill(os.getpid(), signal.SIGKILL)
+    held = sum(size for pool, size in pools_of_graphs() if pool not in earlier_pools)
     torch.save(results, Path(os.environ["RESULTS"], f"{name}.pt"))
     caches = [Path(os.environ[variable]) for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
     report(
@@ -61,6 +71,7 @@ def run(tool, name):
         traced=traced() - captured,
         imported=[module for module in COMPILER if module in sys.modules],
         files=[path.name for cache in caches for path in cache.rglob("*") if path.is_file()],
+        held_memory=held,
         has_context=torch.cuda.is_initialized(),
     )
 

@@ -17,6 +17,7 @@ needs_double = pytest.mark.skipif(not IS_DOUBLE, reason="only the double can be 
 
 # Tuning again would choose otherwise, and so show in the launches.
 WARM = {"RUN": 2, "CUDA_DOUBLE_SEED": "another", "MAGICACHE_MODE": "readonly"}
+WITH_CUDA_GRAPHS = {*GROUPS["CUDA graphs"], "recorded_before_a_miss"}
 BARE = {"PATH": "/nonexistent", "CC": "/nonexistent/cc", "CXX": "/nonexistent/c++"}
 
 
@@ -41,7 +42,7 @@ def start(project, tool, names, **settings):
         "TRITON_CACHE_DIR": folder / "triton",
         "MAGICACHE_LOG": "info",
     }
-    if IS_DOUBLE and not set(names) & set(GROUPS["CUDA graphs"]):
+    if IS_DOUBLE and not set(names) & WITH_CUDA_GRAPHS:
         chosen["PYTORCH_NO_CUDA_MEMORY_CACHING"] = 1  # so that the double sees each tensor as an allocation
     process = project.start("-m", "tests.cuda.inside", tool, *names, **chosen | settings)
 
@@ -77,7 +78,7 @@ def _steps_by_program(trace):
 
 def _renamed(step, name, last_own):
     """Name the program's own tensors by their distance from its last, and the others in their order of appearance."""
-    if name in GROUPS["CUDA graphs"]:  # these need torch's allocator, which hides which tensor is which
+    if name in WITH_CUDA_GRAPHS:  # these need torch's allocator, which hides which tensor is which
         return re.sub(r"@\w+\+\d+/\d+", "@", step)
     seen = {}
 

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.models import Decoder
+
 PROGRAMS = {}
 GROUPS = {}  # name of a group -> names of its programs
 
@@ -238,20 +240,64 @@ def host_descriptors():
     return inference(kernels.doubled_through_descriptors, batch())
 
 
-@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+@program("CUDA graphs")
 def reduce_overhead():
     return inference(layers(), batch(), mode="reduce-overhead")
 
 
-@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+@program("CUDA graphs")
 def reduce_overhead_training():
     return training(layers()[1:3], torch.randn(64, 256, device="cuda"), mode="reduce-overhead")
 
 
-@program("CUDA graphs", imports=_ALL, because="uses CUDA graphs")
+@program("CUDA graphs")
+def decoding():
+    model, token = Decoder(2, int(os.environ.get("KV_LENGTH", 64))).cuda(), torch.ones(1, 1, dtype=int, device="cuda")
+
+    def next_token(model, token, position):
+        return model(token, position)[:, -1].argmax(-1)
+
+    return inference(next_token, model, token, torch.tensor([3], device="cuda"), mode="reduce-overhead", fullgraph=True)
+
+
+@program("CUDA graphs")
+def unpartitioned_with_odd_inputs():
+    """One input is expanded, and one is misaligned after the first step."""
+    options, flat = {"triton.cudagraphs": True, "graph_partition": False}, torch.randn(64 * 128 + 1, device="cuda")
+    row, starts = batch(1).expand(64, 128), itertools.chain([0], itertools.repeat(1))
+
+    def step(compiled):
+        return compiled(flat[next(starts) :][: 64 * 128].view(64, 128), row)
+
+    return Program(lambda x, y: (x + y).softmax(1), step, {"options": options})
+
+
+@program("CUDA graphs")
+def partitioned_around_the_cpu():
+    return inference(lambda x: (x.sin().cpu() + 1).cuda().cos(), batch(), mode="reduce-overhead")
+
+
+@program("CUDA graphs")
 def max_autotune():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.LayerNorm(32)).cuda().half()
     return inference(model, torch.randn(32, 32, device="cuda").half(), mode="max-autotune")
+
+
+class _WithBackwardOnTheCpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient.cpu() * 2).cuda()
+
+
+@program("CUDA graphs")
+def only_the_forward_is_recorded():
+    model = nn.Linear(128, 128).cuda()
+    plain = training(model, batch(), options={"triton.cudagraphs": True, "graph_partition": False})
+    return Program(lambda x: _WithBackwardOnTheCpu.apply(model(x)), plain.step, plain.keywords)
 
 
 @program("CUDA graphs", imports=_ALL)
@@ -274,6 +320,29 @@ def captured_recomputed_dropout():
 def _on_the_second_gpu(width, with_backward):
     model, x = nn.Sequential(nn.Linear(128, width, bias=False), nn.Tanh()).to("cuda:1"), batch(device="cuda:1")
     return training(model, x) if with_backward else Program(model, lambda compiled: compiled(x))
+
+
+@program("apart")
+def recorded_before_a_miss():
+    """Another TAIL makes the frame after the graph break miss, so the compiler is imported in the middle of a step."""
+    model, tail = layers(), getattr(torch, os.environ.get("TAIL", "sin"))
+
+    def rest(x):
+        return tail(x)
+
+    def whole(x):
+        y = model(x)
+        print(end="")
+        return rest(y)
+
+    plain = inference(whole, batch(), mode="reduce-overhead")
+
+    def step(compiled):
+        output = plain.step(compiled).clone()
+        torch.compiler.cudagraph_mark_step_begin()
+        return output
+
+    return Program(whole, step, plain.keywords)
 
 
 @program("apart")

@@ -53,7 +53,7 @@ def test_a_warm_process_launches_what_torch_compile_launches(first, warm, name):
         assert_like(cold[name], plain[name])
 
 
-@pytest.mark.parametrize("name", DIRECT)
+@pytest.mark.parametrize("name", DIRECT + GRAPHS)
 def test_a_direct_hit_imports_no_compiler_and_writes_to_no_cache_folder(warm, name):
     assert_hit(warm[name])
     assert set(warm[name].report["imported"]) <= set(PROGRAMS[name].imports)
@@ -61,10 +61,76 @@ def test_a_direct_hit_imports_no_compiler_and_writes_to_no_cache_folder(warm, na
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_hit_with_cuda_graphs_compiles_no_kernel(warm, name):
-    assert_hit(warm[name])
-    assert not [file for file in warm[name].report["files"] if file.endswith((".cubin", ".so"))]
+def test_a_hit_replays_its_cuda_graphs_from_a_pool_no_larger_than_torchs(plain, warm, name):
+    assert 0 < warm[name].report["held_memory"] <= plain[name].report["held_memory"]  # which has tuned in it
     assert not IS_DOUBLE or any(line.startswith("graph\treplay") for line in warm[name].steps[-1])
+
+
+def test_a_miss_in_the_middle_of_a_step_goes_on_with_the_cuda_graphs_of_the_hit(project):
+    name = "recorded_before_a_miss"
+    waits = start(project, "torch", [name], TAIL="cos"), start(project, "magicache", [name])
+    plain, _ = (wait()[name] for wait in waits)
+    mixed = run(project, name, TAIL="cos")
+    assert (mixed.report["stats"]["hits"], mixed.report["stats"]["misses"]) == (1, 1), mixed.log
+    assert_like(mixed, plain)
+    assert 0 < mixed.report["held_memory"] <= plain.report["held_memory"]
+
+
+def test_a_server_on_a_gpu_gets_tuned_kernels_from_the_background(project):
+    project.write(
+        "server.py",
+        """
+        import time, torch, magicache
+        from benchmarks.models import Decoder
+        from tests.support.inside import report
+
+        @magicache.compile(mode="reduce-overhead", fullgraph=True)
+        def next_token(model, token, position):
+            return model(token, position)[:, -1].softmax(-1)
+
+        torch.set_float32_matmul_precision("high")
+        deadline = time.monotonic() + 300
+        model, token = Decoder(1).cuda(), torch.ones(1, 1, dtype=int, device="cuda")
+        with torch.inference_mode(), torch.autocast("cuda"):
+            while not (magicache.stats()["hits"] or magicache.stats()["errors"]) and time.monotonic() < deadline:
+                next_token(model, token, token[0])
+                time.sleep(0.1)
+        report()
+        """,
+    )
+    served = project.run("server.py", MAGICACHE_ON_MISS="background", MAGICACHE_DIR=project.folder / "served")
+    assert served.report["stats"]["hits"] == 1 and served.report["imported"] == [], served.stderr
+    assert "magicache: warning" not in served.stderr
+    again = project.run("server.py", MAGICACHE_DIR=project.folder / "served").report  # which would tune, if need be
+    assert again["stats"]["graph_misses"] == 0 and again["imported"] == []
+
+
+def test_a_build_without_weights_serves_the_model_on_the_gpu(project):
+    project.write(
+        "decode.py",
+        """
+        import contextlib, sys, torch, magicache
+        from benchmarks.models import Decoder
+        from tests.support.inside import report
+
+        with torch.device(sys.argv[1]):
+            model = magicache.compile(Decoder(1), extra_key="without weights")
+        token = torch.ones(1, 1, dtype=int, device="cuda")
+        with magicache.without_weights() if sys.argv[1] == "meta" else contextlib.nullcontext(), torch.no_grad():
+            model(token, token[0])
+        report()
+        """,
+    )
+    project.run("decode.py", "meta")
+    real = project.run("decode.py", "cuda", MAGICACHE_LOG="info")
+    assert (real.report["stats"]["hits"], real.report["imported"]) == (1, []), real.stderr
+
+
+def test_another_length_of_the_kv_cache_is_named_with_its_cure(project, first):
+    refused = start(project, "magicache", ["decoding"], KV_LENGTH=128, MAGICACHE_ON_MISS="strict")(check=False)
+    assert "64 → 128; torch never makes this size dynamic" in refused.stderr
+    advice = cli(project, "explain", "decoding")["advice"]
+    assert "Allocate it for the longest sequence" in advice and "dynamic_arg_dims" not in advice
 
 
 @pytest.mark.parametrize("name", NEED_TRITON)

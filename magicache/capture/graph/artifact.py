@@ -121,12 +121,12 @@ class _Writer:
         settings = getattr(self.backend, "config", {})
         cudagraphs = settings.get("triton.cudagraphs", inductor.config.triton.cudagraphs)
         if isinstance(outputs[0], FrozenOutput):  # which torch's loader cannot load
-            frozen = self._direct(entry, parts, cudagraphs)
+            frozen = self._direct(entry, parts)
             return frozen, frozen
         overwritten = parts[-1].overwritten if isinstance(parts[-1], ParsedWrapper) else []
         for_torch = TorchGraph(entry, cudagraphs, lowered.tag, overwritten)
         try:
-            return self._direct(entry, parts, cudagraphs), for_torch
+            return self._direct(entry, parts), for_torch
         except Unportable as error:
             self.indirect = self.indirect or str(error)
             return for_torch, for_torch
@@ -214,14 +214,12 @@ class _Writer:
         needs_triton = any(digest(source) in self.triton.refusals for source in tuners)
         inductor.replace_wrapper(wrapper.graph, wrapper.for_torch(), needs_triton)
 
-    def _direct(self, entry: Any, parts: list[Any], cudagraphs: bool) -> DirectGraph:
+    def _direct(self, entry: Any, parts: list[Any]) -> DirectGraph:
         programs = []
         for part in parts:
             if isinstance(part, Unportable):
                 raise part
             if isinstance(part, ParsedWrapper):
-                if cudagraphs and "cuda" in part.graph.device_types:
-                    raise Unportable("it uses CUDA graphs")
                 for _, source in part.triton.values():
                     if refusal := self.triton.refusals.get(digest(source)):
                         raise Unportable(refusal)

@@ -12,6 +12,7 @@ import torch
 from magicache.artifacts.pickling import FunctionByValue
 from magicache.artifacts.records import Wrapper
 from magicache.capture.graph import cpp_kernels, triton_kernels
+from magicache.capture.graph.cuda_graphs import cuda_graphs_of
 from magicache.capture.graph.relocation import Relocation
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, home, load_module
@@ -44,7 +45,7 @@ class ParsedWrapper:
 
     def __init__(self, graph: Any, output: inductor.Output | None, kept: list[int] | None) -> None:
         """A frozen graph takes only the `kept` inputs."""
-        self.graph, self.kept, self.relocation = graph, kept, Relocation()
+        self.graph, self.kept, self.relocation, self._output = graph, kept, Relocation(), output
         self.overwritten = output.overwritten if output else []
         frozen = getattr(graph, "frozen_param_names", None) or ()
         self.constants = dict(graph.constants or {}) | {name: output.scope[name] for name in frozen if output}
@@ -95,7 +96,7 @@ class ParsedWrapper:
         if graph.torchbind_constants:
             raise Unportable("it holds script objects")
         if inductor.is_wrapped_after_compiling(graph):
-            raise Unportable("torch wraps it, as a region or for CUDA graphs")
+            raise Unportable("torch wraps it, as a region or in the program's own CUDA graphs")
         statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
         helpers = _replace_seeds_operator(statements)
         for statement in list(statements):
@@ -110,6 +111,7 @@ class ParsedWrapper:
         if defined_by_compiler := [name for name in used if name.startswith(operators.OF_THE_COMPILER)]:
             raise Unportable(f"its wrapper needs torch.ops.{defined_by_compiler[0]}")
         externs = sorted(path[1] for path in paths if path[0] in _INJECTED)
+        cuda_graphs = cuda_graphs_of(self._output) if self._output else None
         return Wrapper(
             code=compile(ast.Module(statements, type_ignores=[]), "<magicache graph>", "exec"),
             kernels=self.cpp | {variable: digest(source) for variable, (_, source) in self.triton.items()},
@@ -117,10 +119,11 @@ class ParsedWrapper:
             extern_kernels={name: _by_value(inductor.extern_kernel(name), f"Inductor's {name}") for name in externs},
             operators=used,
             constants=self.constants,
-            aligned=inductor.inputs_to_align(graph),
+            aligned=[] if cuda_graphs and cuda_graphs.graphs else inductor.inputs_to_align(graph),
             mutated=list(graph.mutated_input_idxs),
             overwritten=self.overwritten,
             kept=self.kept,
+            cuda_graphs=cuda_graphs,
         )
 
 

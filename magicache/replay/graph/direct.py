@@ -14,6 +14,7 @@ import torch
 from magicache.artifacts.records import Plan, Training
 from magicache.replay.graph.generators import Generators
 from magicache.torch_compat import autograd, frame_hook, private
+from magicache.torch_compat.tensors import storage_id
 
 Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
 
@@ -93,7 +94,7 @@ def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: An
         source, offset = base, like.storage_offset()
         if base.is_complex() != like.is_complex():
             source = torch.view_as_real(base) if base.is_complex() else torch.view_as_complex(base)
-        if adds_offset and not autograd.share_storage(base, like):
+        if adds_offset and storage_id(base) != storage_id(like):
             offset += base.storage_offset()
         view = source.as_strided(like.size(), like.stride(), offset)
     if base.requires_grad != requires_grad:
@@ -121,7 +122,7 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
     generators, is_view = Generators(plan.generators), private.is_view
 
     class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
-        boxed_grads_call = autograd.CAN_BOX_GRADIENTS
+        boxed_grads_call = autograd.BoxedUnlessCompiled()
 
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
@@ -147,8 +148,9 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
 
         @staticmethod
         def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+            autograd.stay_out_of_compiled_autograd()
             _check_backward_may_run(plan)
-            gradients = given[0] if autograd.CAN_BOX_GRADIENTS else list(given)
+            gradients = given[0] if type(given[0]) is list else list(given)
             inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
             inputs += [_tangent(gradients[index], *layout) for index, *layout in plan.tangents]
             gradients.clear()

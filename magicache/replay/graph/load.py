@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ from magicache.artifacts.records import (
     FORMS,
     BackendsGraph,
     BucketedGraph,
+    CudaGraph,
+    CudaGraphs,
     DirectGraph,
     Form,
     FxGraph,
@@ -27,8 +30,8 @@ from magicache.replay.graph import direct
 from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
 from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
-from magicache.torch_compat.donation import copied, copying_if_retained
-from magicache.torch_compat.launchers import ALIGNMENT
+from magicache.torch_compat.donation import copying_if_retained
+from magicache.torch_compat.launchers import aligning
 from magicache.torch_compat.stand_ins import without_prims
 
 if TYPE_CHECKING:
@@ -99,33 +102,31 @@ def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) 
     scope |= {"__name__": "magicache_graph", "extern_kernels": types.SimpleNamespace(**stored.extern_kernels)}
     exec(stored.code, scope)
     scope.update(stored.constants)
-    call = triton.saving(scope["call"]) if triton else scope["call"]
-    call = _aligning(call, stored.aligned, stored.mutated) if stored.aligned else call
+    call = _with_cuda_graphs(stored.cuda_graphs, scope) if stored.cuda_graphs else scope["call"]
+    call = aligning(triton.saving(call) if triton else call, stored.aligned, stored.mutated)
     call = copying_if_retained(call, stored.overwritten)
     return call if stored.kept is None else _only_with_inputs(call, stored.kept)
+
+
+def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> direct.Program:
+    """The `call` of a wrapper whose globals are `scope`."""
+    from magicache.torch_compat import cuda_graphs
+
+    def record(graph: CudaGraph, program: direct.Program) -> direct.Program:
+        given = {"device_index": graph.device.index, "constants": tuple(scope[name] for name in graph.constants)}
+        return cuda_graphs.recorded(program, graph.static, graph.keywords | given, stored.defaults)
+
+    if stored.ends_step_on:
+        return cuda_graphs.ending_the_step(scope["call"], stored.ends_step_on.index)
+    if not stored.are_partitions:
+        return record(stored.graphs[0], scope["call"])
+    scope["runner"].recursively_apply_fns([functools.partial(record, graph) for graph in stored.graphs])
+    return scope["call"]
 
 
 def _only_with_inputs(call: direct.Program, kept: list[int]) -> direct.Program:
     def run(inputs: list[Any]) -> Any:
         inputs[:] = [inputs[index] for index in kept]
         return call(inputs)
-
-    return run
-
-
-def _aligning(call: direct.Program, aligned: list[int], mutated: list[int]) -> direct.Program:
-    """Kernels assume that these inputs are aligned, so one that is not gets copied."""
-    written = sorted({*aligned} & {*mutated})
-
-    def run(inputs: list[Any]) -> Any:
-        originals = {index: inputs[index] for index in written}
-        for index in aligned:
-            if inputs[index].data_ptr() % ALIGNMENT:
-                inputs[index] = copied(inputs[index])
-        copies = [(given, inputs[index]) for index, given in originals.items() if given is not inputs[index]]
-        outputs = call(inputs)
-        if copies:
-            private.copy_each(*zip(*copies, strict=True))
-        return outputs
 
     return run

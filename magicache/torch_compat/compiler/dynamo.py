@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
+import sys
+from collections.abc import Iterator
 from operator import attrgetter
 from types import CodeType
 from typing import Any
@@ -14,6 +17,7 @@ from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.convert_frame import always_optimize_code_objects, compile_lock
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.guards import match_on_id_for_tensor
+from torch._dynamo.mutation_guard import GenerationTracker
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables.torch import constant_fold_functions
 from torch._guards import ChainedSource, Source
@@ -36,6 +40,18 @@ _WRAPPERS = {
 
 template_of = attrgetter("_name_template")  # of a source: an expression with `{0}` for its base
 recompile = torch.fx._lazy_graph_module._LazyGraphModule.force_recompile
+
+
+@contextlib.contextmanager
+def entered(context: Any) -> Iterator[None]:
+    """Do what torch does around a compiled call, for the compile of one frame in the middle of that call."""
+    with contextlib.ExitStack() as stack:
+        step = GenerationTracker.generation
+        for enter in context.enter_exit_hooks:
+            stack.callback(enter())
+        if "torch._inductor.cudagraph_trees" in sys.modules:  # a new step would free the outputs of earlier frames
+            GenerationTracker.generation = step
+        yield
 
 
 def forget_attempt(dynamos_state: tuple[Any, ...]) -> None:

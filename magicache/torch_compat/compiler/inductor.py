@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch._inductor.runtime.runtime_utils import triton_cache_dir
 from torch._inductor.utils import _unstable_customized_partition_wrapper
 
 from magicache.errors import ConfigError
+from magicache.torch_compat import cuda_graphs, settings
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
 
@@ -25,6 +28,15 @@ NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "
 
 
 @dataclass(frozen=True)
+class Recording:
+    """One function of a wrapper that runs as a CUDA graph."""
+
+    is_partition: bool
+    static: Sequence[int]
+    keywords: dict[str, Any] | None  # for `cudagraphify_impl`, if that is what records it
+
+
+@dataclass(frozen=True)
 class Output:
     """What Inductor made of a forward or a backward graph, as this process runs it."""
 
@@ -32,6 +44,8 @@ class Output:
     scope: dict[str, Any]  # the globals of its wrapper
     overwritten: list[int]  # inputs of a backward whose memory it reuses. See Note [Donated buffers]
     triton_cache: str  # the folder at that time: `force_disable_caches` makes a new one for each graph
+    recordings: list[Recording] = field(default_factory=list)
+    ends_step_on: list[int] = field(default_factory=list)  # the device, if only its forward is a CUDA graph
 
 
 def torch_backend(options: Any) -> Any:
@@ -60,8 +74,43 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
             compiled.current_callable = copying_if_retained(compiled.current_callable, overwritten)
         return compiled
 
-    with patched("inductor's graphs", "donation", fx_codegen_and_compile=hook, get_donated_idxs=lambda _: [*donated]):
+    def on_recording(record: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Inductor does this right after it has generated the code."""
+        run = record(function, *args, **kwargs)
+        held = inspect.getclosurevars(run).nonlocals
+        is_of_trees = getattr(held["cudagraphify_fn"], "func", record).__module__ == cuda_graphs.TREES
+        keywords = _without_compiler(held["cudagraphify_fn"].keywords) if is_of_trees else None
+        recording = Recording(function.__name__.startswith("partition_"), held["static_input_idxs"], keywords)
+        [*outputs.values()][-1].recordings.append(recording)
+        return run
+
+    def on_no_recording(_: Any, graph: Any, forwards_device: Any) -> None:
+        """In place of torch's own, which before 2.16 fails unless the forward has run."""
+        device = forwards_device and forwards_device.value
+        if graph.fx_kwargs["is_backward"] and config.triton.cudagraph_trees and device is not None:
+            graph.current_callable = cuda_graphs.ending_the_step(graph.current_callable, device)
+            outputs[graph.cache_key].ends_step_on.append(device)
+
+    hooks = {"cudagraphify": on_recording, "maybe_handle_backward_generation": on_no_recording}
+    hooks |= {"fx_codegen_and_compile": hook, "get_donated_idxs": lambda _: [*donated]}
+    with patched("inductor's graphs", "donation", "CUDA graphs", **hooks):
         yield
+
+
+def _without_compiler(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The same, with no object whose class is Inductor's or Dynamo's."""
+
+    def plain(place: Any) -> SimpleNamespace:
+        values = {part.name: getattr(place, part.name) for part in fields(place)}
+        return SimpleNamespace(**values | {"users": [*map(plain, place.users)]})
+
+    return keywords | {"placeholders": tuple(map(plain, keywords["placeholders"])), "compile_id": None}
+
+
+def defaults_of_cuda_graphs() -> dict[str, object]:
+    """Of the settings that their runtime reads on each call. A program that changes one has imported Inductor."""
+    names = [name for name in config._config if re.fullmatch(r"triton\..*cudagraph.*|assume_aligned_inputs", name)]
+    return {name: settings.default_of(config._config[name]) for name in names}
 
 
 def _reused(wrapper: str, donated: list[int]) -> list[int]:

@@ -72,7 +72,11 @@ def observing(
     def on_translate(translate: Any, self: Any) -> Any:
         if self.f_code is not code:
             return translate(self)
-        starting()
+        try:
+            starting()
+        except BaseException:
+            self.output.mark_bytecode_tracing_stop()  # else a timer stays open, and logs an error at exit
+            raise
         trace.started = True
         trace.constant_calls.clear()
         trace.reads = Reads()

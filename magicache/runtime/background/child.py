@@ -1,0 +1,146 @@
+"""The process that compiles one frame for a server. See Note [Compiling in the background]."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from magicache import kinds
+from magicache.config import Options, Settings
+from magicache.errors import log
+from magicache.policy import Policy
+from magicache.record import Record
+from magicache.runtime.search import Searcher
+from magicache.store import open_store
+from magicache.torch_compat import forking, frame_hook
+from magicache.torch_compat.protocols import Frame
+
+DONE, LATER = "done", "later"  # any other answer says what went wrong
+_NICENESS, _POLL_SECONDS = 10, 0.1
+
+
+class Order(Record):
+    options: Options
+    settings: Settings
+    tag: str
+    dynamic_dims: list[tuple[torch.Tensor, int]]
+
+
+class _Finished(BaseException):
+    """Leaves the frame before any of the program's code runs."""
+
+
+def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: tuple[Any, ...]) -> int:
+    """Give the pid of a copy of this process, which compiles `frame` once the other end of `channel` is shut."""
+
+    def work(_: bytes) -> str:
+        if forking.has_lost_an_import():
+            return LATER
+        _compile(frame, order, dynamos_state)
+        return DONE
+
+    server = os.getpid()
+    forking.release_threads()
+    if pid := os.fork():
+        with contextlib.suppress(ProcessLookupError):
+            os.setpgid(pid, pid)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        gc.freeze()  # a collection would write to the pages that the server shares
+        _let_go_of_files(keep=channel.fileno())
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _serve(channel, server, work)
+    finally:
+        os._exit(1)
+
+
+def main(descriptor: int, server: int) -> None:
+    """Of a new process, which reads a copy of the frame from this socket."""
+    os.set_inheritable(descriptor, False)
+    _serve(socket.socket(fileno=descriptor), server, _compile_copy)
+
+
+def _let_go_of_files(keep: int) -> None:
+    """Else a connection or a lock that the server closes would stay open. Errors still go to its stderr."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {2, keep, null}:
+        os.dup2(null, descriptor)
+
+
+def _serve(channel: socket.socket, server: int, work: Callable[[bytes], str]) -> NoReturn:
+    os.nice(_NICENESS)
+    threading.Thread(target=_end_with, args=(server,), daemon=True).start()
+    try:
+        answer = work(channel.makefile("rb").read())
+    except BaseException as error:
+        log.debug("the compile in the background failed", exc_info=True)
+        answer = f"{type(error).__name__}: {error}".partition("\n")[0]
+    with contextlib.suppress(OSError):
+        channel.sendall(f"{answer}\n".encode(errors="replace"))
+    os._exit(0)
+
+
+def _end_with(server: int) -> None:
+    while os.getppid() == server:
+        time.sleep(_POLL_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _compile(frame: Frame, order: Order, dynamos_state: tuple[Any, ...]) -> Any:
+    """Dynamo's answer, or None if the store has the frame by now."""
+    options, settings, store = order.options, order.settings, open_store(order.settings)
+    search = Searcher(options, settings.cpu, Policy.of(settings, aot=True), store).first(frame, order.tag)
+    if search.found:
+        return None
+    from magicache.runtime.miss import FrameCompiler
+
+    for _, check in search.others:  # a float that the server has seen change becomes dynamic, as a size does
+        check.only_shapes |= bool(check.difference and check.difference.premise.kind == kinds.EQUALS)
+    compiler = FrameCompiler(options, settings, store, frame_hook.Bound())
+    answer = compiler.compile(search, dynamos_state, lambda: order.dynamic_dims)
+    store.flush()
+    return answer
+
+
+def _compile_copy(message: bytes) -> str:
+    """Its graph is run too, on placeholders, since Triton's kernels are tuned when they first run."""
+    from magicache.runtime.background import copying
+
+    call, order = copying.loads(message)
+
+    def on_frame(frame: Frame, *dynamos_state: Any) -> Any:
+        answer = _compile(frame, order, dynamos_state)
+        from magicache.torch_compat.compiler.dynamo import GRAPH
+
+        names = answer.guarded_code.code.co_names if answer and answer.guarded_code else ()
+        name = next((name for name in names if name.startswith(GRAPH)), None)
+        if name is None or not torch.cuda.is_initialized():
+            raise _Finished
+        graph = frame.f_globals[name]
+
+        def run_and_finish(*inputs: Any) -> NoReturn:
+            graph(*inputs)
+            raise _Finished
+
+        frame_hook.shield(run_and_finish.__code__)
+        frame.f_globals[name] = run_and_finish
+        return answer
+
+    with contextlib.suppress(_Finished):
+        prior = frame_hook.set_callback(on_frame)
+        try:
+            call()
+        finally:
+            frame_hook.set_callback(prior)
+    open_store(order.settings).flush()
+    return DONE

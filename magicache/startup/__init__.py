@@ -1,0 +1,1 @@
+"""What runs as a process starts, or as torch is imported."""
