@@ -4,7 +4,7 @@ import importlib.util
 import statistics
 import sys
 
-from benchmarks import start, steady
+from benchmarks import edit, start, steady
 from benchmarks.harness import TOLERANCE, Bar, Result
 
 CASES = [("plain", 12, "inference"), ("llama", 12, "inference"), ("plain", 12, "training")]
@@ -42,8 +42,10 @@ def main(folder, everything):
             for tool, value in seconds.items()
         ]
         ours = samples["magicache"]
+        memory = {tool: max(run["gpu_bytes"] for run in runs) for tool, runs in samples.items()}
         result.bars += [
             Bar(f"{title}: times faster to start", seconds["torch_compile"] / seconds["magicache"], SPEED_UP, True),
+            Bar(f"{title}: peak of the GPU's memory, over torch's", memory["magicache"] / memory["torch_compile"], 1),
             Bar(f"{title}: hits that traced", sum(run["traced"] for run in ours), 0),
             Bar(f"{title}: difference from eager", max(run["difference"] for run in ours), TOLERANCE),
         ]
@@ -53,4 +55,6 @@ def main(folder, everything):
             "TRITON_CACHE_DIR": place / "triton",
         }
         steady.compare(result, f"{title}, later calls", case[0], case[2], place, **caches)
+    for task in ("inference", "training"):
+        edit.Bench(folder, result, task, 12, "pieces", "plain").later("both")
     return result

@@ -47,6 +47,7 @@ class Bench:
             "MAGICACHE_DIR": self.folder / f"{machine}-store",
             "MAGICACHE_REMOTE": self.folder / "remote",
             "MAGICACHE_TRUST": 1,
+            "GLOO_SOCKET_IFNAME": "lo",
         }
         facts = harness.child("edited", tool, *self.arguments, *batches, folder=self.folder, **places)
         if facts.get("difference", 0) > harness.TOLERANCE:
@@ -61,6 +62,12 @@ class Bench:
             shown = {name: facts[name] for name in ("seconds", "traced", "generated", "difference")}
             self.result.rows.append({"case": self.case, "tool": tool, "run": change, **shown})
         return ours | {"ratio": ours["seconds"] / torchs["seconds"]}
+
+    def later(self, how):
+        facts, place = self.run(how), " under FSDP2" if how == "sharded" else ""
+        self.bar(f"later calls{place}, over torch's time", facts["time"], 1.03)
+        self.bar(f"peak memory{place}, over torch's", facts["memory"], 1.05)
+        self.bar(f"difference from torch{place}", facts["difference"], harness.TOLERANCE)
 
     def bar(self, name, value, limit, at_least=False):
         self.result.bars.append(Bar(f"{self.case}: {name}", value, limit, at_least))
@@ -95,9 +102,7 @@ def in_pieces(folder, result, task):
 def deepest(folder, result, task):
     bench = Bench(folder, result, task, DEEPEST, "pieces")
     bench.bar("cold, times faster", 1 / bench.both("cold")["ratio"], 2.5, at_least=True)
-    later = bench.run("both")
-    bench.bar("later calls, over torch's time", later["time"], 1.03)
-    bench.bar("peak memory, over torch's", later["memory"], 1.05)
+    bench.later("both")
 
 
 def without_dynamo(folder, result, task):
@@ -112,4 +117,5 @@ def main(folder, everything):
     for task in ("inference", "training"):
         for rows in (whole, in_pieces, deepest):
             rows(folder, result, task)
+    Bench(folder, result, "training", LAYERS, "pieces", "plain").later("sharded")
     return result

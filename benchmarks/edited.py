@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -12,6 +13,7 @@ import torch
 from benchmarks import first_result, models, timing
 
 ARTIFACTS = Path("artifacts")
+TWO = ("torch", "pieces")
 
 
 def compiled(tool, model):
@@ -44,29 +46,57 @@ def first(tool, name, layers, train, batches):
     if tool == "torch" and not ARTIFACTS.exists():
         ARTIFACTS.write_bytes(torch.compiler.save_cache_artifacts()[0])
     model, _ = build(name, layers, train)
-    pairs = zip(got, first_result.step(model, model, given, train), strict=True)
-    return facts | {"difference": max(((a - b).abs().max() / b.abs().max().clamp(min=1)).item() for a, b in pairs)}
+    return facts | {"difference": _difference(got, first_result.step(model, model, given, train))}
 
 
-def later(name, layers, train):
-    """The ratio of a call's time in pieces to torch's, and the peak of the tensors' memory in a call of each."""
-    model, inputs = build(name, layers, train)
+def later(name, layers, train, wrap=lambda model: model):
+    """A call in pieces over one of torch's: its time, the peak of the tensors' memory, and how the results differ."""
 
-    def stepping(call):
-        return lambda: (model.zero_grad(), first_result.step(call, model, inputs, train))
+    def stepping(tool):
+        model, inputs = build(name, layers, train)
+        call = compiled(tool, wrap(model))
+        return model, lambda: (model.zero_grad(), first_result.step(call, model, inputs, train))[1]
 
-    calls = {tool: stepping(compiled(tool, model)) for tool in ("torch", "pieces")}
+    built, calls = (dict(zip(TWO, each, strict=True)) for each in zip(*map(stepping, TWO), strict=True))
     samples = timing.interleaved(calls, rounds=60)
     ratio = statistics.median(ours / torchs for torchs, ours in zip(*samples.values(), strict=True))
-    weights = sum(parameter.nbytes for parameter in model.parameters())
     peaks = {}
-    for tool, call in calls.items():
+    for tool, model in built.items():
         model.zero_grad()
-        peaks[tool] = weights + _peak_bytes(call)
-    return {"time": ratio, "memory": peaks["pieces"] / peaks["torch"]}
+        peaks[tool] = sum(_local(parameter).nbytes for parameter in model.parameters()) + _peak_bytes(calls[tool])
+    difference = _difference(calls["pieces"](), calls["torch"]())
+    return {"time": ratio, "memory": peaks["pieces"] / peaks["torch"], "difference": difference}
+
+
+def sharded(name, layers, train):
+    """As `later`, on two ranks. FSDP2 wraps only the whole model: around each block, it would cut the graph itself."""
+    rank = int(not os.fork())
+    torch.distributed.init_process_group("gloo", f"file://{Path('ranks').resolve()}", rank=rank, world_size=2)
+    from torch.distributed.fsdp import fully_shard
+
+    facts = later(name, layers, train, fully_shard)
+    torch.distributed.destroy_process_group()
+    if rank:
+        os._exit(0)
+    os.wait()
+    return facts
+
+
+def _local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _difference(got, want):
+    pairs = zip(map(_local, got), map(_local, want), strict=True)
+    return max(((a - b).abs().max() / b.abs().max().clamp(min=1)).item() for a, b in pairs)
 
 
 def _peak_bytes(call):
+    if models.DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -80,7 +110,8 @@ def main(tool, name, layers, task, *batches):
     torch.set_grad_enabled(train := task == "training")
     sys.path.insert(0, "")
     arguments = (name, int(layers), train)
-    facts = later(*arguments) if tool == "both" else first(tool, *arguments, [*map(int, batches)] or [1])
+    both = {"both": later, "sharded": sharded}.get(tool)
+    facts = both(*arguments) if both else first(tool, *arguments, [*map(int, batches)] or [1])
     print("\n" + json.dumps(facts))
 
 

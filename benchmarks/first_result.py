@@ -104,13 +104,15 @@ def main(tool, name, layers, task):
         seconds, finished_at = time.perf_counter() - started, time.time()
         # getrusage would count the peak of the process that started this one.
         peak_mb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    gpu_bytes = torch.cuda.max_memory_allocated() if models.DEVICE == "cuda" else 0
     imported = [module for module in ("torch._dynamo", "torch._inductor") if module in sys.modules]
     dynamo = sys.modules.get("torch._dynamo.utils")
     model, inputs = models.build(name, int(layers), train)
     want = step(model, model, inputs, train)
     difference = max(((a - b).abs().max() / b.abs().max().clamp(min=1)).item() for a, b in zip(got, want, strict=True))
     facts = {"seconds": seconds, "finished_at": finished_at, "peak_mb": peak_mb, "difference": difference}
-    facts |= {"imported": imported, "traced": bool(dynamo and dynamo.counters["stats"]["calls_captured"])}
+    facts |= {"gpu_bytes": gpu_bytes, "imported": imported}
+    facts |= {"traced": bool(dynamo and dynamo.counters["stats"]["calls_captured"])}
     print("\n" + json.dumps(facts))
 
 

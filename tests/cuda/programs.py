@@ -295,9 +295,16 @@ class _WithBackwardOnTheCpu(torch.autograd.Function):
 
 @program("CUDA graphs")
 def only_the_forward_is_recorded():
-    model = nn.Linear(128, 128).cuda()
-    plain = training(model, batch(), options={"triton.cudagraphs": True, "graph_partition": False})
-    return Program(lambda x: _WithBackwardOnTheCpu.apply(model(x)), plain.step, plain.keywords)
+    """Each step's output is kept, so only the backward can tell torch's runtime that the step is over."""
+    weight, kept = nn.Parameter(batch()), []
+
+    def step(compiled):
+        weight.grad = None
+        kept.append(compiled())
+        kept[-1].sum().backward()
+        return weight.grad
+
+    return Program(lambda: _WithBackwardOnTheCpu.apply(weight), step, {"mode": "reduce-overhead"})
 
 
 @program("CUDA graphs", imports=_ALL)

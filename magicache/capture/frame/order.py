@@ -28,14 +28,15 @@ from magicache.torch_compat.compiler.reads import (
 from magicache.torch_compat.protocols import Variable
 
 # What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
-_BLIND_TO_ORDER = (
+_BLIND = (
     *(len, bool, type, isinstance, id, hash, set, frozenset, sorted, min, max, any, all),
     *(callable, object.__new__, functools.partial, typing.cast, torch.is_tensor),
     *(getattr, hasattr, setattr, delattr, operator.getitem, operator.delitem),
     *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
 )
+_BLIND_TO_ORDER = frozenset(map(id, _BLIND))
 # They go through a set, but leave one within a list as it is.
-_ONE_LEVEL_DEEP = (list, tuple, iter, next, reversed, enumerate, zip, operator.add)
+_ONE_LEVEL_DEEP = frozenset(map(id, (list, tuple, iter, next, reversed, enumerate, zip, operator.add)))
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
@@ -61,7 +62,7 @@ def uses_order_of_own_set(reads: Reads, codes: list[CodeType]) -> bool:
     given = [(variable, True) for variable in reads.unpacked]
     for call in (call for call in reads.calls if not private.is_dynamo(call.caller)):  # not within its polyfills
         if not (call.is_traced and is_a(call.callee, variables.functions.BaseUserFunctionVariable)):
-            keeps_order = call.is_traced or any(real_object(call.callee) is function for function in _ONE_LEVEL_DEEP)
+            keeps_order = call.is_traced or id(real_object(call.callee)) in _ONE_LEVEL_DEEP
             given += [(variable, keeps_order) for variable in _read_in_order(call)]
     for variable, keeps_order in given:
         members = _members(variable) if is_set(variable) and not realized(variable).source else []
@@ -89,9 +90,9 @@ def _read_in_order(call: Call) -> Iterable[Any]:
         return (call.args[:1] if is_unbound else [owner]) if name in ("pop", "__iter__", "__repr__") else ()
     if name in _PASSING_ON and owner is not None and _is_builtin_container(owner):
         return ()
-    if not call.kwargs and any(function is blind for blind in _BLIND_TO_ORDER):
+    if not call.kwargs and id(function) in _BLIND_TO_ORDER:
         return ()
-    return arguments if any(function is shallow for shallow in _ONE_LEVEL_DEEP) else sets_in(arguments)
+    return arguments if id(function) in _ONE_LEVEL_DEEP else sets_in(arguments)
 
 
 def _is_builtin_container(variable: Variable) -> bool:

@@ -116,9 +116,12 @@ def _compile_copy(message: bytes) -> str:
     """Its graph is run too, on placeholders, since Triton's kernels are tuned when they first run."""
     from magicache.runtime.background import copying
 
+    Settings.from_environment()  # for the level of the log
     call, order = copying.loads(message)
 
     def on_frame(frame: Frame, *dynamos_state: Any) -> Any:
+        if frame.f_code is not call.func.__code__:  # a helper of the compiled bytecode
+            return frame_hook.skip_once(under_it_too=True)
         answer = _compile(frame, order, dynamos_state)
         from magicache.torch_compat.compiler.dynamo import GRAPH
 

@@ -11,7 +11,6 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -44,7 +43,7 @@ def dumps(frame: Frame, order: object) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> tuple[Callable[[], Any], Any]:
+def loads(data: bytes) -> tuple[functools.partial[Any], Any]:
     """Make this process like the server, and give the call that starts the frame."""
     unpickler = _Unpickler(io.BytesIO(data))
     scripts, setters = unpickler.load()
