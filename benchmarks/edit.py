@@ -50,7 +50,7 @@ class Bench:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         facts = harness.child("edited", tool, *self.arguments, *batches, folder=self.folder, **places)
-        if facts.get("difference", 0) > harness.TOLERANCE:
+        if facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE:
             raise harness.Failed(f"{self.case}: {tool} differs from eager by {facts['difference']}")
         return facts
 
@@ -67,7 +67,8 @@ class Bench:
         facts, place = self.run(how), " under FSDP2" if how == "sharded" else ""
         self.bar(f"later calls{place}, over torch's time", facts["time"], 1.03)
         self.bar(f"peak memory{place}, over torch's", facts["memory"], 1.05)
-        self.bar(f"difference from torch{place}", facts["difference"], harness.TOLERANCE)
+        if not harness.IS_DOUBLE:  # which computes no numbers
+            self.bar(f"difference from torch{place}", facts["difference"], harness.TOLERANCE)
 
     def bar(self, name, value, limit, at_least=False):
         self.result.bars.append(Bar(f"{self.case}: {name}", value, limit, at_least))

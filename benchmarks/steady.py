@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 
-from benchmarks.harness import TOLERANCE, Bar, Result, child, summary
+from benchmarks.harness import IS_DOUBLE, TOLERANCE, Bar, Result, child, summary
 
 REPEATS = {"two_ops": 500, "llama": 3, "plain": 3, "decoder": 3, "many_shapes": 1, "big_dict": 50}
 SHAPES, ITEMS = 200, 10_000
@@ -22,7 +22,8 @@ def compare(result, title, name, task, folder, **settings):
     facts = child("steady", name, task, folder=folder, **settings)
     times = {tool: summary([1e6 * s for s in samples]) for tool, samples in facts["samples"].items()}
     result.rows += [{"case": f"{title}, µs", "tool": tool, **figures} for tool, figures in times.items()]
-    result.bars.append(Bar(f"{title}: difference from eager", facts["difference"], TOLERANCE))
+    if not IS_DOUBLE:  # which computes no numbers
+        result.bars.append(Bar(f"{title}: difference from eager", facts["difference"], TOLERANCE))
     rounds = zip(facts["samples"]["magicache"], facts["samples"]["torch_compile"], strict=True)
     ratio = summary([ours / theirs for ours, theirs in rounds])
     undecided = ratio["low"] <= 1 < ratio["high"]

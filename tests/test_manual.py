@@ -1,4 +1,4 @@
-"""The Python examples of the README and of docs/usage.md run, and hit the second time."""
+"""The first Python example of each of these pages runs, and hits the second time."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from tests.support.project import ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/editing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/editing.md", "docs/serving.md"])
 def test_the_first_example_runs_and_then_hits(project, page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     project.write("example.py", f"{example}\nfrom tests.support.inside import report\nreport()\n")

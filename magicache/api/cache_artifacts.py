@@ -10,21 +10,17 @@ from magicache.keys.factors import Key
 from magicache.policy import Policy
 from magicache.runtime.call import searched_keys
 from magicache.runtime.limit import key_beside
-from magicache.store import Variant, open_store
+from magicache.store import open_store
 from magicache.store.bundle import import_bundle, write_bundle
+from magicache.store.inventory import take_inventory
 
 
 def save() -> bytes:
     settings, file = Settings.from_environment(), io.BytesIO()
-    local = open_store(settings).local
-
-    def under(digests: set[str]) -> list[Variant]:
-        return [variant for key in digests for name in local.ids(key) if (variant := local.record(key, name, False))]
-
-    keys = [*map(Key, searched_keys.values())]
-    frames = under({each.digest for key in keys for each in (key, key_beside(key))})
-    if frames:
-        write_bundle(settings, frames + under({key for frame in frames for key in frame.details.graphs}), file)
+    keys = {each.digest for key in map(Key, searched_keys.values()) for each in (key, key_beside(key))}
+    inventory = take_inventory(open_store(settings).local)
+    if chosen := inventory.with_graphs([entry for entry in inventory.entries if entry.variant.key in keys]):
+        write_bundle(settings, [entry.variant for entry in chosen], file)
     return file.getvalue()
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magicache.artifacts.unpickling import NodeName, rebuild_code, rebuild_function, rebuild_graph
+from magicache.artifacts.unpickling import NodeName, new_cell, new_function, rebuild_code, rebuild_graph
 from magicache.errors import Unportable, is_fatal
 from magicache.keys import devices, hidden
 from magicache.keys.names import cell_values, class_name, home, load_module, reference
@@ -67,6 +67,8 @@ class Pickler(pickle.Pickler):
         if isinstance(value, types.CodeType):
             bare = value.replace(co_consts=(None,) * len(value.co_consts))
             return rebuild_code, (marshal.dumps(bare), value.co_consts)
+        if isinstance(value, types.CellType):
+            return new_cell, (), (None, {"cell_contents": next(cell_values([value]))})
         if isinstance(value, private.OpOverload | private.OpOverloadPacket):
             return operators.load, (str(value),)
         if isinstance(value, private.HigherOrderOperator):
@@ -94,9 +96,7 @@ class Pickler(pickle.Pickler):
             return hidden.recall_object, (name,)
         if not (function.__closure__ and home(function).startswith("torch.")):
             return NotImplemented
-        parts = (function.__code__, function.__globals__, function.__defaults__, function.__kwdefaults__)
-        names = {"__module__": function.__module__, "__name__": function.__name__}  # an FX graph calls it by these
-        return rebuild_function, (*parts, list(cell_values(function.__closure__))), (None, names)
+        return copy_of_function(function, function.__globals__)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_mkldnn:
@@ -139,10 +139,17 @@ class FunctionByValue:
     """Pickles as a copy of `function` with `scope` for its globals, so that its module need not be imported."""
 
     def __init__(self, function: types.FunctionType, scope: dict[str, Any]) -> None:
-        self.parts = (function.__code__, scope, function.__defaults__, function.__kwdefaults__)
+        self.reduced = copy_of_function(function, scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_function, self.parts
+        return self.reduced
+
+
+def copy_of_function(function: types.FunctionType, scope: object, attributes: object = None) -> tuple[Any, ...]:
+    """For pickle. An FX graph calls a function by its module and its name."""
+    parts = (function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    slots = {"__kwdefaults__": function.__kwdefaults__, "__module__": function.__module__}
+    return new_function, parts, (attributes or None, slots)
 
 
 def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:

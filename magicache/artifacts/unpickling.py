@@ -36,12 +36,6 @@ class _Unpickler(pickle.Unpickler):
         return vars(load_module(name)) if name else self.own_globals
 
 
-def rebuild_function(code: types.CodeType, scope: dict[str, Any], defaults: Any, keywords: Any, cells: Any = ()) -> Any:
-    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
-    function.__kwdefaults__ = keywords
-    return function
-
-
 def new_function(*parts: Any) -> types.FunctionType:
     return types.FunctionType(*parts)
 

@@ -45,8 +45,12 @@ def owner_of(subject: object) -> Owner:
 
 
 def is_library(subject: object) -> bool:
-    """All else is the program's: its own code, and that of the packages that it has installed."""
+    """All else is magicache's, or the program's: its own code, and that of the packages that it has installed."""
     return owner_of(subject) in LIBRARIES
+
+
+def is_programs(subject: object) -> bool:
+    return owner_of(subject) in (Owner.PACKAGE, Owner.USER)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ import torch
 from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.names import captured, cell_values, class_name, codes_in, home, is_immutable
-from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
+from magicache.keys.owners import LIBRARIES, Owner, is_library, is_programs, owner_of, owner_of_module
 from magicache.keys.values import describe, describe_class, describe_function, outline, tensor_digest
 from magicache.torch_compat import operators, private
 
@@ -194,11 +194,8 @@ class Walk:
 def _is_part(value: object) -> bool:
     if isinstance(value, operators.OPERATORS):
         return operators.is_custom(value)
-    is_programs = owner_of(value.__wrapped__ if type(value) is functools._lru_cache_wrapper else value) in (
-        Owner.PACKAGE,
-        Owner.USER,
-    )
-    return is_programs or isinstance(value, torch.Tensor) or is_triton_kernel(value)
+    inner = value.__wrapped__ if type(value) is functools._lru_cache_wrapper else value
+    return is_programs(inner) or isinstance(value, torch.Tensor) or is_triton_kernel(value)
 
 
 def _is_method(member: object) -> bool:

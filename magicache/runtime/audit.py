@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from magicache.artifacts import unpickling
 from magicache.artifacts.records import ModuleGlobal, ObjectGlobal, ResumeGlobal, StoredFrame
@@ -16,9 +15,10 @@ from magicache.errors import CacheMissError, log
 from magicache.keys.values import code_digest, outline
 from magicache.runtime.job import Job
 from magicache.store import Event, Store, Variant
+from magicache.torch_compat.frame_hook import Answer
 
 
-def audit(store: Store, variant: Variant, job: Job, answer: Any) -> None:
+def audit(store: Store, variant: Variant, job: Job, answer: Answer) -> None:
     """Count a hit, or report and remove a stale variant. Either way, what runs is the fresh result."""
     found, tag = _difference(store, variant, job, answer), job.search.tag
     if not found:
@@ -34,7 +34,7 @@ def audit(store: Store, variant: Variant, job: Job, answer: Any) -> None:
         raise CacheMissError(f"{tag}: {message}")
 
 
-def _difference(store: Store, stored: Variant, job: Job, answer: Any) -> str:
+def _difference(store: Store, stored: Variant, job: Job, answer: Answer) -> str:
     """The first thing in which the two differ, or nothing."""
     if answer.guarded_code is None:
         return "a fresh trace leaves the frame to Python"

@@ -42,7 +42,7 @@ from magicache.runtime.search import Found, Search, Searcher
 from magicache.runtime.unsupported import or_else_torchs
 from magicache.store import Event, open_store
 from magicache.torch_compat import frame_hook, torch_compile, trampoline
-from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.protocols import DynamosState, Frame
 from magicache.torch_compat.undo import collector_paused
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Dispatcher:
             self._calls.current = outer
 
     @or_else_torchs
-    def __call__(self, frame: Frame, *dynamos_state: Any) -> Any:
+    def __call__(self, frame: Frame, *dynamos_state: Any) -> frame_hook.Answer:
         code, is_eager = frame.f_code, self.policy.runs_uncompiled
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
@@ -129,7 +129,7 @@ class Dispatcher:
                 search = outcome
 
     @collector_paused()
-    def _load(self, search: Search, found: Found) -> Any:
+    def _load(self, search: Search, found: Found) -> frame_hook.Answer | Search:
         """The answer for torch, or the search with this variant marked as failed."""
         frame, tag, variant = search.frame, search.tag, found.variant
         if variant.kind == "skip":
@@ -151,7 +151,7 @@ class Dispatcher:
             return self._bound.run_instead(frame, code, recheck)
         return search.after_failure(variant, faults[0])
 
-    def _take_turns(self, search: Search, dynamos_state: tuple[Any, ...]) -> Any:
+    def _take_turns(self, search: Search, dynamos_state: DynamosState) -> frame_hook.Answer | Search:
         """The answer of a compile, or a new search if something was stored meanwhile. See Note [Taking turns]."""
         had_dynamo = torch_compile.optimized_module_class() is not None
         compiler = self._get_compiler()  # seconds of imports, which need not wait for the lock

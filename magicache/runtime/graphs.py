@@ -10,12 +10,13 @@ The second key is left out where the program's own code may run after that point
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,12 +49,13 @@ from magicache.store.records import Details, Table
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.shape_guards import ShapeGuards
+from magicache.torch_compat.protocols import Backend
 
 
 class Provider:
     """For the graphs of one job."""
 
-    def __init__(self, backend: Any, store: Store, job: Job) -> None:
+    def __init__(self, backend: Backend, store: Store, job: Job) -> None:
         self.backend, self.store, self.job = backend, store, job
         self.may_use_inductor = backend.builtin not in ("eager", "aot_eager")
         self.freezes = backend.builtin == "inductor" and self.setting("freezing") and not torch.is_grad_enabled()
@@ -91,6 +93,17 @@ class Provider:
         if not (graph.key and not graph.refusal and self.job.may_reuse and request.load(graph.key)):
             request.compile(buckets)
         self.job.count("graphs", is_reused=not graph.compiled)
+
+    @contextlib.contextmanager
+    def storing(self, graph: Graph, or_else: str) -> Iterator[None]:
+        """What goes wrong in the block becomes the graph's refusal."""
+        with faults_caught(self.store, None, self.job.search.tag) as faults:
+            try:
+                yield
+            except Unportable as error:
+                graph.refusal = f"{or_else}: {error}"
+        if faults:
+            graph.refusal, graph.is_fault = faults[0].text, True
 
 
 class _Request:
@@ -145,16 +158,12 @@ class _Request:
             if not search.audited:
                 self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
         if key and not graph.refusal:
-            with faults_caught(self.store, None, search.tag) as faults:
-                try:
-                    if graph.variant and graph.premises:
-                        self._save_again(key, graph.variant, graph.premises, reads)
-                    else:
-                        self._save(key, lowered, uses, seconds)
-                except Unportable as error:
-                    graph.refusal, graph.was_tried = f"its graph cannot be stored: {error}", True
-            if faults:
-                graph.refusal, graph.is_fault = faults[0].text, True
+            with self.provider.storing(graph, "its graph cannot be stored"):
+                if graph.variant and graph.premises:
+                    self._save_again(key, graph.variant, graph.premises, reads)
+                else:
+                    self._save(key, lowered, uses, seconds)
+            graph.was_tried = bool(graph.refusal) and not graph.is_fault
         if graph.uses:
             graph.premises, graph.roots = reads.table(), reads.roots.f_locals | {"inputs": self.sources}
 

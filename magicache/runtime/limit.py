@@ -5,8 +5,6 @@ The record is a variant without premises, under a key of its own beside the fram
 
 from __future__ import annotations
 
-from typing import Any
-
 from magicache.config import Options
 from magicache.errors import warn_once
 from magicache.keys.factors import Key, frame_name
@@ -19,7 +17,9 @@ def key_beside(key: Key) -> Key:
     return Key(key.factors | {"recompile limit": "passed"})
 
 
-def answer_past_limit(search: Search, options: Options, store: Store, bound: frame_hook.Bound) -> Any:
+def answer_past_limit(
+    search: Search, options: Options, store: Store, bound: frame_hook.Bound
+) -> frame_hook.Answer | None:
     """The answer for a frame that missed, if it is to run uncompiled. Else None."""
     code, policy = search.frame.f_code, search.policy
     if not (search.key and search.others and policy.may_load) or search.matched_but_not_loadable or search.audited:

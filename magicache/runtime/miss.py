@@ -30,6 +30,7 @@ from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import breaks, dynamo, shapes, stances
 from magicache.torch_compat.compiler.trace import observing
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import DynamosState
 from magicache.torch_compat.undo import collector_slowed
 
 
@@ -42,7 +43,9 @@ class FrameCompiler:
             more["guard_filter_fn"] = lambda guards: self.backend.job.watch.run_given(guard_filter, guards)
         self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic, **more)
 
-    def compile(self, search: Search, dynamos_state: tuple[Any, ...], dynamic_dims: Callable[[], Any]) -> Any:
+    def compile(
+        self, search: Search, dynamos_state: DynamosState, dynamic_dims: Callable[[], Any]
+    ) -> frame_hook.Answer:
         if not hasattr(self.dynamo, "callback"):  # TORCHDYNAMO_DISABLE
             return frame_hook.skip()
         frame, job = search.frame, Job(search)
@@ -80,7 +83,7 @@ class FrameCompiler:
                     with faults_caught(self.store, variant, search.tag):
                         shapes.recall(search.frame, self.store.read(variant, "history"))
 
-    def _trace(self, job: Job, dynamos_state: tuple[Any, ...]) -> Any:
+    def _trace(self, job: Job, dynamos_state: DynamosState) -> frame_hook.Answer:
         """Dynamo's answer for the frame. On the way it calls our backend for each graph."""
         frame, outer, self.backend.job = job.search.frame, getattr(self.backend, "job", None), job
         with contextlib.ExitStack() as stack:
@@ -114,7 +117,7 @@ class FrameCompiler:
         if not (job.search.policy.may_trace or job.search.audited):
             job.refuse(why_missed(job.search, self.store), "traced", self.store)
 
-    def _conclude(self, key: Key, job: Job, answer: Any, seconds: float) -> frame_hook.Recheck | None:
+    def _conclude(self, key: Key, job: Job, answer: frame_hook.Answer, seconds: float) -> frame_hook.Recheck | None:
         """Store the frame, and give its bound premises if it was stored whole."""
         search = job.search
         if answer.guarded_code is None:

@@ -8,7 +8,6 @@ from torch import fx
 
 from magicache import kinds
 from magicache.artifacts import pickling
-from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import JoinedGraph, piece_role
 from magicache.capture.graph import Graph
 from magicache.capture.graph.split import Piece, split
@@ -41,14 +40,9 @@ def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, 
     if refused := next((graph for graph in graphs if graph.refusal), None):
         whole.refusal, whole.is_fault = refused.refusal, refused.is_fault
     elif whole.key and not whole.refusal:
-        with faults_caught(provider.store, None, provider.job.search.tag) as faults:
-            try:
-                _require_all(provider, whole, module, inputs, list(zip(pieces, graphs, strict=True)))
-                _join(provider, whole, joined, dict(zip((piece.name for piece in pieces), graphs, strict=True)))
-            except Unportable as error:
-                whole.refusal = f"its pieces cannot be stored as one: {error}"
-        if faults:
-            whole.refusal, whole.is_fault = faults[0].text, True
+        with provider.storing(whole, "its pieces cannot be stored as one"):
+            _require_all(provider, whole, module, inputs, list(zip(pieces, graphs, strict=True)))
+            _join(provider, whole, joined, dict(zip((piece.name for piece in pieces), graphs, strict=True)))
     vars(joined).update({piece.name: graph.run for piece, graph in zip(pieces, graphs, strict=True)})
     whole.run = joined.forward
     return True

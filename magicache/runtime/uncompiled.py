@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import time
-from typing import Any
 
 from magicache.config import Options, Settings
 from magicache.errors import log
@@ -14,7 +13,7 @@ from magicache.runtime.search import Search, shapes_hint
 from magicache.runtime.why import why_missed
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
-from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.protocols import DynamosState, Frame
 
 _SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
 _LONGEST_PAUSE = 1.0
@@ -43,7 +42,7 @@ class Uncompiled:
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
-    def answer(self, search: Search, dynamos_state: tuple[Any, ...], call: frame_hook.Call) -> Any:
+    def answer(self, search: Search, dynamos_state: DynamosState, call: frame_hook.Call) -> frame_hook.Answer:
         frame, code, store = search.frame, search.frame.f_code, self._store
         is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
         if torch_compile.is_skipped(code.co_filename) or not is_wanted:  # Dynamo would start further in

@@ -124,14 +124,14 @@ def skip_until_reset(code: CodeType, actions: list[int]) -> Answer:
     return skip(*actions)
 
 
-def skip_of(answer: Any) -> list[int] | None:
+def skip_of(answer: Answer) -> list[int] | None:
     """The actions in an answer of Dynamo's, if it was to skip the code for good."""
     chosen = answer.frame_exec_strategy
     is_final = answer.guarded_code is None and answer.apply_to_code and int(chosen.cur_action) == _SKIP
     return [_SKIP, int(chosen.recursive_action)] if is_final else None
 
 
-def limit_of(answer: Any) -> list[int] | None:
+def limit_of(answer: Answer) -> list[int] | None:
     """The actions in an answer of Dynamo's, if it was that the code has passed the recompile limit."""
     chosen = answer.frame_exec_strategy
     return [_RUN_ONLY, int(chosen.recursive_action)] if int(chosen.cur_action) == _RUN_ONLY else None

@@ -2,8 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import CellType, CodeType
 from typing import Any, Protocol
+
+Function = Callable[..., Any]  # one of torch's or of the program's, which is only passed its arguments
+DynamosState = tuple[Any, ...]  # what torch gives a frame callback besides the frame: its cache entries and counters
+
+
+class Backend(Protocol):
+    """A backend as torch.compile wraps it, with two attributes of ours."""
+
+    compiler_name: str
+    builtin: str  # `inductor`, `aot_eager` or `eager`; empty for any other
+    level: str  # of x86-64, if its kernels are built for one
+
+    def __call__(self, module: object, inputs: list[Any]) -> Function: ...
+    def reset(self) -> None: ...
 
 
 class Frame(Protocol):

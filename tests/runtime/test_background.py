@@ -29,8 +29,8 @@ SERVER = """
     LOG = os.dup2(os.open(f"calls-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 99)
     knobs.SCALE, SHIFT, model, calls = 3, 1, Net(), 0
     if os.environ.get("COPIED"):  # as with CUDA or an object store
-        from magicache.runtime.background import server
-        server._SURVIVE_A_FORK = ()
+        from magicache.runtime.background import process
+        process._SURVIVE_A_FORK = ()
 
     def request(rows=2):
         global calls

@@ -40,7 +40,7 @@ class FrameRecord:
     recheck: frame_hook.Recheck | None = None  # the premises, bound as a warm process would bind them
 
 
-def skip_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
+def skip_record(frame: Frame, trace: Trace, answer: frame_hook.Answer) -> FrameRecord | None:
     """The record of a frame that Dynamo left to Python. That is never wrong, so a few premises are enough."""
     actions = frame_hook.skip_of(answer)
     if actions is None or dynamo.has_dispatch_modes() or dynamo.config.suppress_errors:
@@ -62,7 +62,7 @@ def skip_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
     return None if builder.secrets.are_in(contents.values()) else FrameRecord("skip", contents, Details(skip=actions))
 
 
-def limit_record(frame: Frame, trace: Trace, answer: Any) -> FrameRecord | None:
+def limit_record(frame: Frame, trace: Trace, answer: frame_hook.Answer) -> FrameRecord | None:
     """The record of a frame that has passed Dynamo's recompile limit."""
     if (actions := frame_hook.limit_of(answer)) is None:
         return None
@@ -73,7 +73,9 @@ def _contents(checks: Checks) -> dict[str, bytes]:
     return {"premises": checks.table.to_json(), "checks": checks.to_bytes()}
 
 
-def frame_record(frame: Frame, trace: Trace, watch: Watch, answer: Any, graphs: list[Graph], aot: bool) -> FrameRecord:
+def frame_record(
+    frame: Frame, trace: Trace, watch: Watch, answer: frame_hook.Answer, graphs: list[Graph], aot: bool
+) -> FrameRecord:
     """The record of a compiled frame: whole if `aot` and it can be. Else its premises only serve to explain misses."""
     state, secrets = portable_state(outline), Secrets(trace)
     # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.

@@ -42,9 +42,9 @@ from magicache.torch_compat.compiler.aot_autograd import (
     rewrites_inputs,
 )
 from magicache.torch_compat.compiler.inductor import Output
+from magicache.torch_compat.protocols import Backend
 
-_PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets"}
-_PATHS[BackendsGraph] = "backend"
+_PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets", BackendsGraph: "backend"}
 # Text that torch keeps only for its debug logs.
 _LOGS = ("runnable_graph_str", "inductor_post_grad_graph_str")
 _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
@@ -64,7 +64,7 @@ class Artifact:
     untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
-def artifact_of(lowered: Lowered, backend: Any, inputs: int, uses: Uses) -> Artifact:
+def artifact_of(lowered: Lowered, backend: Backend, inputs: int, uses: Uses) -> Artifact:
     writer = _Writer(backend, uses)
     best, for_torch = writer.forms(lowered)
     cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
@@ -87,7 +87,7 @@ def artifact_of(lowered: Lowered, backend: Any, inputs: int, uses: Uses) -> Arti
 
 
 class _Writer:
-    def __init__(self, backend: Any, uses: Uses) -> None:
+    def __init__(self, backend: Backend, uses: Uses) -> None:
         self.backend, self.uses = backend, uses
         self.triton = Collected()
         self.untuned: list[tuple[Output, Tuners]] = []

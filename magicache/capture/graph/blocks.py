@@ -117,7 +117,7 @@ def _written_by(node: fx.Node) -> Iterator[fx.Node]:
         "torch",
         "_operator",
     )
-    is_unknown = not is_torchs or isinstance(node.target, nodes.OPERATORS) or name.endswith("_")
+    is_unknown = not is_torchs or isinstance(node.target, nodes.ANY_OPERATOR) or name.endswith("_")
     for argument in node.all_input_nodes:
         value, result = nodes.example(argument), nodes.example(node)
         is_changed = isinstance(value, torch.Tensor) and nodes.was_written(value)

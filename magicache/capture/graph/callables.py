@@ -22,10 +22,10 @@ import torch
 from torch import fx
 
 from magicache.artifacts import pickling, unpickling
-from magicache.capture.untraced.reads import is_programs
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
 from magicache.keys.names import class_name, codes_in, functions_in, reference
+from magicache.keys.owners import is_programs
 from magicache.torch_compat import operators, private
 from magicache.torch_compat.compiler.aot_autograd import entry_of
 
@@ -91,7 +91,7 @@ class _Copier(pickling.Pickler):
         if isinstance(value, types.CellType):
             if id(value) in self.outside_cells:
                 raise Unportable("what its backend returns shares a variable with the code around the backend")
-            return unpickling.new_cell, (), (None, {"cell_contents": value.cell_contents})
+            return super().reducer_override(value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, fx.GraphModule):
             return getattr, (value.__self__, "forward" if value.__name__.endswith("forward") else value.__name__)
         if isinstance(value, fx.GraphModule):
@@ -121,13 +121,6 @@ class _Copier(pickling.Pickler):
         if is_programs(function):
             self.names |= names
             self.reaches_the_program |= any(is_programs(each) or not isinstance(each, _CODE) for each in used)
-        parts = (
-            function.__code__,
-            function.__globals__,
-            function.__name__,
-            function.__defaults__,
-            function.__closure__,
-        )
         copied = getattr(getattr(function, "__wrapped__", None), "__dict__", {})  # by functools.wraps
         own = {name: value for name, value in vars(function).items() if name not in copied}
-        return unpickling.new_function, parts, (own or None, {"__kwdefaults__": function.__kwdefaults__})
+        return pickling.copy_of_function(function, function.__globals__, own)

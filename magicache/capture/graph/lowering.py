@@ -13,6 +13,7 @@ from magicache.capture.graph.summary import summarize
 from magicache.keys import cpu
 from magicache.torch_compat.compiler import aot_autograd, dynamo, inductor
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Backend
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Lowered:
 
 
 def lower(
-    backend: Any,
+    backend: Backend,
     freezes: bool,
     supplying: Callable[[Built], contextlib.AbstractContextManager[None]],
     is_known: Callable[[fx.GraphModule, object], bool] | None,
@@ -114,7 +115,7 @@ def lower(
 
 
 def lower_plainly(
-    backend: Any,
+    backend: Backend,
     caches_off: list[str],
     module: fx.GraphModule,
     inputs: list[Any],

@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, is_programs, leaves, place_of
+from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, leaves, place_of
 from magicache.capture.untraced.uses import DICTS, Uses
 from magicache.errors import Unportable
 from magicache.keys.names import is_immutable
-from magicache.keys.owners import Owner, owner_of, owner_of_module
+from magicache.keys.owners import Owner, is_programs, owner_of, owner_of_module
 from magicache.keys.patches import function_behind
 from magicache.torch_compat import distributed, operators, private, purity, source_layout
 

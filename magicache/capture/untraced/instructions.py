@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from magicache.capture.untraced import calls
-from magicache.capture.untraced.reads import Reads, is_programs
+from magicache.capture.untraced.reads import Reads
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, functions_in, home, resolve
-from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.keys.owners import Owner, is_library, is_programs, owner_of
 from magicache.premises import registries
 from magicache.torch_compat import interpreter, private
 from magicache.torch_compat.interpreter import NULL, Step
@@ -19,32 +19,12 @@ from magicache.torch_compat.interpreter import NULL, Step
 # What these modules call of the program's only shows or imports something.
 _ASIDE = ("importlib", "logging", "warnings", "frozen_importlib", "py_warnings", "traceback")
 # They move values or jump, and look inside none.
-_BLIND = (
-    *(
-        "LOAD_FAST",
-        "LOAD_CONST",
-        "LOAD_SMALL",
-        "LOAD_CLOSURE",
-        "LOAD_BUILD",
-        "LOAD_ASSERTION",
-        "LOAD_COMMON",
-        "LOAD_LOCALS",
-    ),
-    *(
-        "STORE_FAST",
-        "STORE_NAME",
-        "DELETE_FAST",
-        "POP_TOP",
-        "POP_ITER",
-        "POP_EXCEPT",
-        "PUSH_",
-        "COPY",
-        "SWAP",
-        "JUMP_FORWARD",
-    ),
-    *("JUMP_BACKWARD", "NOP", "NOT_TAKEN", "RESUME", "PRECALL", "KW_NAMES", "MAKE_", "SET_FUNCTION", "IS_OP", "END_"),
-    *("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST", "BUILD_SLICE", "LIST_APPEND", "MAP_ADD", "FOR_ITER"),
-    *("RETURN_CONST", "RETURN_GENERATOR", "RERAISE", "RAISE_", "CHECK_E", "BUILD_STRING", "WITH_EXCEPT", "SETUP_"),
+_BLIND = tuple(
+    """LOAD_FAST LOAD_CONST LOAD_SMALL LOAD_CLOSURE LOAD_BUILD LOAD_ASSERTION LOAD_COMMON LOAD_LOCALS STORE_FAST
+    STORE_NAME DELETE_FAST POP_TOP POP_ITER POP_EXCEPT PUSH_ COPY SWAP JUMP_FORWARD JUMP_BACKWARD NOP NOT_TAKEN RESUME
+    PRECALL KW_NAMES MAKE_ SET_FUNCTION IS_OP END_ BUILD_TUPLE BUILD_LIST BUILD_MAP BUILD_CONST BUILD_SLICE LIST_APPEND
+    MAP_ADD FOR_ITER RETURN_CONST RETURN_GENERATOR RERAISE RAISE_ CHECK_E BUILD_STRING WITH_EXCEPT
+    SETUP_""".split()  # noqa: SIM905
 )
 # How many operands an instruction goes through. One that is not here or above is taken to look deep into three.
 _SHALLOW = dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), 1)

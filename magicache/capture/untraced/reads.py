@@ -20,7 +20,7 @@ from magicache.errors import Unportable
 from magicache.explain import changes
 from magicache.explain.spelling import readable
 from magicache.keys.names import class_name, home, is_immutable, reference
-from magicache.keys.owners import Owner, owner_of
+from magicache.keys.owners import is_programs
 from magicache.keys.values import LONGEST_TEXT, digest
 from magicache.keys.walk import is_triton_kernel
 from magicache.premises import lookups
@@ -46,10 +46,6 @@ def place_of(function: Any) -> tuple[str, str]:
         return home(function), getattr(function, "__name__", None) or type(function).__name__
     holder = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     return getattr(function, "__module__", None) or home(holder), function.__name__
-
-
-def is_programs(subject: object) -> bool:
-    return owner_of(subject) in (Owner.PACKAGE, Owner.USER)
 
 
 def has_library_state(cls: type) -> bool:

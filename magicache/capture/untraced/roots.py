@@ -14,11 +14,11 @@ import torch
 from magicache.capture.untraced import listing
 from magicache.capture.untraced.events import Switch, listening
 from magicache.capture.untraced.instructions import Observer
-from magicache.capture.untraced.reads import Reads, is_programs, leaves
+from magicache.capture.untraced.reads import Reads, leaves
 from magicache.capture.untraced.uses import Uses
 from magicache.keys import compiler_config, patches
 from magicache.keys.contents import definition
-from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.keys.owners import Owner, is_library, is_programs, owner_of
 from magicache.keys.patches import function_behind
 from magicache.keys.values import outline
 from magicache.torch_compat import operators, private, settings, source_layout

@@ -21,10 +21,10 @@ from typing import Any
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, is_programs, place_of
+from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, place_of
 from magicache.errors import Unportable
 from magicache.keys.names import home
-from magicache.keys.owners import LIBRARIES, Owner, owner_of_module
+from magicache.keys.owners import LIBRARIES, Owner, is_programs, owner_of_module
 from magicache.premises import lookups
 from magicache.store.records import escaped
 from magicache.torch_compat import operators, private, purity, source_layout

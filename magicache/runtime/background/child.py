@@ -22,7 +22,7 @@ from magicache.record import Record
 from magicache.runtime.search import Searcher
 from magicache.store import open_store
 from magicache.torch_compat import forking, frame_hook
-from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.protocols import DynamosState, Frame
 
 DONE, LATER = "done", "later"  # any other answer says what went wrong
 _NICENESS, _POLL_SECONDS = 10, 0.1
@@ -39,7 +39,7 @@ class _Finished(BaseException):
     """Leaves the frame before any of the program's code runs."""
 
 
-def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: tuple[Any, ...]) -> int:
+def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: DynamosState) -> int:
     """Give the pid of a copy of this process, which compiles `frame` once the other end of `channel` is shut."""
 
     def work(_: bytes) -> str:
@@ -96,7 +96,7 @@ def _end_with(server: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _compile(frame: Frame, order: Order, dynamos_state: tuple[Any, ...]) -> Any:
+def _compile(frame: Frame, order: Order, dynamos_state: DynamosState) -> frame_hook.Answer | None:
     """Dynamo's answer, or None if the store has the frame by now."""
     options, settings, store = order.options, order.settings, open_store(order.settings)
     search = Searcher(options, settings.cpu, Policy.of(settings, aot=True), store).first(frame, order.tag)
@@ -119,7 +119,7 @@ def _compile_copy(message: bytes) -> str:
     Settings.from_environment()  # for the level of the log
     call, order = copying.loads(message)
 
-    def on_frame(frame: Frame, *dynamos_state: Any) -> Any:
+    def on_frame(frame: Frame, *dynamos_state: Any) -> frame_hook.Answer | None:
         if frame.f_code is not call.func.__code__:  # a helper of the compiled bytecode
             return frame_hook.skip_once(under_it_too=True)
         answer = _compile(frame, order, dynamos_state)

@@ -24,7 +24,7 @@ from torch._guards import ChainedSource, Source
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from magicache.errors import Unportable
-from magicache.torch_compat.protocols import Guard
+from magicache.torch_compat.protocols import DynamosState, Guard
 
 # How the names of the globals start that Dynamo installs for a frame.
 GRAPH, RESUME, IMPORT, OPTIMIZER = "__compiled_fn", "__resume_at", "__import_", "__optimizer_"
@@ -54,7 +54,7 @@ def entered(context: Any) -> Iterator[None]:
         yield
 
 
-def forget_attempt(dynamos_state: tuple[Any, ...]) -> None:
+def forget_attempt(dynamos_state: DynamosState) -> None:
     """Dynamo counts each attempt to compile a frame, and leaves the frame to Python after 256."""
     torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[dynamos_state[-1]["_id"]] -= 1
 

@@ -20,6 +20,7 @@ from magicache.errors import ConfigError
 from magicache.torch_compat import cuda_graphs, settings
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Backend
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
 CPP_ENTRY_POINT = "kernel"
@@ -48,7 +49,7 @@ class Output:
     ends_step_on: list[int] = field(default_factory=list)  # the device, if only its forward is a CUDA graph
 
 
-def torch_backend(options: Any) -> Any:
+def torch_backend(options: Any) -> Backend:
     """The backend as torch.compile would make it. It rejects unknown options."""
     if options.backend == "inductor":
         try:
@@ -64,13 +65,15 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
 
     `donated` is filled before the backward is compiled.
     """
+    latest: Output | None = None
 
     def hook(generate: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        nonlocal latest
         on_graph(graph)
-        compiled = generate(graph, *args, **kwargs)
+        compiled, latest = generate(graph, *args, **kwargs), None
         if scope := getattr(getattr(compiled, "current_callable", None), "__globals__", None):
             overwritten = _reused(compiled.source_code, donated) if kwargs.get("is_backward") else []
-            outputs[compiled.cache_key] = Output(compiled, scope, overwritten, triton_cache_dir(0))
+            latest = outputs[compiled.cache_key] = Output(compiled, scope, overwritten, triton_cache_dir(0))
             compiled.current_callable = copying_if_retained(compiled.current_callable, overwritten)
         return compiled
 
@@ -80,8 +83,9 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
         held = inspect.getclosurevars(run).nonlocals
         is_of_trees = getattr(held["cudagraphify_fn"], "func", record).__module__ == cuda_graphs.TREES
         keywords = _without_compiler(held["cudagraphify_fn"].keywords) if is_of_trees else None
-        recording = Recording(function.__name__.startswith("partition_"), held["static_input_idxs"], keywords)
-        [*outputs.values()][-1].recordings.append(recording)
+        if latest:
+            is_partition = function.__name__.startswith("partition_")
+            latest.recordings.append(Recording(is_partition, held["static_input_idxs"], keywords))
         return run
 
     def on_no_recording(_: Any, graph: Any, forwards_device: Any) -> None:
@@ -89,7 +93,8 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
         device = forwards_device and forwards_device.value
         if graph.fx_kwargs["is_backward"] and config.triton.cudagraph_trees and device is not None:
             graph.current_callable = cuda_graphs.ending_the_step(graph.current_callable, device)
-            outputs[graph.cache_key].ends_step_on.append(device)
+            if latest:
+                latest.ends_step_on.append(device)
 
     hooks = {"cudagraphify": on_recording, "maybe_handle_backward_generation": on_no_recording}
     hooks |= {"fx_codegen_and_compile": hook, "get_donated_idxs": lambda _: [*donated]}

@@ -10,7 +10,7 @@ from torch import fx
 from torch._ops import OperatorBase, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-OPERATORS = (OperatorBase, OpOverloadPacket)
+ANY_OPERATOR = (OperatorBase, OpOverloadPacket)
 SET_GRAD_MODE = torch._C._set_grad_enabled
 CLOSE_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 _OPEN_AUTOCAST = torch.amp.autocast_mode._enter_autocast

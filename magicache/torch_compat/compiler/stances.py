@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch._dynamo import eval_frame
 
 from magicache.torch_compat import frame_hook
-from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.protocols import DynamosState, Frame
 
 
-def delayed(frame: Frame, dynamos_state: tuple[Any, ...], may_trace: bool) -> Any:
+def delayed(frame: Frame, dynamos_state: DynamosState, may_trace: bool) -> frame_hook.Answer | None:
     """The answer for a frame's first call. At a later one there is none, and Dynamo is told which sizes varied."""
     if not (stance := frame_hook.delaying_stance()):
         return None
