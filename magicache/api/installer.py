@@ -69,7 +69,7 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
         return torch_compile.original(model, **keywords)
     given = {name: value for name, value in keywords.items() if value is not None}
     given.setdefault("backend", torch_compile.default_backend())
-    if why := _uncached(given) or (policy.is_cached and demands.of_torchs_wrapper()):
+    if why := _uncached(given) or (demands.of_torchs_wrapper() if policy.is_cached else ""):
         leave_to_torch(why, policy)
         return torch_compile.original(model, **keywords)
     return Context(checked_options(**{name: given[name] for name in _CACHED_KEYWORDS if name in given}))(model)
