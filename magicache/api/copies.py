@@ -21,24 +21,24 @@ class Rebindable:
     __self__: Any
 
 
-def watch_for_copies(owner: Any) -> None:
+def watch_for_copies(owner: object) -> None:
     vars(owner)["__reduce_ex__"] = functools.partial(_reduce, owner)
     if hasattr(type(owner), REPLICATE):
         vars(owner)[REPLICATE] = functools.partial(_replicate, owner)
 
 
-def _reduce(owner: Any, protocol: int) -> Any:
+def _reduce(owner: object, protocol: int) -> Any:
     parts = type(owner).__reduce_ex__(owner, protocol)  # type: ignore[call-arg]
     if isinstance(parts, str) or sys._getframe(1).f_code is not copy.copy.__code__:
         return parts  # pickle and deepcopy copy the attributes too
     return _rebound, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: parts)), owner)
 
 
-def _replicate(owner: Any) -> Any:
+def _replicate(owner: object) -> Any:
     return _rebound(getattr(type(owner), REPLICATE)(owner), owner)
 
 
-def _rebound(twin: Any, owner: Any) -> Any:
+def _rebound(twin: object, owner: object) -> Any:
     for name, value in list(vars(twin).items()):
         if isinstance(value, Rebindable) and value.__self__ is owner:
             own = vars(twin)[name] = object.__new__(type(value))

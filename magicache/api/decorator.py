@@ -63,7 +63,7 @@ def compile(
     split_blocks: bool | None = ...,
 ) -> T: ...
 def compile(
-    target: Any = None,
+    target: object = None,
     /,
     *,
     backend: str | Callable[..., Any] = "inductor",
@@ -102,7 +102,7 @@ def compile(
     require("enable_if", enable_if, enable_if is None or callable(enable_if), "a callable that takes no arguments")
     require("method_name", method_name, method_name is None or isinstance(method_name, str), "a string")
 
-    def decorate(target: Any) -> Any:
+    def decorate(target: object) -> Any:
         is_target = callable(target) or isinstance(target, classmethod) or hasattr(target, method_name or "forward")
         require("the target", target, is_target, "a class, a model, a method or a function")
         settings = Settings.from_environment()
@@ -116,7 +116,7 @@ def compile(
 magi_compile = compile
 
 
-def _apply(target: Any, method_name: str | None, options: Options, settings: Settings) -> Any:
+def _apply(target: object, method_name: str | None, options: Options, settings: Settings) -> Any:
     is_routine = inspect.isroutine(target) or isinstance(target, _ROUTINES)
     named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
     if isinstance(target, CompiledMethod):
@@ -161,15 +161,15 @@ def _compiled(routine: Any, options: Options, settings: Settings, is_method: boo
     return compiled_function(routine, options, settings, is_method)
 
 
-def _is_unwritten_forward(method: Any) -> bool:
+def _is_unwritten_forward(method: object) -> bool:
     return getattr(method, "__func__", method) is torch.nn.Module.forward
 
 
-def _compile_through_class(target: Any, name: str, options: Options, settings: Settings) -> Any:
+def _compile_through_class(target: object, name: str, options: Options, settings: Settings) -> Any:
     """Give this one object a subclass of its own, where an attribute will not do: Python finds `__call__` there."""
     base: Any = getattr(type(target), "_magicache_base", type(target))
 
-    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+    def reduce(self: object, protocol: object) -> tuple[Any, ...]:
         return (_blank, (base, name, vars(options)), *object.__reduce_ex__(self, 4)[2:])
 
     members = {

@@ -16,6 +16,7 @@ from magicache.config import Options, Settings
 from magicache.policy import Policy
 from magicache.runtime import unsupported
 from magicache.torch_compat import demands, tensors, torch_compile
+from magicache.torch_compat.protocols import Function
 from magicache.torch_compat.trampoline import trampoline
 
 missing_from_torch: Exception | None = None
@@ -74,7 +75,7 @@ def entry_for(function: Any, options: Options, settings: Settings, needs_frame: 
     return entry
 
 
-def _cached_entry(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool) -> Any:
+def _cached_entry(function: Function, options: Options, settings: Settings, needs_frame: bool, is_method: bool) -> Any:
     start, first = (trampoline(name_of(function), is_method), (function,)) if needs_frame else (function, ())
     declared, extra_key, run = options.dynamic_arg_dims, options.extra_key, dispatcher_for(options, settings).run
     if code := getattr(start, "__code__", None):
@@ -100,7 +101,7 @@ def _cached_entry(function: Any, options: Options, settings: Settings, needs_fra
     return entry
 
 
-def _plain_entry(function: Any, options: Options, policy: Policy) -> Any:
+def _plain_entry(function: Function, options: Options, policy: Policy) -> Any:
     is_eager = not policy.is_compiled
     if missing_from_torch and policy.is_cached:
         unsupported.report(missing_from_torch, policy)
@@ -124,7 +125,9 @@ class CompiledMethod(Rebindable):
     With `follows`, it stands for whatever the object's class has under that name, also after a patch.
     """
 
-    def __init__(self, owner: object, function: Any, options: Options, settings: Settings, follows: str = "") -> None:
+    def __init__(
+        self, owner: object, function: object, options: Options, settings: Settings, follows: str = ""
+    ) -> None:
         self.__self__ = owner
         self._options, self._settings, self._follows = options, settings, follows
         self._adopt(function)
@@ -133,7 +136,7 @@ class CompiledMethod(Rebindable):
         self.__func__ = compiled_function(function, self._options, self._settings, is_method=True)
         self._function = function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if self._follows and (function := getattr(type(self.__self__), self._follows)) is not self._function:
             self._adopt(function)
         return self.__func__(self.__self__, *args, **kwargs)

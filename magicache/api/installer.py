@@ -89,7 +89,7 @@ class Context:
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    def __call__(self, target: Any) -> Any:
+    def __call__(self, target: object) -> Any:
         if isinstance(target, torch.nn.Module):
             module = target._orig_mod if type(target) is CompiledModule else target
             return CompiledModule(module, self._tagged(type(module).__qualname__))
@@ -142,7 +142,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         self.__dict__.update(forward=call, _options=options, dynamo_ctx=Context(options))
         torch_compile.note_original(self, forward)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         torch_compile.initialize_if_lazy(self._orig_mod, args, kwargs)
         return super().__call__(*args, **kwargs)
 
@@ -157,7 +157,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
             module = plain_compile(module, self._options)
         return module if name == "_orig_mod" else getattr(module, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "_orig_mod":
             CompiledModule.__init__(self, value, self._options)
         elif name in self.__dict__ or hasattr(CompiledModule, name):

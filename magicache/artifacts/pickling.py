@@ -25,7 +25,7 @@ from magicache.torch_compat import distributed, operators, private
 
 
 def dumps(
-    value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = (), **known: Any
+    value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = (), **known: object
 ) -> bytes:
     """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes.
 

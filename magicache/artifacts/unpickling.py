@@ -60,5 +60,5 @@ def rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, m
     return module
 
 
-def rebuild_code(bare: bytes, constants: tuple[Any, ...]) -> types.CodeType:
+def rebuild_code(bare: bytes, constants: tuple[object, ...]) -> types.CodeType:
     return marshal.loads(bare).replace(co_consts=constants)

@@ -6,7 +6,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -19,7 +19,7 @@ _WIDEST_NAME = 30
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON: sizes in bytes, times in seconds.")
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 from magicache import startup
 from magicache.cli import failures
@@ -62,7 +62,7 @@ def _call(start: Callable[[], subprocess.Popen[bytes]]) -> tuple[int, bool]:
     early: list[int] = []
     signalled = False
 
-    def pass_on(number: int, frame: Any) -> None:
+    def pass_on(number: int, frame: object) -> None:
         nonlocal signalled
         signalled = True
         if child is None:

@@ -57,7 +57,7 @@ class Code(enum.Enum):
     MESH = "{name}: placements {placements} on {change}"
     PLACEMENTS_AND_MESH = "{name}: placements {change}, on {mesh_before} → {mesh_now}"
 
-    def __call__(self, cause: str = "", **fields: Any) -> "Reason":
+    def __call__(self, cause: str = "", **fields: object) -> "Reason":
         return Reason(self, fields, cause)
 
 

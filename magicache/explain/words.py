@@ -37,7 +37,7 @@ class Change(NamedTuple):
     places: Mapping[str, str]  # the file and line of each traced function
 
 
-def changed_names(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changed_names(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     return [name for name in {**before, **now} if before.get(name) != now.get(name)]
 
 
@@ -222,7 +222,7 @@ def of_factor(name: str, before: Mapping[str, str], now: Mapping[str, str], plac
     return Code.FACTOR(cause, name=name, **_fields(old, new))
 
 
-def of_state(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Reason]:
+def of_state(before: Mapping[str, object], now: Mapping[str, object]) -> list[Reason]:
     """Of the thread's state. inference_mode comes first, as it moves grad_mode with it."""
     names = [name for name in changed_names(before, now) if name not in _FOLLOWERS] or changed_names(before, now)
     reasons = []

@@ -84,7 +84,7 @@ def _sharding_rules() -> Iterator[tuple[str, object]]:
             yield f"DTensor's rule for {op}", users
 
 
-def _is_users_pattern(entry: Any) -> bool:
+def _is_users_pattern(entry: object) -> bool:
     if id(entry) not in _pattern_owners:
         functions = (function for part in vars(entry).values() for function in functions_in(part))
         _pattern_owners[id(entry)] = (entry, any(home(f) and not is_library(f) for f in functions))

@@ -43,7 +43,7 @@ def has_key(mapping: Collection[object], hashed: str) -> bool:
         return False
 
 
-def remember_object(name: str, value: Any) -> None:
+def remember_object(name: str, value: object) -> None:
     """A tensor or another object that a graph keeps. It sees writes to that very one, so a loaded graph must too."""
     (_objects if type(value).__weakrefoffset__ else _containers)[name] = value
 

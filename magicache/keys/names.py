@@ -52,7 +52,7 @@ def _spelt(module: object) -> str:
     return _script_spelt_as.get() if module in ("__main__", "__mp_main__") else module
 
 
-def module_name(scope: Mapping[str, Any]) -> str:
+def module_name(scope: Mapping[str, object]) -> str:
     return _spelt(scope.get("__name__"))
 
 

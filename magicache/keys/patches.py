@@ -58,7 +58,7 @@ def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
     return found
 
 
-def function_behind(value: Any) -> Any:
+def function_behind(value: object) -> Any:
     """Through a descriptor, a partial, and the decorators of libraries."""
     inner = getattr(value, _WRAPPED[type(value)]) if type(value) in _WRAPPED else value
     if type(inner) is types.FunctionType and hasattr(inner, "__wrapped__") and owner_of(inner) in _NOT_PATCHES:
@@ -66,7 +66,7 @@ def function_behind(value: Any) -> Any:
     return inner
 
 
-def is_patch(value: Any, module: str) -> bool:
+def is_patch(value: object, module: str) -> bool:
     """Whether an attribute of a library's module is the program's code, which the module has not imported itself."""
     if type(value) is types.FunctionType:  # the usual cases first, as a hit asks this thousands of times
         if value.__code__.co_filename.startswith(TORCH_FOLDER) and str(value.__module__).startswith("torch."):
@@ -102,7 +102,7 @@ def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict
     }
 
 
-def _is_torchs(rule: Any) -> bool:
+def _is_torchs(rule: object) -> bool:
     if id(rule) not in _torchs_rules and type(rule) is not list and is_library(getattr(rule, "func", rule)):
         _torchs_rules[id(rule)] = rule
     return id(rule) in _torchs_rules

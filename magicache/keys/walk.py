@@ -48,7 +48,7 @@ class Walk:
         except RecursionError:
             raise Unportable(f"a {class_name(type(top))} refers to too much to fingerprint") from None
 
-    def visit(self, value: Any) -> None:
+    def visit(self, value: object) -> None:
         if value is None or type(value) in (bool, int, float, str, bytes):
             self.text.append(value)
             return
@@ -65,7 +65,7 @@ class Walk:
         else:
             self.visit_new(value)
 
-    def visit_new(self, value: Any) -> None:
+    def visit_new(self, value: object) -> None:
         if isinstance(value, types.FunctionType):
             self.visit_function(value)
         elif isinstance(value, type):

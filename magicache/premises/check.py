@@ -56,7 +56,7 @@ class Check:
         self.only_shapes = False  # nothing differs but sizes and integers
 
 
-def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:
+def check(checks: Checks, frame: object, given: dict[str, object]) -> Check:
     """Compare stored premises with a frame that is about to run."""
     result, table = Check(checks), checks.table
     if table.state and (state := portable_state(outline)) != table.state:
@@ -79,7 +79,7 @@ def check(checks: Checks, frame: Any, given: dict[str, object]) -> Check:
     return result
 
 
-def distance(checks: Checks, frame: Any, given: dict[str, object]) -> int:
+def distance(checks: Checks, frame: object, given: dict[str, object]) -> int:
     """How many of the premises do not hold. An object that differs counts once, whatever lies in it."""
     with DisableTorchFunction(), one_check():
         return sum(1 for _ in _differences(checks, frame, given, []))

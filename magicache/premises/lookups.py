@@ -12,12 +12,13 @@ import xxhash
 from magicache.keys.names import class_name, functions_in
 from magicache.keys.owners import is_library
 from magicache.keys.values import describe, digest, outline
+from magicache.torch_compat.protocols import Function
 
 MISSING: Any = type("Missing", (), {})()
 _ROUTINES = (types.FunctionType, staticmethod, classmethod, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def attribute(owner: Any, name: str) -> Any:
+def attribute(owner: object, name: str) -> Any:
     """What `owner.name` finds. A method, or a getter of the program's, is given as it is: it is observed if it runs."""
     found = inspect.getattr_static(owner, name, MISSING)
     if isinstance(found, _ROUTINES):
@@ -37,7 +38,7 @@ def item(container: Any, key: object) -> Any:
         return MISSING
 
 
-def outcome(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def outcome(function: Function, /, *args: object, **kwargs: object) -> Any:
     """What a call returns, or the class of what it raises."""
     try:
         return function(*args, **kwargs)

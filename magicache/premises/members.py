@@ -71,7 +71,7 @@ def protocol(cls: type) -> dict[str, str]:
     }
 
 
-def attributes(value: Any, names: set[str]) -> list[str]:
+def attributes(value: object, names: set[str]) -> list[str]:
     cls = type(value)
     found = names.intersection(vars(value) if cls.__dictoffset__ else ())
     for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)) if hasattr(cls, "__slots__") else ():
@@ -80,7 +80,7 @@ def attributes(value: Any, names: set[str]) -> list[str]:
     return sorted(found)
 
 
-def namespace(value: Any) -> list[str]:
+def namespace(value: object) -> list[str]:
     """All of an object's attributes, but for those that Python and Dynamo give it."""
     if isinstance(value, dict):  # they may be its keys, and a long key may be a secret
         return [name if len(name) <= LONGEST_TEXT else f"<{outline(name)}>" for name in _plain_names(*vars(value))]
@@ -119,7 +119,7 @@ def _sort_of(cls: type, name: str) -> str:
     return "a descriptor" if hasattr(type(attribute), "__get__") else "a value"
 
 
-def constant(owner: Any, name: str) -> str:
+def constant(owner: object, name: str) -> str:
     """Every definition along a class's MRO and its metaclass's, since `super()` reaches them."""
     if isinstance(getattr(type(owner), "__dict__", {}).get(name), _NATIVE_FIELDS) or name in _OF_ANY_CLASS:
         return fingerprint(getattr(owner, name, None))
@@ -128,7 +128,7 @@ def constant(owner: Any, name: str) -> str:
     return ", ".join(_definition(attribute, isinstance(owner, type)) for attribute in found) or "missing"
 
 
-def _definition(attribute: Any, is_in_class: bool) -> str:
+def _definition(attribute: object, is_in_class: bool) -> str:
     value = attribute.__func__ if isinstance(attribute, staticmethod) else attribute
     # Dynamo wraps some of torch's methods when it is imported, and their code has premises of its own if it is traced.
     is_method = is_library(value) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")

@@ -16,7 +16,7 @@ from magicache.keys.values import describe, describe_class, digest, outline
 from magicache.torch_compat import distributed, private, tensors
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """Fingerprint an object that Dynamo guards by identity or equality, and may then read freely."""
     if isinstance(value, torch.Tensor):
         return f"tensor {tensor_traits(value, None)}"
@@ -26,7 +26,7 @@ def fingerprint(value: Any) -> str:
         return f"a {class_name(type(value))} #{contents(value)}"
 
 
-def of_constant(value: Any) -> str:
+def of_constant(value: object) -> str:
     """For what Dynamo reads with no source. Of a tensor, this has all that a trace may have asked."""
     if not isinstance(value, torch.Tensor):
         return fingerprint(value)
@@ -87,12 +87,12 @@ def _tensor_type(tensor: torch.Tensor) -> str:
     return f"{name} with its own {', '.join(sorted(hiding))}" if hiding else name
 
 
-def state_has_lr(optimizer: Any) -> bool:
+def state_has_lr(optimizer: object) -> bool:
     """Whether new state starts from the learning rate, so that it matters when it is made."""
     return "lr" in next(functions_in(tensors.state_initializer(optimizer))).__code__.co_consts
 
 
-def prepare_state(optimizer: Any) -> bool:
+def prepare_state(optimizer: object) -> bool:
     """Make an optimizer's missing state, on its parameters' device. Dynamo does so while it traces `step`."""
     initialize = next(functions_in(tensors.state_initializer(optimizer)))
     if not isinstance(optimizer, torch.optim.Optimizer) or not home(initialize).startswith("torch.optim."):

@@ -17,10 +17,11 @@ from magicache.keys.values import outline
 from magicache.premises import lookups
 from magicache.record import Record
 from magicache.torch_compat import operators
+from magicache.torch_compat.protocols import Function
 from magicache.torch_compat.stand_ins import IN_GUARDS
 
 
-def _call_again(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _call_again(function: Function, /, *arguments: object, **keywords: object) -> Any:
     """As Dynamo calls it while tracing: random numbers that it draws are put back."""
     with torch.random.fork_rng(devices=[]):
         return function(*arguments, **keywords)

@@ -67,10 +67,10 @@ def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., 
     return _graphs[place]
 
 
-def _entry(graph: Callable[..., Any], held: tuple[Any, ...], inlined: list[str]) -> Callable[..., Any]:
+def _entry(graph: Callable[..., Any], held: tuple[object, ...], inlined: list[str]) -> Callable[..., Any]:
     """What the bytecode calls. It turns off the `inlined` kinds of __torch_function__, whose work is in the graph."""
 
-    def run_graph(*inputs: Any) -> Any:
+    def run_graph(*inputs: object) -> Any:
         if not inlined:
             return graph(*held, *inputs)
         modes = range(private.function_mode_count() if "modes" in inlined else 0)

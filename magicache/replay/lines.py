@@ -45,7 +45,7 @@ def moved(code: CodeType, moves: Moves) -> CodeType:
     return code.replace(co_filename=file, co_firstlineno=first, co_linetable=table, co_consts=constants)
 
 
-def _position(file: str, old: tuple[Any, ...], moves: Moves) -> tuple[Any, ...]:
+def _position(file: str, old: tuple[object, ...], moves: Moves) -> tuple[Any, ...]:
     if (file, old) in moves:
         return moves[file, old][1]
     if (file, old[0]) in moves:  # an instruction of Dynamo's own

@@ -103,7 +103,7 @@ class Dispatcher:
             self._calls.current = outer
 
     @or_else_torchs
-    def __call__(self, frame: Frame, *dynamos_state: Any) -> frame_hook.Answer:
+    def __call__(self, frame: Frame, *dynamos_state: object) -> frame_hook.Answer:
         code, is_eager = frame.f_code, self.policy.runs_uncompiled
         if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()

@@ -20,6 +20,7 @@ from magicache.runtime.job import Job
 from magicache.store import Store, Variant, blob_id
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Function
 
 
 class SharedKernels:
@@ -70,7 +71,9 @@ class SharedKernels:
     def _toolchain(self) -> str:
         return kernels.toolchain(inductor.cpp_command())
 
-    def _on_module(self, load: Callable[..., Any], cls: type, key: str, path: str, *args: Any, **kwargs: Any) -> Any:
+    def _on_module(
+        self, load: Callable[..., Any], cls: type, key: str, path: str, *args: object, **kwargs: object
+    ) -> Any:
         """A wrapper names all its kernels, so they are fetched together before it asks for the first."""
         with self._or_else_built(), open(path, encoding="utf-8") as file:
             cpp, triton = kernels_in(file.read())
@@ -83,7 +86,7 @@ class SharedKernels:
         finally:
             self._loading -= 1
 
-    def _on_test(self, run: Any, instructions: Any, code: str) -> bool:
+    def _on_test(self, run: Function, instructions: object, code: str) -> bool:
         """Inductor builds and loads a program for each set of vector instructions, which takes seconds."""
         key = ""
         with self._or_else_built():
@@ -106,7 +109,9 @@ class SharedKernels:
                 return kernel, binary
         return None
 
-    def _on_triton_kernel(self, build: Any, compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+    def _on_triton_kernel(
+        self, build: Function, compiler: object, name: str, source: str, *args: object, **kwargs: object
+    ) -> Any:
         from magicache.torch_compat.compiler import triton
 
         with self._or_else_built():

@@ -79,7 +79,7 @@ def _has_peers() -> bool:
     return not _ending.is_set() and bool(distributed.timeouts()) and torch.distributed.get_world_size() > 1
 
 
-def _usual(backend: Any, limit: timedelta) -> timedelta:
+def _usual(backend: object, limit: timedelta) -> timedelta:
     """The program may have set another since ours."""
     usual, ours = _raised.get(backend, (limit, limit))
     return usual if limit == ours else limit

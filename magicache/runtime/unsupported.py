@@ -22,7 +22,7 @@ from magicache.torch_compat.protocols import Frame
 MISSING_NAME = (AttributeError, ImportError)
 
 
-def plain_compile(target: Any, options: Options) -> Any:
+def plain_compile(target: object, options: Options) -> Any:
     arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
     arguments |= {name: value for name in ("name", "recompile_limit") if (value := getattr(options, name)) is not None}
     inner = options.options | ({"guard_filter_fn": options.guard_filter} if options.guard_filter else {})
@@ -48,7 +48,7 @@ def or_else_torchs(callback: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates the dispatcher's frame callback."""
 
     @functools.wraps(callback)
-    def call(dispatcher: Any, frame: Frame, *dynamos_state: Any) -> Any:
+    def call(dispatcher: Any, frame: Frame, *dynamos_state: object) -> Any:
         try:
             return callback(dispatcher, frame, *dynamos_state)
         except Exception as error:

@@ -85,7 +85,7 @@ class Build:
             table[name] = self._placeholder(value)
             self.undo.callback(table.__setitem__, name, value)
 
-    def arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def arguments(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
         """Those of a compiled call, with placeholders."""
         if private.has_fake_mode() or torch.get_default_device().type == "meta":
             raise ConfigError('without weights, call the model outside `torch.device("meta")` and FakeTensorMode')

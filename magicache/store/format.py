@@ -116,7 +116,7 @@ def decode_record(name: str, stored: bytes, keys: Keys) -> Variant:
     return Variant(**{field: fields[field] for field in _FIELD_TYPES})  # later releases may add fields
 
 
-def _problem_with(fields: Any) -> str | None:
+def _problem_with(fields: object) -> str | None:
     if not isinstance(fields, dict):
         return "no fields"
     for name, types in _FIELD_TYPES.items():

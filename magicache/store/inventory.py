@@ -15,7 +15,7 @@ from magicache.store.records import Variant
 Watch = Callable[[Collection[Any], str], Iterable[Any]]
 
 
-def unwatched(items: Collection[Any], what: str) -> Iterable[Any]:
+def unwatched(items: Collection[object], what: str) -> Iterable[Any]:
     return items
 
 

@@ -29,7 +29,7 @@ DEBUG_VARIABLES = {
 }
 
 
-def _setting(module: str, name: str, default: Any = None) -> Any:
+def _setting(module: str, name: str, default: object = None) -> Any:
     return getattr(sys.modules.get(module), name, default)
 
 

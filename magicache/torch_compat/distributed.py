@@ -125,7 +125,7 @@ def ddp_bucket_bytes() -> int | None:
     return getattr(torch.nn.parallel.DistributedDataParallel._get_active_ddp_module(), "bucket_bytes_cap", None)
 
 
-def describe(value: Any) -> str | None:
+def describe(value: object) -> str | None:
     """Fingerprint one of torch.distributed's values, or give None for any other."""
     if not dist.is_available():
         return None
@@ -156,7 +156,7 @@ def layout(tensor: torch.Tensor) -> str:
     return " ".join(_describe_spmd(vars(tensor).get(name)) for name in _SPMD) if has_spmd_types(tensor) else ""
 
 
-def same_spec(spec: Any) -> Callable[[Any], bool]:
+def same_spec(spec: object) -> Callable[[Any], bool]:
     """Compares other DTensorSpecs with this one as it is now."""
     kept = copy.copy(spec)
     return lambda other: other._check_equals(kept, skip_shapes=True)
@@ -204,7 +204,7 @@ def _describe_spec(spec: Any) -> str:
     return f"{placements}{'' if usual else f' in order {order}'} on {_describe_mesh(spec.mesh)}"
 
 
-def _describe_spmd(value: Any) -> str:
+def _describe_spmd(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(sorted(f"{_describe_spmd(k)}: {_describe_spmd(v)}" for k, v in value.items())) + "}"
     if isinstance(value, tuple | list):

@@ -71,7 +71,7 @@ def _is_under_fx() -> bool:
     return any(frame.f_code is trace for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def begin_call(callback: Any) -> Any:
+def begin_call(callback: object) -> Any:
     """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
     if tracker := getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "GenerationTracker", None):
         tracker.generation += 1  # CUDA graphs tell one step from the next by this count
@@ -220,7 +220,7 @@ class _GuardManager:
     def cache_entry(self, entry: Any) -> None:
         self._entry, self.is_dropped = entry, entry is None
 
-    def answer(self, compile_id: Any) -> Answer:
+    def answer(self, compile_id: object) -> Answer:
         guarded = SimpleNamespace(
             code=self.code, guard_manager=self, compile_id=compile_id, trace_annotation="magicache"
         )

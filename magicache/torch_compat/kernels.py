@@ -116,7 +116,7 @@ def python_kernel(op: Any, key: str) -> list[object]:
     return found
 
 
-def _empty(kind: Any) -> object:
+def _empty(kind: object) -> object:
     if isinstance(kind, torch.ListType):
         return []
     return torch.empty(0) if isinstance(kind, torch.TensorType) else _EMPTY.get(str(kind))

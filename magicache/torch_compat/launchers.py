@@ -92,7 +92,7 @@ def load_cubin(cubin: bytes, launch: Any, device: int) -> Callable[..., Any]:
     except (AttributeError, ValueError):  # before torch 2.13, and for a kernel with very many arguments
         types, nulls = launch.types + "O" * launch.null_pointers, (None,) * launch.null_pointers
 
-    def start(x: int, y: int, z: int, stream: int, *args: Any) -> None:
+    def start(x: int, y: int, z: int, stream: int, *args: object) -> None:
         static._launch_kernel(function, x, y, z, warps, shared, types, args + nulls, stream, *flags)
 
     return start

@@ -39,7 +39,7 @@ def name_of(op: Any) -> str:
     return getattr(op, "overloadpacket", op)._qualified_op_name
 
 
-def is_custom(op: Any) -> bool:
+def is_custom(op: object) -> bool:
     return is_custom_namespace(name_of(op).partition("::")[0])
 
 
@@ -68,12 +68,12 @@ def higher_order(module: str, name: str) -> Any:
     return torch._ops._higher_order_ops[name]
 
 
-def is_collective(op: Any) -> bool:
+def is_collective(op: object) -> bool:
     namespace = getattr(op, "namespace", "")
     return ("c10d" in namespace or namespace == "_dtensor") and "group_name" in argument_names(op)
 
 
-def group_position(op: Any) -> int | None:
+def group_position(op: object) -> int | None:
     """Of the argument that names a process group, if the op has one."""
     names = argument_names(op) if isinstance(op, torch._ops.OpOverload) else []
     return names.index("group_name") if "group_name" in names else None
@@ -83,7 +83,7 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def definition(op: Any) -> list[object]:
+def definition(op: object) -> list[object]:
     """The parts of an op that tracing runs: its schema, fake, backward and dispatch rules.
 
     Its kernels are left out. A graph calls them by name, so an edit takes effect with no recompile.
@@ -128,7 +128,7 @@ def _is_bound_only_to(code: object, op: object) -> bool:
     return type(code) is functools.partial and not code.args and code.keywords == {"kernel": op}
 
 
-def _lowerings_of(op: Any) -> list[object]:
+def _lowerings_of(op: object) -> list[object]:
     """What the program has told Inductor to do with an op."""
     added: Iterator[Any] = (table.get(op) for _, table in settings.inductor_tables())
     # Importing Inductor adds a partial for each composite op that exists by then, which only calls the op's kernel.
@@ -141,7 +141,7 @@ def fake_of(name: str) -> object:
     return _fake_behind(entry.fake_impl.kernel.func) if entry and entry.fake_impl.kernel else None
 
 
-def _fake_behind(fake: Any) -> object:
+def _fake_behind(fake: object) -> object:
     if getattr(fake, "__globals__", None) is vars(torch.library):  # a wrapper, which remembers whether it was called
         return [value for value in _closure(fake) if not isinstance(value, bool)]
     return fake

@@ -123,7 +123,7 @@ def is_pure_in_python(module: str, name: str) -> bool:
     return is_pure(module) and not (module in ("builtins", "threading", "_thread") and name in _IMPURE)
 
 
-def is_pure_in_torch(function: Any, module: str, name: str) -> bool:
+def is_pure_in_torch(function: object, module: str, name: str) -> bool:
     """For a function of torch or numpy that untraced code calls."""
     is_operator = getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.") and name != "from_file"
     is_arithmetic = module.startswith("numpy") and "random" not in module and name not in _NUMPY_FILES

@@ -139,7 +139,7 @@ def default_of(entry: Any) -> object:
 
 
 class _WithoutInstalling(dict[str, Any]):
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         super().__setitem__(name, (lambda module: None) if value is _config_module.install_config_module else value)
 
 

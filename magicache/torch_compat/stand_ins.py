@@ -24,7 +24,7 @@ def _nested_function(
     closure: Any,
     keywords: Any,
     hints: Any,
-    lazy_hints: Any = None,
+    lazy_hints: object = None,
 ) -> types.FunctionType:
     function = types.FunctionType(code, scope, name, defaults, closure)
     function.__kwdefaults__ = keywords
@@ -85,7 +85,7 @@ def _tuple_iterator_item(iterator: Any, index: int) -> Any:
     return items[position + index]
 
 
-def _plain_tensor(tensor: Any) -> Any:
+def _plain_tensor(tensor: object) -> Any:
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     return tensor.elem if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
@@ -145,7 +145,7 @@ def without_prims(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 def _by_name(prim: Any) -> Callable[..., Any]:
     """The schema's names for the arguments, which a graph may use, are not always those of the ATen code."""
 
-    def run_prim(*args: Any, **kwargs: Any) -> Any:
+    def run_prim(*args: object, **kwargs: object) -> Any:
         rest = [kwargs.pop(name) for name in positional[len(args) :] if name in kwargs]
         return prim.impl_aten(*args, *rest, **kwargs)
 

@@ -87,5 +87,5 @@ def hiding_attributes(tensor: torch.Tensor) -> list[str]:
     return [own for own in vars(tensor) if own == "_is_param" or hasattr(torch.Tensor, own)]
 
 
-def state_initializer(optimizer: Any) -> Any:
+def state_initializer(optimizer: object) -> Any:
     return inspect.getattr_static(optimizer, "_init_group")

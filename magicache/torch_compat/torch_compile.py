@@ -21,6 +21,8 @@ from typing import Any
 
 import torch
 
+from magicache.torch_compat.protocols import Function
+
 # This module must import on any release of torch, so it reads no private name as it loads, nor imports `private.py`.
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
@@ -44,7 +46,7 @@ def is_skipped(path: str) -> bool:
     return path.startswith(_TORCH_FOLDER) and not path.removeprefix(_TORCH_FOLDER).startswith(_TRACED)
 
 
-def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:
+def _wrappers(function: object, depth: int = 8) -> Iterator[types.FunctionType]:
     """`function`, and those that it wraps."""
     if isinstance(function, types.FunctionType):
         yield function
@@ -54,7 +56,7 @@ def _wrappers(function: Any, depth: int = 8) -> Iterator[types.FunctionType]:
             yield from _wrappers(inner, depth - 1)
 
 
-def _is_torchs(value: Any) -> bool:
+def _is_torchs(value: object) -> bool:
     return type(value) is types.FunctionType and value.__globals__ is vars(torch) and _is_implementation(value)
 
 
@@ -74,7 +76,7 @@ def default_backend() -> Any:
     return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_default_backend", "inductor")
 
 
-def _redirected(*args: Any, _magicache_compile: Any, **keywords: Any) -> Any:
+def _redirected(*args: object, _magicache_compile: Function, **keywords: object) -> Any:
     return _magicache_compile(*args, **keywords)
 
 
@@ -108,11 +110,11 @@ def is_only_of_torchs_wrapper(name: str) -> bool:
     return name in _ONLY_OF_TORCHS_WRAPPER
 
 
-def note_original(wrapper: Any, function: object) -> None:
+def note_original(wrapper: object, function: object) -> None:
     """Libraries read this of what torch.compile returns."""
     vars(wrapper)["_torchdynamo_orig_callable"] = function
 
 
-def initialize_if_lazy(module: Any, args: Any, kwargs: Any) -> None:
+def initialize_if_lazy(module: Any, args: object, kwargs: object) -> None:
     if "_initialize_hook" in vars(module) and callable(inspect.getattr_static(module, "_infer_parameters", None)):
         module._infer_parameters(module, args, kwargs)

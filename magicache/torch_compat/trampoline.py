@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _call(_magicache_target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(_magicache_target: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     return _magicache_target(*args, **kwargs)
 
 
-def _call_method(_magicache_target: Callable[..., Any], _magicache_self: object, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(
+    _magicache_target: Callable[..., Any], _magicache_self: object, /, *args: object, **kwargs: object
+) -> Any:
     return _magicache_target(_magicache_self, *args, **kwargs)
 
 

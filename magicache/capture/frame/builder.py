@@ -105,7 +105,7 @@ class TableBuilder:
                 self.recallable.add(key)
         return template
 
-    def require_here(self, kind: kinds.Kind, argument: Any = None) -> Any:
+    def require_here(self, kind: kinds.Kind, argument: object = None) -> Any:
         """A premise on the process or the machine, whose argument says all."""
         return self.require(self.source("None"), kind, argument)
 
@@ -160,7 +160,7 @@ class TableBuilder:
     def expression(self, source: int) -> str:
         return self._table.expression(source)
 
-    def require(self, source: int, kind: kinds.Kind, argument: Any = None, observed: Any = None) -> Any:
+    def require(self, source: int, kind: kinds.Kind, argument: object = None, observed: object = None) -> Any:
         """Add a premise and give its observation, which is made now unless one is given."""
         template, parent = self.parent_of(source)
         if (

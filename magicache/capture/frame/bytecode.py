@@ -3,7 +3,6 @@
 import builtins
 import dis
 import types
-from typing import Any
 
 from magicache.artifacts import pickling, records
 from magicache.capture.frame.guards import GuardTranslator
@@ -80,7 +79,7 @@ def _globals_used(code: types.CodeType) -> list[str]:
     return sorted({step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"})
 
 
-def _installed(name: str, value: Any, frame: Frame, graph: Graph | None, held: list[int]) -> records.Global:
+def _installed(name: str, value: object, frame: Frame, graph: Graph | None, held: list[int]) -> records.Global:
     if isinstance(value, types.ModuleType):
         return records.ModuleGlobal(value.__name__)
     if value is frame.f_builtins:
@@ -96,7 +95,7 @@ def _installed(name: str, value: Any, frame: Frame, graph: Graph | None, held: l
     raise Unportable(f"its bytecode needs a {type(value).__qualname__} of this process")
 
 
-def _resume(value: Any, frame: Frame) -> records.ResumeGlobal:
+def _resume(value: object, frame: Frame) -> records.ResumeGlobal:
     code, form, scope = dynamo.resume_parts(value, frame.f_globals)
     _check_constants(code, frame)
     used = _globals_used(code)

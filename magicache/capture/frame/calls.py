@@ -61,7 +61,7 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     return attributes
 
 
-def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: object) -> None:
     if method := native_method(call):
         _require_method(table, guards, *method, call.result)
     elif isinstance(function, types.MethodDescriptorType) and function.__objclass__ is private.TensorBase:
@@ -97,7 +97,7 @@ def _items(variable: Variable) -> list[Any]:
     return [leaf for item in items for leaf in _items(item)] if isinstance(items, list) else [variable]
 
 
-def _is_pure(callee: Variable, function: Any) -> bool:
+def _is_pure(callee: Variable, function: object) -> bool:
     """Classes only build their instances. A function of the user's is either traced or fingerprinted whole."""
     if isinstance(function, type | private.OperatorBase | private.OpOverloadPacket):
         return True
@@ -111,7 +111,7 @@ def _is_pure(callee: Variable, function: Any) -> bool:
     return getattr(function, "__name__", "") in PURE_IN_TORCH if is_torch else True
 
 
-def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: Any) -> None:
+def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: object) -> None:
     if call.callee.source and guards.is_outside(call.callee.source):
         callee = guards.source(call.callee.source)
     else:
@@ -177,7 +177,7 @@ def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, na
             table.require(source, kinds.VALUE)
 
 
-def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: Any) -> None:
+def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: object) -> None:
     """For an attribute or a method of a tensor. One without a source may have its answer from any input."""
     if name in PURE_OF_TENSOR or not hasattr(torch.Tensor, name):
         return

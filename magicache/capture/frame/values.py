@@ -2,7 +2,6 @@
 
 import enum
 import types
-from typing import Any
 
 import torch
 
@@ -70,7 +69,7 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
 
 
-def _require_value(table: TableBuilder, source: int, value: Any, variable: Variable) -> None:
+def _require_value(table: TableBuilder, source: int, value: object, variable: Variable) -> None:
     """`value` is what the trace got from the source, and `variable` what Dynamo made of it."""
     now, known = table.values[source], table.kinds_of(source)
     if now is not value and _summary(now) != _summary(value):
@@ -127,7 +126,7 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
             table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
-def _require_presence(table: TableBuilder, source: int | None, holder: Any, name: str) -> None:
+def _require_presence(table: TableBuilder, source: int | None, holder: object, name: str) -> None:
     if source is not None:
         table.require(source, kinds.OFFERS, name)
     elif isinstance(holder, private.OpNamespace):
@@ -138,7 +137,7 @@ def _require_presence(table: TableBuilder, source: int | None, holder: Any, name
         _require_definition(table, holder if isinstance(holder, _DEFINITIONS) else type(holder), name)
 
 
-def _require_definition(table: TableBuilder, holder: Any, name: str) -> None:
+def _require_definition(table: TableBuilder, holder: object, name: str) -> None:
     """Of a class, a function or a module whose attribute Dynamo took for a constant."""
     is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
     if is_data or not is_library(holder):

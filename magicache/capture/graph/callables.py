@@ -72,7 +72,7 @@ class _Copier(pickling.Pickler):
         self.names: set[str] = set()  # that its code uses
         self.reaches_the_program = self.has_graph = False
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: object) -> str | None:
         is_named = isinstance(value, type | types.ModuleType) or (
             type(value) is types.FunctionType and reference(value)
         )
@@ -82,7 +82,7 @@ class _Copier(pickling.Pickler):
         self.reaches_the_program = True
         return unpickling.KEPT + self.reads.keep(value)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if (number := self.numbers.get(id(entry_of(value)))) is not None:
             self.reached.add(number)
             return operator.getitem, (self.own_globals, number)

@@ -134,7 +134,7 @@ class _Reader:
         kernel = dynamo.kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
         return self.object(kernel), {name: repr(value) for name, value in constants.items()}
 
-    def value(self, value: Any, numbers: dict[fx.Node, int]) -> object:
+    def value(self, value: object, numbers: dict[fx.Node, int]) -> object:
         if isinstance(value, fx.Node):
             return ("node", numbers[value])
         if isinstance(value, list | tuple):
@@ -152,7 +152,7 @@ class _Reader:
             self.texts.add(value)
         return value if value is None or type(value) in (bool, int, float, str) else self.object(value)
 
-    def example(self, value: Any) -> object:
+    def example(self, value: object) -> object:
         if isinstance(value, _SYMBOLS):
             return type(value).__name__, self.value(value, {})
         if hasattr(value, "real_obj") and not distributed.describe(value.real_obj):
@@ -178,7 +178,7 @@ class _Reader:
             traits += [] if distributed.layout(value) else [self.value(context, {})]
         return geometry, flags, private.is_view(value) and private.base_of(value).requires_grad, traits
 
-    def object(self, value: Any) -> str:
+    def object(self, value: object) -> str:
         value = getattr(value, "real_obj", value)  # behind a fake process group or mesh
         if id(value) not in self._objects:
             is_collective = isinstance(value, operators.OPERATORS) and "c10d" in operators.name_of(value)
@@ -212,7 +212,7 @@ class _AtenReader(_Reader):
             return self.example(constant), tensor_digest(constant)
         return super().target(module, node)
 
-    def value(self, value: Any, numbers: dict[fx.Node, int]) -> object:
+    def value(self, value: object, numbers: dict[fx.Node, int]) -> object:
         if isinstance(value, torch.Tensor):
             return self.example(value)
         if isinstance(value, set | frozenset):

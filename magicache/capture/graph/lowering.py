@@ -13,7 +13,7 @@ from magicache.capture.graph.summary import summarize
 from magicache.keys import cpu
 from magicache.torch_compat.compiler import aot_autograd, dynamo, inductor
 from magicache.torch_compat.patches import patched
-from magicache.torch_compat.protocols import Backend
+from magicache.torch_compat.protocols import Backend, Function
 
 
 @dataclass
@@ -63,7 +63,7 @@ def lower(
             (lowered.backward if has_forward else lowered.forward).extend(summarize(graph))
             has_forward = True
 
-    def on_aot_autograd(*args: Any, **kwargs: Any) -> Any:
+    def on_aot_autograd(*args: object, **kwargs: object) -> Any:
         """A backend may call it once for each piece."""
         nonlocal has_forward
         is_region = has_forward
@@ -81,7 +81,7 @@ def lower(
         yield
         is_inside = False
 
-    def keep_donated(collect: Any, *args: Any) -> list[int]:
+    def keep_donated(collect: Function, *args: object) -> list[int]:
         """Only Inductor is told, so that torch's runtime does not refuse to retain the graph."""
         if not has_forward:
             donated[:] = collect(*args)

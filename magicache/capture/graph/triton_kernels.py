@@ -22,7 +22,7 @@ class Collected:
     tuners: dict[str, tuple[Any, str]] = field(default_factory=dict)  # by source, each with its `cache`
     refusals: dict[str, str] = field(default_factory=dict)  # kernel -> why only Triton can launch it
 
-    def add(self, name: str, source: str, tuner: Any, cache: str) -> None:
+    def add(self, name: str, source: str, tuner: object, cache: str) -> None:
         """`cache` is the folder that Triton compiled into."""
         from magicache.torch_compat.compiler.triton import needs_tuning
 

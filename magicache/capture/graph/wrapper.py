@@ -150,7 +150,7 @@ def _is_compiler(module: str) -> bool:
     return module.startswith(private.COMPILER_MODULES)
 
 
-def _by_value(value: Any, name: str) -> Any:
+def _by_value(value: object, name: str) -> Any:
     """A small function of Inductor's that needs nothing else of it is stored whole, not by its name."""
     if not _is_compiler(home(value)):
         return value

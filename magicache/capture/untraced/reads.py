@@ -40,7 +40,7 @@ _SHORTEST_SECRET = 8
 _ROOT = re.compile(r"\bL\['(\w+)'\]")
 
 
-def place_of(function: Any) -> tuple[str, str]:
+def place_of(function: object) -> tuple[str, str]:
     """The module and the name of a function, or of the class of a callable object."""
     if not isinstance(function, NATIVE):
         return home(function), getattr(function, "__name__", None) or type(function).__name__
@@ -110,12 +110,12 @@ class Reads:
             self._table.sources.append((template, parent))
         return self._sources[template, parent]
 
-    def require(self, source: int, kind: kinds.Kind, argument: Any = None) -> Any:
+    def require(self, source: int, kind: kinds.Kind, argument: object = None) -> Any:
         if (slot := (source, kind, repr(argument))) not in self._premises:
             self._premises[slot] = (source, kind.name, argument, kind.observe(self.values[source], argument))
         return self._premises[slot][3]
 
-    def require_here(self, kind: kinds.Kind, argument: Any = None) -> Any:
+    def require_here(self, kind: kinds.Kind, argument: object = None) -> Any:
         """A premise on the process or the machine, whose argument says all."""
         return self.require(self.source("None"), kind, argument)
 
@@ -158,12 +158,12 @@ class Reads:
                 if is_programs(part) and not isinstance(part, type) and has_library_state(type(part)):
                     self.use_whole(part)
 
-    def add_operator(self, op: Any) -> None:
+    def add_operator(self, op: object) -> None:
         if operators.is_custom(op) and (name := operators.name_of(op)) not in self.operators:
             self.operators.add(name)
             self.open(self.source(f"operator({name!r})"))
 
-    def add_device_kernels(self, op: Any) -> None:
+    def add_device_kernels(self, op: object) -> None:
         self.open(self.source(f"device_kernels({operators.name_of(op)!r})"))
 
     def path_to(self, value: object) -> int | None:
@@ -197,7 +197,7 @@ class Reads:
                 self._meet(part, (f"{{0}}.parts[{index}]", whole))
         return self.values[whole].parts
 
-    def _meet(self, value: Any, path: Source) -> None:
+    def _meet(self, value: object, path: Source) -> None:
         if type(value) in CONSTANTS or value is lookups.MISSING:
             if type(value) is str and len(value) >= _SHORTEST_SECRET:
                 self._texts.setdefault(value, self.source(*path))
@@ -211,7 +211,7 @@ class Reads:
             self.offer(value, *path)
             self._meet_first(value, path)
 
-    def _meet_first(self, value: Any, path: Source) -> None:
+    def _meet_first(self, value: object, path: Source) -> None:
         if isinstance(value, torch.Tensor):
             self.open(self.source(*path))
             self._keep(self.source(*path))

@@ -23,6 +23,7 @@ from magicache.keys.patches import function_behind
 from magicache.keys.values import outline
 from magicache.torch_compat import operators, private, settings, source_layout
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Function
 
 
 class Watch:
@@ -100,7 +101,7 @@ class Watch:
         finally:
             observer.uses, observer.follows_only_roots = outer
 
-    def run_constant(self, function: Any, args: Any, kwargs: Any) -> tuple[object, str]:
+    def run_constant(self, function: Function, args: Any, kwargs: Any) -> tuple[object, str]:
         """An installed package's `assume_constant_result` function is not observed: most ask what else is installed."""
         if owner_of(function_behind(function)) is not Owner.USER:
             with self._switched(False):
@@ -115,7 +116,7 @@ class Watch:
         """For our own work in the middle of a compile."""
         return self._switched(False)
 
-    def run_given(self, function: Any, *args: Any) -> Any:
+    def run_given(self, function: Function, *args: object) -> Any:
         """Call one of the `given` functions where the compile is not observed otherwise."""
         with self._switched(self.has_roots):
             return function(*args)
@@ -132,7 +133,7 @@ class Watch:
             if is_on != was_on:
                 self._switch(was_on)
 
-    def _with_roots(self, parts: list[Any], call: Any, *args: Any, **kwargs: Any) -> Any:
+    def _with_roots(self, parts: list[Any], call: Function, *args: object, **kwargs: object) -> Any:
         if not (parts or self._is_anywhere):
             return call(*args, **kwargs)
         with self._switched(False):
@@ -146,7 +147,7 @@ class Watch:
         finally:
             self._observer.follows_only_roots = outer
 
-    def _on_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+    def _on_node(self, run: Function, tracer: object, node: Any, args: object, kwargs: object, module: object) -> Any:
         """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
         parts: list[Any] = []
         for value in leaves([node.target, args, kwargs]):
@@ -163,10 +164,10 @@ class Watch:
                 self._parts[id(target)] = (target, [] if is_subgraph else definition([target]).parts)
         return self._parts.get(id(target), (target, []))[1]
 
-    def _on_input(self, make_fake: Any, mode: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_input(self, make_fake: Function, mode: object, tensor: object, *args: object, **kwargs: object) -> Any:
         return self._with_roots(_subclasses_in(tensor), make_fake, mode, tensor, *args, **kwargs)
 
-    def _on_substitute(self, call: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def _on_substitute(self, call: Function, variable: Any, tx: object, args: Any, kwargs: Any) -> Any:
         """Given constants, Dynamo may run the function itself in place of its `substitute_in_graph`."""
         is_run = (
             not is_library(variable.fn)
@@ -177,7 +178,9 @@ class Watch:
             return self._with_roots(parts, call, variable, tx, args, kwargs)
         return call(variable, tx, args, kwargs)
 
-    def _on_fake_op(self, dispatch: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _on_fake_op(
+        self, dispatch: Function, mode: object, op: object, types: object, args: object = (), kwargs: object = None
+    ) -> Any:
         if isinstance(op, private.OpOverload) and operators.is_custom(op):
             self._note_kernels(op, leaves([args, kwargs]))
             return self._with_roots([op], dispatch, mode, op, types, args, kwargs or {})
@@ -186,23 +189,23 @@ class Watch:
         with self._switched(False):
             return dispatch(mode, op, types, args, kwargs or {})
 
-    def _on_folding(self, call: Any, folder: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    def _on_folding(self, call: Function, folder: object, op: object, args: object, kwargs: object) -> Any:
         if isinstance(op, operators.OPERATORS) and operators.is_custom(op):
             self._note_kernels(op, [])
             return self._with_roots([op], call, folder, op, args, kwargs)
         return call(folder, op, args, kwargs)
 
-    def _note_kernels(self, op: Any, values: list[Any]) -> None:
+    def _note_kernels(self, op: object, values: list[Any]) -> None:
         if not values or (any(map(torch.is_tensor, values)) and private.computes_for_real(values)):
             with self._switched(False), self._observer.reads.covering(_name_of(op)):
                 self._observer.reads.add_device_kernels(op)
 
-    def _on_traced_op(self, dispatch: Any, mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_traced_op(self, dispatch: Function, mode: object, op: object, *args: object, **kwargs: object) -> Any:
         is_torchs = isinstance(op, private.OpOverload) and not operators.is_custom(op)
         with self._switched(self._is_on and not (is_torchs and self._may_pause() and self._has_only_passes)):
             return dispatch(mode, op, *args, **kwargs)
 
-    def _on_compiler(self, compile_graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_compiler(self, compile_graph: Function, *args: object, **kwargs: object) -> Any:
         """A custom backend may have added hooks of its own by now, so the settings are looked at again."""
         may_pause = False
         with self._switched(False), self._observer.reads.covering("a pass that its backend adds"):
@@ -213,7 +216,7 @@ class Watch:
         with self._switched(not may_pause):
             return compile_graph(*args, **kwargs)
 
-    def _on_pass(self, apply: Any, observer: Any, run_pass: Any) -> Any:
+    def _on_pass(self, apply: Function, observer: Any, run_pass: Function) -> Any:
         with self._switched(self._is_on or "custom" in observer.passname):
             return apply(observer, run_pass)
 
@@ -222,7 +225,7 @@ class Watch:
         return not (self._is_anywhere or self._observer.uses.has_patched)
 
 
-def _subclasses_in(tensor: Any) -> list[type]:
+def _subclasses_in(tensor: object) -> list[type]:
     if type(tensor) in (torch.Tensor, torch.nn.Parameter, private.FakeTensor):
         return []
     inner = vars(tensor).values() if private.is_traceable_wrapper_subclass(tensor) else ()

@@ -70,7 +70,7 @@ class Uses:
         if writers:
             raise Unportable(_OWN_STATE)
 
-    def load(self, owner: Any, name: str, is_update: bool) -> Any:
+    def load(self, owner: object, name: str, is_update: bool) -> Any:
         """An attribute, a cell's contents, or a global of a module or of a dict."""
         source = self.reads.path_to(owner)
         if source is None or is_update or (id(owner), name) in self._written:
@@ -117,7 +117,7 @@ class Uses:
             self.load(cls, name, is_update)
         return False
 
-    def _by_getter(self, owner: Any, name: str, is_update: bool) -> bool:
+    def _by_getter(self, owner: object, name: str, is_update: bool) -> bool:
         found = inspect.getattr_static(owner, name, lookups.MISSING)
         if not is_programs(type(owner)) and isinstance(found, types.MethodDescriptorType):
             return False
@@ -132,7 +132,7 @@ class Uses:
             if is_programs(base):
                 self.load(base, name, False)
 
-    def item(self, container: Any, key: Any, is_update: bool = False) -> None:
+    def item(self, container: object, key: Any, is_update: bool = False) -> None:
         if container is os.environ:
             self._variable(key)
         elif not self._is_keyed(container, key):
@@ -141,7 +141,7 @@ class Uses:
         elif not is_update and not self._is_written(container, key):
             self._by_key("item({{0}}, {})", container, key)
 
-    def membership(self, container: Any, key: Any) -> None:
+    def membership(self, container: object, key: Any) -> None:
         if container is os.environ:
             self._variable(key)
         elif type(container) in (list, tuple) or not self._is_keyed(container, key):
@@ -149,7 +149,7 @@ class Uses:
         elif not self._is_written(container, key):
             self._by_key("({} in {{0}})", container, key)
 
-    def store_item(self, container: Any, key: Any, is_update: bool) -> None:
+    def store_item(self, container: object, key: object, is_update: bool) -> None:
         if container is os.environ or self._is_keyed(container, key):
             self._change(container, key)
             if is_update and (id(container), key) not in self._written:
@@ -243,7 +243,7 @@ class Uses:
                 is_opened = opens_instances and not issubclass(cls, torch.Tensor)
                 pending += [*getattr(value, "__dict__", {}).values(), cls] if is_opened else ()
 
-    def _members(self, owner: Any) -> list[Any]:
+    def _members(self, owner: object) -> list[Any]:
         """Of a class or a module of the program's."""
         if not is_programs(owner):
             return []
@@ -259,7 +259,7 @@ class Uses:
         self._refuse_if_written_earlier(value, _ALL)
         return self.reads.use_whole(value)
 
-    def _refuse_if_impure(self, function: Any) -> None:
+    def _refuse_if_impure(self, function: object) -> None:
         """A library may call it, as `map` does."""
         module, name = place_of(function)
         owner = owner_of_module(module)

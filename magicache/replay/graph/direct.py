@@ -25,7 +25,7 @@ def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[
     call = _training(plan, plan.training, forward, backward) if plan.training and backward else _inference(forward)
     written, has_epilogue = plan.written_in_graph, bool(plan.written_after or plan.views)
 
-    def run(*inputs: Any) -> Sequence[Any]:
+    def run(*inputs: object) -> Sequence[Any]:
         if written:
             torch.autograd.graph.increment_version([inputs[index] for index in written])
         outputs = call(list(inputs))
@@ -40,7 +40,7 @@ def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[
     return run
 
 
-def _mark_dynamic(tensors: Sequence[Any], dynamic_dims: list[tuple[int, set[int]]], mark: str) -> None:
+def _mark_dynamic(tensors: Sequence[object], dynamic_dims: list[tuple[int, set[int]]], mark: str) -> None:
     for index, dims in dynamic_dims:
         setattr(tensors[index], mark, dims | getattr(tensors[index], mark, set()))
 
@@ -125,7 +125,7 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
         boxed_grads_call = autograd.BoxedUnlessCompiled()
 
         @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        def forward(ctx: Any, *inputs: object) -> tuple[Any, ...]:
             if plan.generators:
                 ctx.call = generators.before_forward()
             results = forward([*inputs, *generators.of_forward])
@@ -147,7 +147,7 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
             return tuple(returns)
 
         @staticmethod
-        def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        def backward(ctx: Any, *given: object) -> tuple[Any, ...]:
             autograd.stay_out_of_compiled_autograd()
             _check_backward_may_run(plan)
             gradients = given[0] if type(given[0]) is list else list(given)
@@ -201,9 +201,9 @@ class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
     """Makes a second derivative an error, where it would silently be zero."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Program, anchor: torch.Tensor, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: object, backward: Program, anchor: torch.Tensor, *inputs: object) -> tuple[Any, ...]:
         return tuple(backward(list(inputs)))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> None:
+    def backward(ctx: object, *gradients: object) -> None:
         raise RuntimeError("torch.compile with aot_autograd does not currently support double backward")

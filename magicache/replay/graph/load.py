@@ -83,7 +83,7 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) 
 
 
 def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
-    def first(*inputs: Any) -> Any:
+    def first(*inputs: object) -> Any:
         outputs = run(*inputs)
         return outputs[0] if isinstance(outputs, tuple | list) else outputs
 

@@ -44,7 +44,7 @@ class TritonKernels:
     def find(self, source: str) -> SimpleNamespace:
         """What stands for a kernel in the wrapper, which only calls its `run`."""
 
-        def run_first(*args: Any, **kwargs: Any) -> None:
+        def run_first(*args: object, **kwargs: object) -> None:
             self._read_choices()  # another process may have tuned it since the load
             if source not in self._runs:
                 self._runs[source] = self._untuned(source)

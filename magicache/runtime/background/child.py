@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -119,7 +119,7 @@ def _compile_copy(message: bytes) -> str:
     Settings.from_environment()  # for the level of the log
     call, order = copying.loads(message)
 
-    def on_frame(frame: Frame, *dynamos_state: Any) -> frame_hook.Answer | None:
+    def on_frame(frame: Frame, *dynamos_state: object) -> frame_hook.Answer | None:
         if frame.f_code is not call.func.__code__:  # a helper of the compiled bytecode
             return frame_hook.skip_once(under_it_too=True)
         answer = _compile(frame, order, dynamos_state)
@@ -131,7 +131,7 @@ def _compile_copy(message: bytes) -> str:
             raise _Finished
         graph = frame.f_globals[name]
 
-        def run_and_finish(*inputs: Any) -> NoReturn:
+        def run_and_finish(*inputs: object) -> NoReturn:
             graph(*inputs)
             raise _Finished
 

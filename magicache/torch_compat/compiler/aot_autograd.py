@@ -18,6 +18,7 @@ from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, make_
 from torch._inductor.output_code import OutputCode
 
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.protocols import Function
 
 # The attribute by which an output tells the frame after a graph break which of its dims are dynamic.
 _PROPAGATES = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
@@ -96,7 +97,7 @@ def outputs_of(entry: Any) -> list[Any]:
     return [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part]
 
 
-def with_tokens(forward: Any, entry: Any) -> Any:
+def with_tokens(forward: Function, entry: Any) -> Any:
     """An FX graph with ordered side effects takes and returns a token for each kind. torch's loader forgets that."""
     count = len(entry.runtime_metadata.tokens)
 
@@ -117,7 +118,7 @@ def entry_of(result: Any) -> Any:
     return result.serialize() if is_its_own and getattr(result, "serialize", None) else None
 
 
-def entry_of_region(target: Any) -> Any:
+def entry_of_region(target: object) -> Any:
     """Of a node that regional Inductor has put in place of the nodes that it compiled."""
     artifact = getattr(target, "__wrapped__", None)
     return entry_of(artifact) if type(artifact).__name__ == "AOTCompiledArtifact" else None
@@ -127,7 +128,7 @@ def stopping_at_aten(is_known: Callable[[torch.fx.GraphModule, object], bool]) -
     """Compile nothing if the graph in ATen `is_known`, together with all else that AOTAutograd would go on with."""
     is_first = True
 
-    def hook(go_on: Any, state: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
+    def hook(go_on: Function, state: Any, capture: Any, *args: object, **kwargs: object) -> Any:
         nonlocal is_first
         may_stop, is_first = is_first, False  # a later graph is a region of the first
         may_stop &= not any(getattr(wrapper, "needs_post_compile", True) for wrapper in capture.wrappers)
@@ -156,7 +157,7 @@ class _Output(OutputCode):  # type: ignore[misc]
     def prepare_for_serialization(self) -> None:
         """Nothing to do: `capture/graph/artifact.py` takes out what cannot be pickled."""
 
-    def post_compile(self, *args: Any, **kwargs: Any) -> None:
+    def post_compile(self, *args: object, **kwargs: object) -> None:
         """Nothing to do: it is ready to run."""
 
 
@@ -181,7 +182,7 @@ class FrozenOutput(_Output):
         self.kept = [index - offsets[min(index, last)] for index in held["preserved_arg_indices"]]
 
 
-def _graph_behind(result: Any) -> Any:
+def _graph_behind(result: object) -> Any:
     """The FX graph that a compiler returned: itself, its `forward`, or either in one of torch's boxes."""
     if isinstance(result, FunctionType) and result.__qualname__.startswith(_BOXES) and result.__closure__:
         is_torchs = result.__globals__["__name__"].startswith("torch.")
@@ -195,8 +196,8 @@ def taking_results(around: Callable[[Any], AbstractContextManager[None]], freeze
     """A hook for the patch `compilers`, so that an entry can hold their results. Each runs in `around(graph)`."""
     users = {name: getattr(config, name) for name in ("bundled_autograd_cache", "force_autograd_cache")}
 
-    def taking(compiler: Any) -> Any:
-        def compile_graph(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def taking(compiler: Function) -> Any:
+        def compile_graph(graph: torch.fx.GraphModule, *args: object, **kwargs: object) -> Any:
             with around(graph), patched("as the user set it", **users):
                 result = compiler(graph, *args, **kwargs)
             if (module := _graph_behind(result)) is not None:
@@ -208,7 +209,7 @@ def taking_results(around: Callable[[Any], AbstractContextManager[None]], freeze
 
         return compile_graph
 
-    def hook(call: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+    def hook(call: Function, backend: Any, *args: object, **kwargs: object) -> Any:
         given = backend.kwargs
         if not isinstance(given["fw_compiler"], SerializableAOTDispatchCompiler):  # which Inductor's is
             given = given | {name: taking(given.get(name) or given["fw_compiler"]) for name in _COMPILERS}

@@ -97,7 +97,7 @@ def resume_parts(installed: Any, frame_globals: dict[str, Any]) -> tuple[CodeTyp
     return installed.__code__, "function", installed.__globals__
 
 
-def inlined_torch_functions(installed: Any, graph: Any) -> list[str]:
+def inlined_torch_functions(installed: object, graph: object) -> list[str]:
     """The kinds of __torch_function__ that the graph already holds, by the wrappers that turn them off."""
     inner = innermost_fn(installed)
     if inner is innermost_fn(graph):

@@ -20,7 +20,7 @@ from magicache.errors import ConfigError
 from magicache.torch_compat import cuda_graphs, settings
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
-from magicache.torch_compat.protocols import Backend
+from magicache.torch_compat.protocols import Backend, Function
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
 CPP_ENTRY_POINT = "kernel"
@@ -67,7 +67,7 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
     """
     latest: Output | None = None
 
-    def hook(generate: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def hook(generate: Function, graph: torch.fx.GraphModule, *args: object, **kwargs: object) -> Any:
         nonlocal latest
         on_graph(graph)
         compiled, latest = generate(graph, *args, **kwargs), None
@@ -77,7 +77,7 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
             compiled.current_callable = copying_if_retained(compiled.current_callable, overwritten)
         return compiled
 
-    def on_recording(record: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_recording(record: Function, function: Any, *args: object, **kwargs: object) -> Any:
         """Inductor does this right after it has generated the code."""
         run = record(function, *args, **kwargs)
         held = inspect.getclosurevars(run).nonlocals
@@ -131,7 +131,7 @@ def _reused(wrapper: str, donated: list[int]) -> list[int]:
 def noting_packed_weights(recipes: dict[int, tuple[Any, ...]]) -> Iterator[None]:
     """Freezing packs weights for MKL, into tensors that cannot be pickled. This notes how, by their address."""
 
-    def hook(call: Any, folder: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    def hook(call: Function, folder: object, op: object, args: object, kwargs: object) -> Any:
         result = call(folder, op, args, kwargs)
         if type(result) is torch.Tensor and result.is_mkldnn:
             recipes[torch.ops.mkldnn.data_ptr(result)] = (result, op, args, kwargs)
@@ -144,7 +144,7 @@ def noting_packed_weights(recipes: dict[int, tuple[Any, ...]]) -> Iterator[None]
 def building_for(level: str, vector_bits: int) -> contextlib.AbstractContextManager[None]:
     """Build C++ kernels for a level of x86-64, in place of the CPU at hand."""
 
-    def flags(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def flags(original: Function, *args: object, **kwargs: object) -> Any:
         compiling, linking = original(*args, **kwargs)
         return [flag for flag in compiling if not flag.startswith("march=")] + [f"march={level}"], linking
 
@@ -154,7 +154,7 @@ def building_for(level: str, vector_bits: int) -> contextlib.AbstractContextMana
 def intercepting_builds(handle: Callable[[Any, Build], Any]) -> contextlib.AbstractContextManager[None]:
     """Send each C++ kernel that a wrapper asks for to `handle`, with its `cpp_source`."""
 
-    def hook(load: Any, cls: type, argtypes: Any, main_code: str, *args: Any, **kwargs: Any) -> Any:
+    def hook(load: Function, cls: type, argtypes: Any, main_code: str, *args: object, **kwargs: Any) -> Any:
         source = cpp_source(argtypes, main_code, kwargs.get("kernel_code"))
         return handle(source, lambda: load(cls, argtypes, main_code, *args, **kwargs))
 
@@ -165,7 +165,7 @@ def cpp_source(argtypes: Any, code: str, kernel_code: str | None = None) -> obje
     return list(argtypes), code, kernel_code
 
 
-def cpp_command(instructions: Any = None) -> list[str]:
+def cpp_command(instructions: object = None) -> list[str]:
     """The compiler's version, and how a wrapper's kernel would be built now, but for the folders of headers.
 
     `instructions` is one of Inductor's sets of vector instructions, in place of the one that it picks.
@@ -190,7 +190,7 @@ def extern_kernel(name: str) -> Any:
     return getattr(importlib.import_module("torch._inductor.select_algorithm").extern_kernels, name)
 
 
-def separate_kernels(graph: Any) -> dict[str, tuple[str, str]]:
+def separate_kernels(graph: object) -> dict[str, tuple[str, str]]:
     """From torch 2.16, the names and sources of Triton kernels are kept beside the wrapper, by their variable."""
     return dict(getattr(graph, "kernel_sources", {}))
 
@@ -201,7 +201,7 @@ def inputs_to_align(graph: Any) -> list[int]:
     return [index for index in graph.inputs_to_check if index in graph.mutated_input_idxs or not aligns_itself]
 
 
-def is_wrapped_after_compiling(graph: Any) -> bool:
+def is_wrapped_after_compiling(graph: object) -> bool:
     """Whether torch puts something around Inductor's wrapper, or around its partitions, when it loads this graph."""
     of_partitions = config.graph_partition and _unstable_customized_partition_wrapper.wrapper
     return bool(getattr(graph, "_wrap_compiled_regions", 0) or of_partitions or getattr(config, "cudagraph_policy", 0))

@@ -21,7 +21,7 @@ _RESHAPING = frozenset(
 )
 
 
-def example(node: Any) -> Any:
+def example(node: object) -> Any:
     return getattr(node, "meta", {}).get("example_value")
 
 
@@ -91,7 +91,7 @@ def as_part_of(whole: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
     return module
 
 
-def input_for_backend(value: Any) -> Any:
+def input_for_backend(value: object) -> Any:
     """An example, in the fake mode that Dynamo has made for the backend."""
     mode = torch._guards.TracingContext.get().fake_mode
     return mode.from_tensor(value) if isinstance(value, torch.Tensor) else value

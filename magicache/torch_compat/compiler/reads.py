@@ -25,7 +25,7 @@ from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 
-from magicache.torch_compat.protocols import Source, Variable
+from magicache.torch_compat.protocols import Function, Source, Variable
 
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
@@ -91,7 +91,7 @@ class Reads:
                 self.copy(cls)
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     """A copy of an object's own attributes, taken without running any of its code."""
     own = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
     if type(value) is types.FunctionType:
@@ -105,14 +105,14 @@ def hooks_for(current: Callable[[], Reads]) -> dict[str, Any]:
 
 
 def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
-    def on_value(wrap: Any, builder: Any, value: object) -> Any:
+    def on_value(wrap: Function, builder: Any, value: object) -> Any:
         reads = current()
         reads.copy(value)
         variable = wrap(builder, value)
         reads.values[builder.source] = (reads.values.get(builder.source, [value])[0], variable)
         return variable
 
-    def on_builtin(load_builtin: Any, tx: Any, name: str) -> Any:
+    def on_builtin(load_builtin: Function, tx: Any, name: str) -> Any:
         current().builtins.setdefault(id(tx.f_globals), (tx.f_globals, set()))[1].add(name)
         return load_builtin(tx, name)
 
@@ -132,7 +132,7 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
         return on_instruction
 
     def watched_format(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_format(tx: Any, instruction: Any) -> None:
+        def on_format(tx: Any, instruction: object) -> None:
             run(tx, instruction)
             if tx.stack and type(text := real_object(tx.stack[-1])) is str:
                 current().texts.add(text)
@@ -182,18 +182,18 @@ def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
             current().whole_dicts[variable.source] = None
         return vars(variable)["items"]
 
-    def on_contains(contains: Any, variable: Variable, key: Any) -> bool:
+    def on_contains(contains: Function, variable: Variable, key: Any) -> bool:
         found = contains(variable, key)
         if not found and variable.source and not is_set(variable):
             current().keys.append((variable.source, key))
         return found
 
-    def on_guard(guard_key: Any, variable: Variable, tx: Any, asked: Any, **keywords: Any) -> None:
+    def on_guard(guard_key: Function, variable: Variable, tx: object, asked: Any, **keywords: object) -> None:
         guard_key(variable, tx, asked, **keywords)
         key = asked[0] if isinstance(asked, list | tuple) else asked.vt  # the second from torch 2.16
         ConstDictVariable.__contains__(variable, key)  # which `on_contains` sees
 
-    def on_get(get: Any, variable: Variable, tx: Any, key: Any) -> Any:
+    def on_get(get: Function, variable: Variable, tx: Any, key: Any) -> Any:
         # Dynamo gives no global of `os` a source, so the environment is known by its identity.
         if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
             name = key.as_python_constant()

@@ -54,7 +54,7 @@ def _seen(frame: Frame) -> Any:
     return pgo.get_code_state()[identity].automatic_dynamic
 
 
-def _parts(tensor: Any) -> Iterator[torch.Tensor]:
+def _parts(tensor: object) -> Iterator[torch.Tensor]:
     if isinstance(tensor, torch.Tensor):
         yield tensor
         for name in tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ():

@@ -14,7 +14,7 @@ from torch._dynamo.variables import UserFunctionVariable
 
 from magicache.torch_compat.compiler.reads import Reads, hooks_for
 from magicache.torch_compat.patches import patched
-from magicache.torch_compat.protocols import Guard, Source
+from magicache.torch_compat.protocols import Function, Guard, Source
 
 
 class ConstantCall(NamedTuple):
@@ -64,12 +64,14 @@ def observing(
     """`run_constant` calls an `assume_constant_result` function, and gives its result and a problem, if it has one."""
     trace = Trace()
 
-    def on_guards(finish_guards: Any, self: Any, builder: Any, guards: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_guards(
+        finish_guards: Function, self: Any, builder: Any, guards: Any, *args: object, **kwargs: object
+    ) -> Any:
         if builder.f_code is code:
             trace.keep(self.output_graph, guards)
         return finish_guards(self, builder, guards, *args, **kwargs)
 
-    def on_translate(translate: Any, self: Any) -> Any:
+    def on_translate(translate: Function, self: Any) -> Any:
         if self.f_code is not code:
             return translate(self)
         try:
@@ -88,7 +90,7 @@ def observing(
             trace.keep(self.output, self.output.guards)
             raise
 
-    def on_inline(inline: Any, parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_inline(inline: Function, parent: Any, function: Any, *args: object, **kwargs: object) -> Any:
         """Dynamo lists a callee only if it returns: not one that raises, or whose arguments do not fit."""
         trace.reads.inlined += 1
         try:
@@ -103,12 +105,12 @@ def observing(
             trace.closures.add(function.fn)
         return callee
 
-    def on_constant_call(call_once: Any, tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def on_constant_call(call_once: Function, tx: object, function: object, name: str, args: Any, kwargs: Any) -> Any:
         given = [*(("", argument) for argument in args), *kwargs.items()]
         constant = all(argument.is_python_constant() for _, argument in given)
         arguments = [(keyword, argument.as_python_constant()) for keyword, argument in given] if constant else None
 
-        def recorded(*values: Any, **keywords: Any) -> Any:
+        def recorded(*values: object, **keywords: object) -> Any:
             result, problem = run_constant(function, values, keywords)
             trace.constant_calls.append(ConstantCall(function, arguments, problem, result))
             return result
