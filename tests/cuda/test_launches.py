@@ -82,12 +82,14 @@ def test_a_server_on_a_gpu_gets_tuned_kernels_from_the_background(project):
         """
         import time, torch, magicache
         from benchmarks.models import Decoder
+        from magicache.runtime.background import process
         from tests.support.inside import report
 
         @magicache.compile(mode="reduce-overhead", fullgraph=True)
         def next_token(model, token, position):
             return model(token, position)[:, -1].softmax(-1)
 
+        process.NICENESS = 0  # other tests keep every core busy
         torch.set_float32_matmul_precision("high")
         deadline = time.monotonic() + 300
         model, token = Decoder(1).cuda(), torch.ones(1, 1, dtype=int, device="cuda")

@@ -28,8 +28,9 @@ SERVER = """
 
     LOG = os.dup2(os.open(f"calls-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 99)
     knobs.SCALE, SHIFT, model, calls = 3, 1, Net(), 0
+    from magicache.runtime.background import process
+    process.NICENESS = 1  # other tests keep every core busy
     if os.environ.get("COPIED"):  # as with CUDA or an object store
-        from magicache.runtime.background import process
         process._SURVIVE_A_FORK = ()
 
     def request(rows=2):
@@ -153,6 +154,7 @@ def test_the_child_holds_no_connection_and_ends_with_the_server(project, ending)
     clients.settimeout(60)
     assert clients.recv(1) == b""
     wait_for(lambda: os.path.exists("stuck"))
+    assert [child.nice() for child in children()] == [min(os.nice(0) + 1, 19)]
     report(children=[child.pid for child in children()])
     {ending}
     """

@@ -32,7 +32,7 @@ ABSENT = {name for name, (first, last) in SPANS.items() if not (2, first) <= REL
 ABSENT |= {"_backends", "_local_type", "_partition_spec", "_type2backend"}  # of spmd_types and einops
 ABSENT |= set() if torch.version.cuda else {"_FastCudaLauncher", "_StaticCudaLauncher"}
 
-PARTS_OF_NAMES = {"_custom_", "_dynamo_", "_global_", "_log_api_usage", "_marked_static", "_static_input_type"}
+PARTS_OF_NAMES = {"_custom_", "_dynamo_", "_global_", "_log_api_usage", "_marked_static", "_sdp", "_static_input_type"}
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs

@@ -25,7 +25,7 @@ from magicache.torch_compat import forking, frame_hook
 from magicache.torch_compat.protocols import DynamosState, Frame
 
 DONE, LATER = "done", "later"  # any other answer says what went wrong
-_NICENESS, _POLL_SECONDS = 10, 0.1
+_POLL_SECONDS = 0.1
 
 
 class Order(Record):
@@ -78,7 +78,6 @@ def _let_go_of_files(keep: int) -> None:
 
 
 def _serve(channel: socket.socket, server: int, work: Callable[[bytes], str]) -> NoReturn:
-    os.nice(_NICENESS)
     threading.Thread(target=_end_with, args=(server,), daemon=True).start()
     try:
         answer = work(channel.makefile("rb").read())

@@ -17,6 +17,7 @@ from magicache.runtime.background import child
 from magicache.runtime.search import shapes_hint
 from magicache.torch_compat.protocols import DynamosState, Frame
 
+NICENESS = 10  # above the server's
 _SURVIVE_A_FORK = ("", "file", "redis", "rediss")  # of the remotes
 
 
@@ -41,6 +42,9 @@ class Process:
         if self._message:
             self._spawn()
         self._theirs.close()
+        with contextlib.suppress(OSError), self._ending:
+            if self._pid:
+                os.setpriority(os.PRIO_PGRP, self._pid, os.nice(0) + NICENESS)
         with contextlib.suppress(OSError):  # it has died, or has answered already
             self._channel.sendall(self._message)
             self._channel.shutdown(socket.SHUT_WR)
