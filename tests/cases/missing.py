@@ -129,6 +129,33 @@ def attribute_read_through_vars_is_added(compile):
     return scaled_by(compile, lambda layer: vars(layer).get("gain", 2), layer)
 
 
+class Asking(nn.Module):
+    def gain_or(self, default):
+        return super().__getattribute__("__dict__").get("gain", default)
+
+
+def marked_layer():
+    layer = Asking()
+    vars(layer).update({"gain": 3} if CHANGED else {})
+    return layer
+
+
+@case(why="gain")
+def attributes_of_a_module_are_counted(compile):
+    return scaled_by(compile, lambda layer: len(layer.__dict__), marked_layer())
+
+
+@case(why="gain")
+def attribute_of_a_module_is_looked_for_through_getattr(compile):
+    name = "__dict__"
+    return scaled_by(compile, lambda layer: getattr(layer, name).get("gain", 2), marked_layer())
+
+
+@case(why="gain")
+def attribute_of_a_module_is_looked_for_through_super(compile):
+    return scaled_by(compile, lambda layer: layer.gain_or(2), marked_layer())
+
+
 class Slotted:
     __slots__ = ("gain",)
 

@@ -388,3 +388,10 @@ def restart_analysis(compile):
             return super().forward(x).clamp(min=floor)
 
     return compile(Model(4), dynamic=True)(torch.randn(5 + RUN, 4), 0.3)
+
+
+@case
+def a_loader_marks_the_modules(compile):
+    block, scaler = Block(), Scaler()
+    vars(block).update({"is_initialized": True} if CHANGED else {})
+    return compile(lambda x: block(x) * len(scaler.__dict__))(torch.randn(2, 4))

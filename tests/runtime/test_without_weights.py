@@ -143,3 +143,48 @@ def test_code_that_needs_the_values_is_an_error_that_names_it(project):
     assert "__main__.branches cannot be built without weights: at " in branches and "main.py:4, Python" in branches
     assert "main.py:9, Python reads values" in counts and not fine and "freezing" in frozen
     assert "device= by keyword" in by_position and "'gpu' will not do" in device
+
+
+LIBRARIES = {
+    "transformers": """
+    from transformers import AutoConfig, AutoModelForCausalLM as Model, LlamaConfig
+    sizes = dict(vocab_size=100, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4)
+    new = lambda: Model.from_config(LlamaConfig(**sizes))
+    empty = lambda: Model.from_config(AutoConfig.from_pretrained("saved"))
+    ask = lambda model: model(torch.arange(8)[None], attention_mask=torch.ones(1, 8, dtype=int)).logits
+    """,
+    "diffusers": """
+    from diffusers import DiTTransformer2DModel as Model
+    new = lambda: Model(2, 8, num_layers=1, sample_size=4, norm_num_groups=1, num_embeds_ada_norm=4)
+    def empty():
+        model = Model.from_config(Model.load_config("saved"))
+        model.register_to_config(_name_or_path="saved")
+        return model
+    ask = lambda model: model(torch.ones(1, 4, 4, 4), torch.tensor([1]), torch.tensor([1])).sample
+    """,
+}
+FROM_A_CONFIG = """
+    import sys, torch, magicache
+    from tests.support.inside import report
+
+    torch.set_grad_enabled(False)
+    if sys.argv[1] == "build":
+        new().save_pretrained("saved")
+        with torch.device("meta"):
+            model = magicache.compile(empty().eval(), backend="aot_eager")
+        with magicache.without_weights(model, device="cpu"):
+            ask(model)
+        report()
+    else:
+        model = magicache.compile(Model.from_pretrained("saved"), backend="aot_eager")
+        report(same=torch.allclose(ask(model), ask(Model.from_pretrained("saved")), atol=1e-5))
+"""
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_build_from_a_config_serves_the_pretrained_model(project, library):
+    project.write("main.py", LIBRARIES[library] + FROM_A_CONFIG)
+    assert project.run("main.py", "build").report["traced"]
+    served = project.run("main.py", "serve", MAGICACHE_ON_MISS="strict").report
+    assert served["same"] and not served["traced"]

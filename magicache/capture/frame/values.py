@@ -18,7 +18,15 @@ from magicache.keys.values import outline
 from magicache.store.records import escaped
 from magicache.torch_compat import private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
-from magicache.torch_compat.compiler.reads import OF_A_FUNCTION, Attribute, attributes_of, is_a, real_object, realized
+from magicache.torch_compat.compiler.reads import (
+    OF_A_FUNCTION,
+    Attribute,
+    attributes_of,
+    is_a,
+    opened_by,
+    real_object,
+    realized,
+)
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.protocols import Variable
 
@@ -168,13 +176,27 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     classes = [source for source, value in objects if isinstance(value, type)]
     table.require_names(kinds.ATTRIBUTES, names, [source for source, value in objects if not isinstance(value, type)])
     table.require_names(kinds.DEFINITIONS, names, classes)
-    # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
+    _require_namespaces(table, trace, objects)
+
+
+def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[int, object]]) -> None:
+    """Code that looks at all the attributes of an object may have looked at those of any.
+
+    Modules are told apart where that is certain, since loaders leave marks on them that no forward reads.
+    """
     users = {name for code in trace.code if not is_library(code) for name in code.co_names}
+    # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
     for_users = {name for code in trace.code if owner_of(code) is Owner.PYTHON for name in code.co_names}
-    if not (users | for_users).isdisjoint(("__dict__", "vars", "dir")):
-        for source, value in objects:
-            if not is_library(value) if isinstance(value, type) else type(value).__dictoffset__:
-                table.require(source, kinds.NAMESPACE)
+    ways, by_calls = (users | for_users).intersection(("__dict__", "vars", "dir")), [*opened_by(trace.reads.calls)]
+    if not (ways or by_calls):
+        return
+    opened = {type(real_object(owner, _ABSENT)) for owner in (*trace.reads.opened, *by_calls)}
+    is_certain = ways <= {"__dict__"} and "__dict__" not in for_users and opened.isdisjoint((object, super, str))
+    for source, value in objects:
+        if is_certain and isinstance(value, torch.nn.Module) and type(value) not in opened:
+            continue
+        if not is_library(value) if isinstance(value, type) else type(value).__dictoffset__:
+            table.require(source, kinds.NAMESPACE)
 
 
 def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:

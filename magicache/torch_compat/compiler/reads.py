@@ -70,6 +70,7 @@ class Reads:
     values: dict[Source, tuple[object, Variable]] = field(default_factory=dict)  # each value as it was then
     copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
     attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
+    opened: list[Variable] = field(default_factory=list)  # objects whose `__dict__` was asked for
     calls: list[Call] = field(default_factory=list)
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
     whole_dicts: dict[Source, None] = field(default_factory=dict)
@@ -120,6 +121,8 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
         def on_instruction(tx: Any, instruction: Any) -> None:
             before, reads = tx.stack[-4:], current()
             inlined, is_inherited = reads.inlined, instruction.opname == "LOAD_SUPER_ATTR"
+            if instruction.argval == "__dict__":
+                reads.opened.append(before[-1])
             try:
                 run(tx, instruction)
             except ObservedAttributeError:
@@ -254,3 +257,11 @@ def native_method(call: Call) -> tuple[Variable, str] | None:
     if "obj" not in fields or is_a(call.callee, UserMethodVariable):
         return None
     return realized(fields["obj"]), fields.get("name") or fields.get("method_name") or fields["descriptor"].__name__
+
+
+def opened_by(calls: Iterable[Call]) -> Iterator[Variable]:
+    """The owners in `getattr(owner, "__dict__")` and its like. The name itself stands for one that is not known."""
+    for call in calls:
+        if not call.is_traced and any(type(name) is str and name == "__dict__" for name in map(real_object, call.args)):
+            owner = method[0] if len(call.args) == 1 and (method := native_method(call)) else call.args[0]
+            yield vars(realized(owner)).get("objvar") or owner  # the first of `super()`
