@@ -141,14 +141,20 @@ def marked_layer():
 
 
 @case(why="gain")
-def attributes_of_a_module_are_counted(compile):
-    return scaled_by(compile, lambda layer: len(layer.__dict__), marked_layer())
+def attribute_of_a_module_is_looked_for_in_its_dict(compile):
+    return scaled_by(compile, lambda layer: layer.__dict__.get("gain", 2), marked_layer())
 
 
 @case(why="gain")
 def attribute_of_a_module_is_looked_for_through_getattr(compile):
     name = "__dict__"
     return scaled_by(compile, lambda layer: getattr(layer, name).get("gain", 2), marked_layer())
+
+
+@case(why="gain")
+def attribute_of_a_module_is_looked_for_through_vars_by_another_name(compile):
+    attributes = vars
+    return scaled_by(compile, lambda layer: attributes(layer).get("gain", 2), marked_layer())
 
 
 @case(why="gain")

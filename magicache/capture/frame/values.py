@@ -185,6 +185,8 @@ def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[i
     Modules are told apart where that is certain, since loaders leave marks on them that no forward reads.
     """
     users = {name for code in trace.code if not is_library(code) for name in code.co_names}
+    callees = (real_object(call.callee) for call in trace.reads.calls if owner_of_module(call.caller) not in LIBRARIES)
+    users |= {callee.__name__ for callee in callees if callee is vars or callee is dir}  # under any name
     # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
     for_users = {name for code in trace.code if owner_of(code) is Owner.PYTHON for name in code.co_names}
     ways, by_calls = (users | for_users).intersection(("__dict__", "vars", "dir")), [*opened_by(trace.reads.calls)]
