@@ -58,9 +58,9 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
     if torch.compiler.is_dynamo_compiling():
         return torch_compile.original(model, **keywords)
     if caller := torch_compile.caller_in_torch():
-        if torch_compile.is_for_the_program(caller):
+        if feature := torch_compile.feature_called(caller):
             why = "torch compiles that for itself at each start; inside a compiled function it is stored with the rest"
-            warn_once(f"{caller} was called outside compiled code, and is not cached: {why}")
+            warn_once(f"{feature} was called outside compiled code, and is not cached: {why}")
         return torch_compile.original(model, **keywords)
     if model is None:
         return functools.partial(torch.compile, **keywords)

@@ -96,10 +96,13 @@ def caller_in_torch() -> str:
     return module if module.startswith(("torch._", "torch.nn.attention", "torch.export")) else ""
 
 
-def is_for_the_program(caller: str) -> bool:
-    """Whether that module of torch's compiles for a call that the program makes, and not inside another compile."""
-    is_feature = caller.startswith(("torch._higher_order_ops", "torch.nn.attention"))
-    return is_feature and not torch.compiler.is_compiling() and torch._guards.TracingContext.try_get() is None
+def feature_called(caller: str) -> str:
+    """What the program has called, if that module of torch's compiles for it and not inside another compile."""
+    if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None:
+        return ""
+    if caller.startswith("torch._higher_order_ops"):
+        return "torch.cond, or another op for control flow,"
+    return "flex_attention" if caller.startswith("torch.nn.attention") else ""
 
 
 def optimized_module_class() -> type | None:

@@ -47,4 +47,4 @@ def test_the_wrappers_of_libraries_stay_and_the_result_offers_what_torchs_does(p
     )
     run = project.run("main.py")
     assert run.report["models"] == ["LazyLinear", "Net", "Net.step"]
-    assert "magicache:" not in run.stderr
+    assert run.stderr.count("magicache:") == 1 and "warning: torch.cond, or another op" in run.stderr

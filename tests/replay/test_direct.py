@@ -11,8 +11,9 @@ import magicache
 from magicache.artifacts.records import Plan, Training
 from magicache.capture.graph import artifact
 from magicache.errors import Unportable
-from magicache.replay.graph import direct, load
+from magicache.replay.graph import direct
 from magicache.replay.graph.generators import Generators
+from magicache.torch_compat import launchers
 
 NOTHING = slice(0, 0)
 INFERENCE = Plan([], [], 1, [], False, [], "mark", None, False, None)
@@ -106,7 +107,7 @@ def test_misaligned_inputs_are_copied_and_written_back_and_none_is_kept_alive():
 
     flat = torch.zeros(3)
     inputs = [flat[1:], torch.zeros(3)[1:], torch.zeros(3)]
-    result = load._aligning(program, [0, 1, 2], [0])(inputs)
+    result = launchers.aligning(program, [0, 1, 2], [0])(inputs)
     assert result == ([0, 0, 0], None) and flat.tolist() == [0, 1, 1]
 
 
