@@ -1,14 +1,18 @@
+import os
+
 import pytest
 
 from tests.support.cases import assert_hit, assert_stored, names_in
 
 pytestmark = pytest.mark.zoo
+ALWAYS_WITH_INDUCTOR = ("llama_generate_with_a_static_cache", "llama_training", "conv_net_with_batch_norm")
 
 
 @pytest.mark.parametrize("name", names_in("zoo"))
 def test_a_library_model_hits_on_a_new_machine(project, name):
-    assert_stored(project.cases("zoo", name, RUN=1, BACKEND="inductor")[name])
-    assert_hit(project.cases("zoo", name, RUN=2, BACKEND="inductor", new_machine=True)[name])
+    backend = "inductor" if name in ALWAYS_WITH_INDUCTOR else os.environ.get("ZOO_BACKEND", "inductor")
+    assert_stored(project.cases("zoo", name, RUN=1, BACKEND=backend)[name])
+    assert_hit(project.cases("zoo", name, RUN=2, BACKEND=backend, new_machine=True)[name])
 
 
 @pytest.mark.parametrize("name", names_in("libraries"))
