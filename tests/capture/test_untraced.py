@@ -1,6 +1,7 @@
 """The premises of observed code hold for equal code and state, and for no change that the code could see."""
 
 import importlib.util
+import subprocess
 import sys
 import types
 
@@ -184,3 +185,20 @@ def kernel(pointer): tl.store(pointer, inner(tl.load(pointer)))
         prints.append(str(reads.table().premises))
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3
+
+
+def test_a_wrapper_around_subprocess_counts_only_where_the_program_calls_it(monkeypatch):
+    def traced(run):
+        return lambda *args, **kwargs: run(*args, **kwargs)
+
+    monkeypatch.setattr(subprocess, "run", traced(traced(subprocess.run)))
+    observer = Observer(reads := Reads({}))
+    observer.base = sys._getframe()
+    with listening(observer) as switch:
+        switch(True)
+        subprocess.check_output(["true"])  # as the compiler would
+        by_the_compiler = [*reads.problems]
+        traced(len)(())  # the same code around something else
+        switch(False)
+    assert by_the_compiler == [] and "no name leads to it" in reads.problems[0]
+    assert observed(load("import subprocess\ndef f(): return subprocess.run(['true']).returncode")).problems

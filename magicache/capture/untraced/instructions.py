@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from magicache.capture.untraced import calls
+from magicache.capture.untraced import calls, listing
 from magicache.capture.untraced.reads import Reads
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
@@ -49,6 +49,7 @@ class Observer:
         self._inner: set[int] = set()  # ids of the code that is written inside code that ran
         self._observed: dict[int, bool] = {}  # by id of the frame
         self._muted: dict[int, int] = {}  # id of a frame -> the instruction under which nothing counts
+        self._system_wrappers = listing.system_wrappers()
 
     @property
     def reads(self) -> Reads:
@@ -71,18 +72,23 @@ class Observer:
         return self._observed[id(frame)]
 
     def _is_aside(self, frame: types.FrameType) -> bool:
-        caller = frame.f_back
+        caller, is_for_system = frame.f_back, self._wraps_system(frame)
         while caller is not None and caller is not self.base:
             code = caller.f_code
             if id(code) in self._plans and self._observed.get(id(caller)):
                 return self._muted.get(id(caller)) == caller.f_lasti
+            is_for_system = is_for_system or self._wraps_system(caller)
             is_aside = (
                 str(caller.f_globals.get("__name__")).lstrip("_").startswith(_ASIDE) and owner_of(code) is Owner.PYTHON
             )
             if code.co_name == "__del__" or (is_aside and code.co_name != "wrapper"):  # as `warnings.deprecated` makes
                 return True
             caller = caller.f_back
-        return False
+        return is_for_system
+
+    def _wraps_system(self, frame: types.FrameType) -> bool:
+        wrappers = self._system_wrappers.get(id(frame.f_code))
+        return wrappers is not None and interpreter.IS_KNOWN and interpreter.function_of(frame) in wrappers
 
     def _enter(self, frame: types.FrameType) -> bool:
         function, code, reads = interpreter.function_of(frame), frame.f_code, self.reads

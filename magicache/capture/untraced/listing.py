@@ -3,11 +3,14 @@
 import gc
 import itertools
 import operator
+import subprocess
 import sys
+import threading
 import types
 from typing import Any
 
 from magicache.capture.untraced.events import have_run
+from magicache.keys.owners import is_programs
 from magicache.keys.patches import Listing, function_behind, is_patch
 from magicache.torch_compat import private, source_layout
 
@@ -82,3 +85,13 @@ def patched_code() -> list[tuple[str, str]]:
     """The module and the path of each attribute of torch that holds the program's code."""
     modules = _modules_of("torch", rechecks=True).items()
     return [(name, ".".join(place).lstrip(".")) for name, module in modules for place in module.patched]
+
+
+def system_wrappers() -> dict[int, list[types.FunctionType]]:
+    """By id of the code: what the program has put around Python's processes and threads, as tools for monitoring do."""
+    spaces = [vars(subprocess), vars(subprocess.Popen), vars(threading.Thread)]
+    found: dict[int, list[types.FunctionType]] = {}
+    for value in [value for space in spaces for value in list(space.values())]:
+        if type(value) is types.FunctionType and is_programs(value.__code__):
+            found.setdefault(id(value.__code__), []).append(value)
+    return found
