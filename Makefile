@@ -105,7 +105,7 @@ lint: $(VENV)/.ready
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
 	$(BIN)/python -m tests.capture.fuzz
-	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py
+	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py tests/api/test_install.py -m slow
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m tests.soak $(MINUTES)

@@ -41,6 +41,7 @@ def test_what_a_piece_has_read_is_a_premise_of_the_whole(runs):
     assert changed["error"] is None and (changed["stats"]["graph_misses"], changed["stats"]["graph_hits"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_another_depth_or_head_reuses_the_blocks(project):
     project.write("main.py", MAIN)
     for settings, rebuilt in (({"LAYERS": 3}, 3), ({"LAYERS": 6}, 0), ({"LAYERS": 6, "CLASSES": 5}, 1)):

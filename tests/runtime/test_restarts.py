@@ -102,6 +102,7 @@ def test_another_version_of_the_artifacts_trusts_no_earlier_variant(project):
     assert "an older magicache stored it" in project.run("later.py", MAGICACHE_ON_MISS="error", check=False).stderr
 
 
+@pytest.mark.slow
 def test_six_cold_processes_at_once_compile_once(project):
     reports = [project.finish(process).report for process in [project.start("main.py") for _ in range(6)]]
     assert sorted(bool(report["traced"]) for report in reports) == [False] * 5 + [True]
@@ -321,6 +322,7 @@ USES_PROBES = """
 """
 
 
+@pytest.mark.slow
 def test_a_packages_question_about_what_is_installed_is_asked_again(project):
     (project.folder / "site-packages" / "probes").mkdir(parents=True)
     (project.folder / "gains").mkdir()

@@ -219,6 +219,7 @@ def test_a_change_anywhere_in_a_large_model_is_noticed_on_the_next_call(project)
     assert cold["searched"] == warm["searched"] == [1, 0] * 4
 
 
+@pytest.mark.slow
 def test_the_strict_gate_refuses_for_as_long_as_it_is_asked(project):
     code = """
         refused = 0
@@ -248,6 +249,7 @@ def test_eager_searches_rarely_for_an_integer_that_changes_and_still_finds_what_
     assert report["compiled"] == [False] * 500 + [True] and report["searches"] < 100
 
 
+@pytest.mark.slow
 def test_a_start_after_a_thousand_edits_reads_one_variant(project):
     code = """
         from magicache.store import Store
