@@ -28,10 +28,9 @@ from magicache.errors import log
 from magicache.startup.import_hook import after_import
 from magicache.torch_compat import launchers
 from magicache.torch_compat.donation import Program, span_of
-from magicache.torch_compat.private import COMPILER_MODULES, TORCH_FOLDER
+from magicache.torch_compat.private import COMPILER_MODULES, CUDA_GRAPH_TREES, TORCH_FOLDER
 
-TREES = "torch._inductor.cudagraph_trees"
-_LOADED_ALONE = (TREES, "torch._inductor.cudagraph_utils", "torch._inductor.graph_tree_backend")
+_LOADED_ALONE = (CUDA_GRAPH_TREES, "torch._inductor.cudagraph_utils", "torch._inductor.graph_tree_backend")
 _CONDITIONAL_NODES = "torch._higher_order_ops.cudagraph_conditional_nodes"  # its modes import Dynamo at their first op
 
 
@@ -52,7 +51,7 @@ def ending_the_step(backward: Program, device: int) -> Program:
     """For a backward that is no CUDA graph, of a forward that is one. The runtime waits for it to reuse memory."""
 
     def run(inputs: list[Any]) -> Any:
-        if manager := sys.modules[TREES].get_manager(device, create_if_none_exists=False):
+        if manager := sys.modules[CUDA_GRAPH_TREES].get_manager(device, create_if_none_exists=False):
             manager.set_to_running_backward()
         return backward(inputs)
 
@@ -63,10 +62,10 @@ def _trees(defaults: dict[str, object]) -> Any:
     for name, value in defaults.items():
         setattr(_config.triton if "." in name else _config, name.rpartition(".")[2], value)
     try:
-        return _load_alone(TREES)
+        return _load_alone(CUDA_GRAPH_TREES)
     except ImportError:
         log.debug("CUDA graphs need the compiler in this release of torch", exc_info=True)
-        return importlib.import_module(TREES)
+        return importlib.import_module(CUDA_GRAPH_TREES)
 
 
 def _load_alone(name: str) -> ModuleType:

@@ -21,7 +21,7 @@ import torch
 
 from magicache.record import Record
 from magicache.startup.import_hook import after_import
-from magicache.torch_compat.private import TORCH_FOLDER
+from magicache.torch_compat.private import CUDA_GRAPH_TREES, TORCH_FOLDER
 from magicache.torch_compat.protocols import Frame
 
 Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
@@ -73,7 +73,7 @@ def _is_under_fx() -> bool:
 
 def begin_call(callback: object) -> Any:
     """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
-    if tracker := getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "GenerationTracker", None):
+    if tracker := getattr(sys.modules.get(CUDA_GRAPH_TREES), "GenerationTracker", None):
         tracker.generation += 1  # CUDA graphs tell one step from the next by this count
     if not (dynamo := sys.modules.get("torch._dynamo.eval_frame")):
         return callback

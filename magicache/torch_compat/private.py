@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
+CUDA_GRAPH_TREES = "torch._inductor.cudagraph_trees"  # the runtime of CUDA graphs
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL, WRAPPED_MODULE_CALL = "_call_impl", "_wrapped_call_impl"  # `Module.compile` compiles the first
 PYTREE_NODES = "torch.utils._pytree.SUPPORTED_NODES"

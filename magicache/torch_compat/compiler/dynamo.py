@@ -24,6 +24,7 @@ from torch._guards import ChainedSource, Source
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from magicache.errors import Unportable
+from magicache.torch_compat.private import CUDA_GRAPH_TREES
 from magicache.torch_compat.protocols import DynamosState, Guard
 
 # How the names of the globals start that Dynamo installs for a frame.
@@ -49,7 +50,7 @@ def entered(context: Any) -> Iterator[None]:
         step = GenerationTracker.generation
         for enter in context.enter_exit_hooks:
             stack.callback(enter())
-        if "torch._inductor.cudagraph_trees" in sys.modules:  # a new step would free the outputs of earlier frames
+        if CUDA_GRAPH_TREES in sys.modules:  # a new step would free the outputs of earlier frames
             GenerationTracker.generation = step
         yield
 

@@ -20,6 +20,7 @@ from magicache.errors import ConfigError
 from magicache.torch_compat import cuda_graphs, settings
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
+from magicache.torch_compat.private import CUDA_GRAPH_TREES
 from magicache.torch_compat.protocols import Backend, Function
 
 Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
@@ -81,7 +82,7 @@ def watching(on_graph: Callable[[Any], None], outputs: dict[str, Output], donate
         """Inductor does this right after it has generated the code."""
         run = record(function, *args, **kwargs)
         held = inspect.getclosurevars(run).nonlocals
-        is_of_trees = getattr(held["cudagraphify_fn"], "func", record).__module__ == cuda_graphs.TREES
+        is_of_trees = getattr(held["cudagraphify_fn"], "func", record).__module__ == CUDA_GRAPH_TREES
         keywords = _without_compiler(held["cudagraphify_fn"].keywords) if is_of_trees else None
         if latest:
             is_partition = function.__name__.startswith("partition_")
