@@ -21,8 +21,7 @@ from magicache.torch_compat.trampoline import trampoline
 
 missing_from_torch: Exception | None = None
 try:
-    from magicache.keys.names import home
-    from magicache.keys.owners import is_library
+    from magicache.keys.owners import Owner, is_library, owner_of
     from magicache.runtime.call import dispatcher_for
     from magicache.runtime.weightless import builds
     from magicache.torch_compat import frame_hook
@@ -49,7 +48,7 @@ def is_traced_from_the_top(target: object) -> bool:
     if missing_from_torch or not isinstance(function, types.FunctionType):
         return False
     path = function.__code__.co_filename
-    return not (torch_compile.is_skipped(path) if home(function).startswith("torch.") else is_library(function))
+    return not (torch_compile.is_skipped(path) if owner_of(function) is Owner.TORCH else is_library(function))
 
 
 def name_of(target: object) -> str:

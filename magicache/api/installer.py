@@ -69,6 +69,7 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
         return torch_compile.original(model, **keywords)
     given = {name: value for name, value in keywords.items() if value is not None}
     given.setdefault("backend", torch_compile.default_backend())
+    given["fullgraph"] = bool(given.get("fullgraph"))  # torch takes the 0 or 1 of a command line too
     if why := _uncached(given) or (demands.of_torchs_wrapper() if policy.is_cached else ""):
         leave_to_torch(why, policy)
         return torch_compile.original(model, **keywords)

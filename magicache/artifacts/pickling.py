@@ -19,7 +19,8 @@ from torch import fx
 from magicache.artifacts.unpickling import NodeName, new_cell, new_function, rebuild_code, rebuild_graph
 from magicache.errors import Unportable, is_fatal
 from magicache.keys import devices, hidden
-from magicache.keys.names import cell_values, class_name, home, load_module, reference
+from magicache.keys.names import cell_values, class_name, load_module, reference
+from magicache.keys.owners import Owner, owner_of
 from magicache.keys.values import digest
 from magicache.torch_compat import distributed, operators, private
 
@@ -94,7 +95,7 @@ class Pickler(pickle.Pickler):
         """The program's own is found again, and one that torch has made around it is made again."""
         if name := next((name for name, live in self.live.items() if live is function), None):
             return hidden.recall_object, (name,)
-        if not (function.__closure__ and home(function).startswith("torch.")):
+        if not (function.__closure__ and owner_of(function) is Owner.TORCH):
             return NotImplemented
         return copy_of_function(function, function.__globals__)
 

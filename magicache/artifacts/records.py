@@ -167,6 +167,7 @@ class JoinedGraph(Record):
 
     module: fx.GraphModule
     pieces: dict[str, int]  # the name that it calls -> the number in `piece_role`
+    piece_ids: list[str]  # of their blobs, so that the id of this blob changes with them, as any graph's does
 
 
 class StoredGraph(Record):

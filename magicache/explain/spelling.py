@@ -18,7 +18,7 @@ _REWRITES = [
         (r"getattr\(torch\.ops, '(\w+)'\)", r"torch.ops.\1"),
         (r"resolve\('([\w.]+)', '([\w.]+)'\)", r"\1.\2"),
         (r"^(?:[\w.]+\.)?environ(?:\._data)?(?:\[|\.get\()b?'([^']+)'[])]$", r"environment variable \1"),
-        (r"GIVEN\[(?:'([^']+)'|\"([^\"]+)\")\]|aten_rule\('([^']+)'\)", r"\1\2\3"),
+        (r"GIVEN\[(?:'([^']+)'|\"([^\"]+)\")\]|added_rule\('([^']+)'\)", r"\1\2\3"),
         (r"operator\('([\w:]+)'\)", r"custom op \1"),
         (r"device_kernels\('([\w:]+)'\)", r"the kernels of \1"),
         (r"imported\('([\w.]+)'[^()]*\)", r"\1"),

@@ -12,8 +12,7 @@ from typing import Any
 from magicache.config import STORED_BACKENDS
 from magicache.errors import Unportable
 from magicache.keys.contents import definition
-from magicache.keys.names import functions_in, home
-from magicache.keys.owners import LIBRARIES, is_library, owner_of_module
+from magicache.keys.owners import has_programs_code
 from magicache.keys.values import describe, digest
 from magicache.torch_compat import distributed, operators, settings
 from magicache.torch_compat.settings import is_relevant_setting, is_relevant_variable
@@ -37,7 +36,7 @@ def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str
     else:
         found |= dict(_added_to_inductor())
     for function, substitute in settings.substitutes().items():
-        if not is_library(substitute):
+        if has_programs_code(substitute):
             found[f"the substitute for {getattr(function, '__qualname__', 'a function')}"] = substitute
     found |= {
         f"options[{name!r}]": value for name, value in options.items() if is_relevant_setting(name.replace("-", "_"))
@@ -66,32 +65,21 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
     """Lowerings, decompositions, device passes and patterns. Those for a custom op are part of its definition."""
     for name, table in settings.inductor_tables():
         for target, code in list(table.items()):
-            module = getattr(getattr(code, "func", code), "__module__", None) or "torch"
-            if owner_of_module(module) not in LIBRARIES and not (
-                isinstance(target, operators.OPERATORS) and operators.is_custom(target)
-            ):
+            is_operator = isinstance(target, operators.OPERATORS)
+            if has_programs_code(code) and not (is_operator and operators.is_custom(target)):
                 yield f"{name}[{target}]", code
     for name, matcher in settings.pattern_passes():
         by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
-        if entries := [entry for _, entries in by_target for entry in entries if _is_users_pattern(entry)]:
-            yield f"patterns added to Inductor's {name}", entries
+        entries = (entry for _, entries in by_target for entry in entries)
+        if added := [entry for entry in entries if any(map(has_programs_code, filter(callable, vars(entry).values())))]:
+            yield f"patterns added to Inductor's {name}", added
 
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:
     for op, rule in settings.sharding_rules() if distributed.has_ranks() else ():
         parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
-        if users := [part for part in parts if not is_library(part)]:
-            yield f"DTensor's rule for {op}", users
-
-
-def _is_users_pattern(entry: object) -> bool:
-    if id(entry) not in _pattern_owners:
-        functions = (function for part in vars(entry).values() for function in functions_in(part))
-        _pattern_owners[id(entry)] = (entry, any(home(f) and not is_library(f) for f in functions))
-    return _pattern_owners[id(entry)][1]
-
-
-_pattern_owners: dict[int, tuple[object, bool]] = {}  # Inductor has thousands of its own
+        if added := list(filter(has_programs_code, parts)):
+            yield f"DTensor's rule for {op}", added
 
 
 def collective_switch(factors: dict[str, str]) -> str:

@@ -23,7 +23,7 @@ from magicache.torch_compat import distributed, private, settings, trampoline
 from magicache.torch_compat.protocols import Frame
 
 # Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
-ARTIFACT_VERSION = 2
+ARTIFACT_VERSION = 3
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims", "recompile_limit", "split_blocks")
 
 Factors = dict[str, str]

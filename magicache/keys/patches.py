@@ -20,8 +20,8 @@ from typing import Any
 from magicache.keys.contents import definition
 from magicache.keys.edits import edited_files
 from magicache.keys.names import home
-from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of
-from magicache.torch_compat import kernels, operators, settings, source_layout
+from magicache.keys.owners import LIBRARIES, Owner, has_programs_code, is_generated, owner_of
+from magicache.torch_compat import kernels, operators, settings
 from magicache.torch_compat.private import TORCH_FOLDER
 
 Listing = dict[str, dict[str, str]]  # module -> class, or "" for the module itself -> names, with spaces between
@@ -30,7 +30,6 @@ _WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget",
 _WRAPPED |= {functools._lru_cache_wrapper: "__wrapped__", functools.partialmethod: "func", types.MethodType: "__func__"}
 _ROUTINES = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
 _NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
-_torchs_rules: dict[int, object] = {}  # by id. It has thousands, and each compile goes through them
 
 
 def patches(library: str, listing: Listing) -> dict[str, str]:
@@ -78,7 +77,7 @@ def is_patch(value: object, module: str) -> bool:
     ):
         return False
     inner = function_behind(value)
-    if not callable(inner) or owner_of(inner) in _NOT_PATCHES or source_layout.is_generated(inner):
+    if not callable(inner) or owner_of(inner) in _NOT_PATCHES or is_generated(inner):
         return False
     package, lines = home(inner).partition(".")[0], linecache.getlines(getattr(sys.modules[module], "__file__", ""))
     return package == module.partition(".")[0] or not any(
@@ -86,10 +85,9 @@ def is_patch(value: object, module: str) -> bool:
     )
 
 
-def aten_rules(names: list[str] | None) -> dict[str, object]:
-    """What the program has registered for these overloads of aten, or for any. Tracing runs that."""
-    rules = operators.added_to_aten(names)
-    return {f"{op} for {getattr(key, '__name__', key)}": rule for op, key, rule in rules if not _is_torchs(rule)}
+def added_rules(names: list[str] | None) -> dict[str, object]:
+    """What the program has registered for these overloads of torch's ops, or for any. Tracing runs that."""
+    return operators.added_rules(names, has_programs_code)
 
 
 def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict[str, str]:
@@ -102,14 +100,9 @@ def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict
     }
 
 
-def _is_torchs(rule: object) -> bool:
-    if id(rule) not in _torchs_rules and type(rule) is not list and is_library(getattr(rule, "func", rule)):
-        _torchs_rules[id(rule)] = rule
-    return id(rule) in _torchs_rules
-
-
 def overrides(names: list[str]) -> dict[str, str]:
     """Fingerprint the program's rules for these overloads. Looking at all would take a tenth of a hit's time."""
-    found = {name: definition([rule]) for name, rule in aten_rules(names).items()}
-    native = {f"aten.{name} for {key}": kernels.NATIVE for name in names for key in kernels.native_overrides(name)}
-    return {name: f"#{rule.digest}" for name, rule in found.items() if rule.parts} | native
+    found = {name: f"#{definition([rule]).digest}" for name, rule in added_rules(names).items()}
+    for name in map(operators.qualified, names):
+        found |= {f"{name.replace('::', '.')} for {key}": kernels.NATIVE for key in kernels.native_overrides(name)}
+    return found

@@ -21,7 +21,7 @@ import xxhash
 from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.names import class_name, home
-from magicache.keys.owners import is_library
+from magicache.keys.owners import Owner, is_library, owner_of
 from magicache.torch_compat import distributed, private
 
 LONGEST_TEXT = 24  # longer strings may be secrets
@@ -121,9 +121,9 @@ def describe(value: Any) -> str:
         return described
     if home(cls) in ("typing", "typing_extensions") or isinstance(value, types.GenericAlias | types.UnionType):
         return repr(value)
-    if home(cls).startswith("numpy") and (getattr(value, "ndim", None) == 0 or callable(value)):
+    if home(cls).partition(".")[0] == "numpy" and (getattr(value, "ndim", None) == 0 or callable(value)):
         return f"{class_name(cls)} {getattr(value, '__name__', None) or repr(value)}"
-    if home(cls).startswith("torch") and hasattr(cls, "__members__"):  # a pybind11 enum
+    if owner_of(cls) is Owner.TORCH and hasattr(cls, "__members__"):  # a pybind11 enum
         return repr(value)
     raise Unportable(f"a {class_name(cls)} has no fingerprint")
 

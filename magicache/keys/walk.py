@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import enum
 import functools
 import io
 import os
@@ -21,7 +22,15 @@ import torch
 from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.names import captured, cell_values, class_name, codes_in, home, is_immutable
-from magicache.keys.owners import LIBRARIES, Owner, is_library, is_programs, owner_of, owner_of_module
+from magicache.keys.owners import (
+    LIBRARIES,
+    Owner,
+    has_programs_code,
+    is_library,
+    is_programs,
+    owner_of,
+    owner_of_module,
+)
 from magicache.keys.values import describe, describe_class, describe_function, outline, tensor_digest
 from magicache.torch_compat import operators, private
 
@@ -71,7 +80,7 @@ class Walk:
         elif isinstance(value, type):
             self.visit_class(value)
         elif isinstance(value, operators.OPERATORS):
-            self.visit_all(operators.definition(value))
+            self.visit_all(operators.definition(value, has_programs_code))
         elif isinstance(value, torch.Tensor):
             self.visit_tensor(value)
         elif isinstance(value, types.MethodType):
@@ -116,7 +125,7 @@ class Walk:
             return
         self.text.append(describe_function(function))
         if is_library(function):  # a library's decorator holds the program's function next to its own machinery
-            settings = (*_SEQUENCES, dict, int, float, str, torch.dtype)
+            settings = (*_SEQUENCES, dict, int, float, str, enum.Enum, torch.dtype, torch.device)
             held = cell_values(function.__closure__)
             self.visit_all(value for value in held if callable(value) or isinstance(value, settings) or _is_part(value))
         else:

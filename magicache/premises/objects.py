@@ -56,7 +56,7 @@ def context(method: types.MethodType) -> str:
 
 
 def has_tensors(value: object, depth: int = 8) -> bool:
-    if isinstance(value, torch.Tensor | torch.nn.Module) or home(value).startswith("numpy"):
+    if isinstance(value, torch.Tensor | torch.nn.Module) or home(value).partition(".")[0] == "numpy":
         return True
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return depth > 0 and any(has_tensors(item, depth - 1) for item in items)

@@ -12,7 +12,7 @@ import torch
 
 from magicache.keys import hidden, names
 from magicache.keys.contents import definition
-from magicache.keys.patches import aten_rules
+from magicache.keys.patches import added_rules
 from magicache.keys.values import outline
 from magicache.premises import lookups
 from magicache.record import Record
@@ -47,7 +47,7 @@ _HELPERS: dict[str, Any] = {
     "definition": definition,
     "operator": operators.find,
     "device_kernels": operators.device_kernels,
-    "aten_rule": lambda name: aten_rules(None)[name],
+    "added_rule": lambda name: added_rules(None)[name],
     "call_again": _call_again,
     "signature": _signature,
     "torch": torch,

@@ -218,7 +218,7 @@ class _Request:
         require = functools.partial(require_graph, reads, lowered, artifact, devices)
         roles, graph.blobs = by_id(self._checked(reads, require, artifact.contents | self.kernels.passed))
         indirect = [artifact.indirect] if artifact.indirect else []
-        details = Details(paths=[artifact.path], indirect=indirect, live=bool(reads.kept))
+        details = Details(paths=[artifact.path], indirect=indirect, live=self._is_live(reads))
         variant = self._publish(key, roles, seconds, details)
         if not self.job.search.audited:
             if self.aten_key and not reads.kept and self.guards.are_expressible():
@@ -231,8 +231,11 @@ class _Request:
     def _save_again(self, key: Key, found: Variant, premises: Table, reads: Reads) -> None:
         """Under Dynamo's key, with what this trace has read on the way to ATen."""
         roles, self.graph.blobs = by_id(self._checked(reads, lambda: reads.adopt(premises, {}), {}))
-        details = found.details.replace(stored=None, live=bool(reads.kept))
+        details = found.details.replace(stored=None, live=self._is_live(reads))
         self._publish(key, found.blobs | roles, found.compile_seconds, details)
+
+    def _is_live(self, reads: Reads) -> bool:
+        return bool(reads.kept or named_roots(self.parts))
 
     def _publish(self, key: Key, roles: dict[str, str], seconds: float, details: Details) -> Variant:
         others = [self.aten_key.digest] if self.aten_key else []

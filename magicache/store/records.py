@@ -37,7 +37,7 @@ class Details(Record):
     graphs: list[str] = field(default_factory=list)  # the keys of a frame's graphs, or the other keys of a graph
     paths: list[str] = field(default_factory=list)  # how it loads
     indirect: list[str] = field(default_factory=list)  # why it loads through torch
-    live: bool = False  # it holds tensors or functions of the program's
+    live: bool = False  # it holds tensors, functions or classes of the program's
     guards: str = ""  # on its sizes, as an expression
     # A record that was read keeps its JSON, so that it is copied whole, with the fields that only its release knows.
     stored: dict[str, Any] | None = field(default=None, compare=False, repr=False)

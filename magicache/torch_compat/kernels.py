@@ -16,6 +16,7 @@ import contextlib
 import re
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -23,12 +24,13 @@ import torch
 
 from magicache.errors import Unportable
 from magicache.torch_compat import interpreter
+from magicache.torch_compat.private import TORCH_FOLDER
 from magicache.torch_compat.undo import collector_paused
 
 NATIVE = "a C++ kernel"
 # Tracing runs the kernels for these keys. It leaves those for a device to the compiled graph, which calls them by name.
 _TRACED_KEYS = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize", "FuncTorch", "Meta", "ADInplaceOrView")
-_ASKED_OF_ATEN = {
+_ASKED_OF_TORCHS = {
     name: torch._C._parse_dispatch_key(name)
     for name in ("AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "Functionalize", "FuncTorchBatched")
 }
@@ -44,37 +46,57 @@ def is_traced(key: str) -> bool:
 def registered(op: Any, traced: bool, known: tuple[str, ...] = ()) -> dict[str, object]:
     """The kernels of a custom op's overload that tracing runs, or else the others. It leaves out the `known` keys."""
     rows = _KERNEL.findall(torch._C._dispatch_dump(op.name()))
-    replaced, prefix = {key for key, is_inactive, _, _ in rows if is_inactive}, op.name().replace("::", "/")
+    replaced = {key for key, is_inactive, _, _ in rows if is_inactive}
     found: dict[str, object] = {}
     for key, is_inactive, falls_through, place in rows:
         if is_inactive or is_traced(key) != traced or (key in known and key not in replaced):
             continue
-        spellings = {f"{prefix}/{key}", f"{prefix}/"} if key == "CompositeImplicitAutograd" else {f"{prefix}/{key}"}
         if falls_through:
             found[key] = "falls through"
-        elif not spellings.isdisjoint(torch.library._impls):
+        elif _is_python(op.name(), key):
             found[key] = python_kernel(op, key)
         elif _OTHER_NATIVE_SOURCE.search(place):
             raise Unportable(f"{op.name()} has a C++ kernel for {key}, and what that does cannot be seen")
     return found
 
 
-def python_keys_of_aten() -> list[tuple[str, str]]:
-    """Overloads and keys that have a Python kernel. Those for Meta are torch's own."""
-    entries = (
-        entry.split("/") for entry in list(torch.library._impls) if entry[:5] == "aten/" and entry[-5:] != "/Meta"
-    )
-    keys = ((name, key or "CompositeImplicitAutograd") for _, name, key in entries)
-    return sorted((name, key) for name, key in keys if is_traced(key) or key.startswith(("CPU", "CUDA", "Composite")))
+def is_defined_by_torch(name: str) -> bool:
+    """So is an op of TorchScript's, which the dispatcher does not know."""
+    place = re.search(r"^debug: (.*)", torch._C._dispatch_dump(name), re.MULTILINE)
+    return not place or _is_in_torch(place[1])
+
+
+def _is_in_torch(place: str) -> bool:
+    """The functions of `torch.library` give their own file, whoever has called them."""
+    if TORCH_FOLDER in place:
+        return f"{TORCH_FOLDER}library.py:" not in place
+    return "aten/src/ATen/" in place or "torch/csrc/" in place
+
+
+def python_overrides(is_wanted: Callable[[str], bool]) -> list[tuple[str, str]]:
+    """The wanted overloads and their keys, where a Python kernel may be the program's. Fakes are found elsewhere."""
+    entries = (entry.rpartition("/")[0] for entry in list(torch.library._impls) if not entry.endswith("/Meta"))
+    found = []
+    for name in sorted(filter(is_wanted, {entry.replace("/", "::") for entry in entries})):
+        for key, is_inactive, falls_through, place in _KERNEL.findall(torch._C._dispatch_dump(name)):
+            may_run = (is_traced(key) and key != "Meta") or key.startswith(("CPU", "CUDA", "Composite"))
+            if may_run and not (is_inactive or falls_through or _is_in_torch(place)) and _is_python(name, key):
+                found.append((name, key))
+    return found
+
+
+def _is_python(name: str, key: str) -> bool:
+    spellings = [key, ""] if key == "CompositeImplicitAutograd" else [key]
+    return any(f"{name.replace('::', '/')}/{spelling}" in torch.library._impls for spelling in spellings)
 
 
 def native_overrides(name: str) -> list[str]:
-    """The keys for which tracing would run another library's kernel for this overload of aten."""
+    """The keys for which tracing would run another library's kernel for this overload of torch's."""
     found = []
-    for key, parsed in _ASKED_OF_ATEN.items():
-        if key == "AutogradCPU" or torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", parsed):
-            with contextlib.suppress(RuntimeError):  # an op of TorchScript's, which the dispatcher does not know
-                kernel = repr(torch._C._dispatch_get_computed_kernel_for_dispatch_key(f"aten::{name}", parsed))
+    for key, parsed in _ASKED_OF_TORCHS.items():
+        with contextlib.suppress(RuntimeError):  # the dispatcher knows no higher-order op, and none of TorchScript's
+            if key == "AutogradCPU" or torch._C._dispatch_has_kernel_for_dispatch_key(name, parsed):
+                kernel = repr(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, parsed))
                 found += [key] if _OTHER_NATIVE_SOURCE.search(kernel) else []
     return found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch._library import custom_ops, simple_registry
 
 from magicache.torch_compat import kernels, settings
+from magicache.torch_compat.private import TORCH_FOLDER
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef)
 _TORCH_NAMESPACES = frozenset(
@@ -29,6 +30,7 @@ _OPERATOR_MODULES = (
     "torch.distributed.fsdp",
 )
 OF_THE_COMPILER = ("prims.inductor_", "streams.")  # importing Inductor or Dynamo defines these
+_DEFINED_BY_CALL = ("debugprims::", "device_mesh::")  # of `torch.library.define`, which does not record its caller
 _KEYS_OF_CUSTOM_OP = ("Autograd", "Meta", "ADInplaceOrView")  # `custom_op` fills these from its own fields
 
 
@@ -40,7 +42,20 @@ def name_of(op: Any) -> str:
 
 
 def is_custom(op: object) -> bool:
-    return is_custom_namespace(name_of(op).partition("::")[0])
+    """Whether another library or the program has defined it, which they may also do in a namespace of torch's."""
+    name = name_of(op)
+    return is_custom_namespace(name.partition("::")[0]) or _is_defined_elsewhere(name)
+
+
+@functools.cache
+def _is_defined_elsewhere(name: str) -> bool:
+    for overload in (f"{name}.{each}".removesuffix(".default") for each in find(name).overloads()):
+        opdef = custom_ops.OPDEFS.get(overload)
+        if opdef and not getattr(opdef._init_fn, "__globals__", {}).get("__file__", "").startswith(TORCH_FOLDER):
+            return True
+        if not (name.startswith(_DEFINED_BY_CALL) or kernels.is_defined_by_torch(overload)):
+            return True
+    return False
 
 
 def is_custom_namespace(name: str) -> bool:
@@ -83,14 +98,17 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def definition(op: object) -> list[object]:
+def definition(op: object, is_added: Callable[[object], bool]) -> list[object]:
     """The parts of an op that tracing runs: its schema, fake, backward and dispatch rules.
 
     Its kernels are left out. A graph calls them by name, so an edit takes effect with no recompile.
+    `is_added` tells the program's lowerings from those that Inductor adds by itself, as it is imported or compiles.
     """
     name = name_of(op)
     parts: list[object] = [str(op) if isinstance(op, torch._ops.OpOverload) else name]
-    return parts + [_overload_definition(overload) for overload in (_overloads(name) if is_custom(op) else ())]
+    if is_custom(op):
+        parts += [*map(_overload_definition, _overloads(name)), list(filter(is_added, lowerings_of(name)))]
+    return parts
 
 
 def device_kernels(name: str) -> list[object]:
@@ -109,7 +127,7 @@ def _overload_definition(op: Any) -> list[object]:
     parts: list[object] = [str(op._schema), sorted(map(str, op.tags))]
     parts.append(str(getattr(getattr(entry, "effect", None), "effect", None)))
     parts.append([torch._decomp.decomposition_table.get(op), {str(k): v for k, v in op.py_kernels.items()}])
-    parts += [list(op.python_key_table.items()), _lowerings_of(op), list(entry.torch_dispatch_rules._data.items())]
+    parts += [list(op.python_key_table.items()), list(entry.torch_dispatch_rules._data.items())]
     if opdef := custom_ops.OPDEFS.get(op.name()):
         rules = {mode.__qualname__: rule for mode, rule in opdef._torch_dispatch_fns.items()}
         parts += [opdef._abstract_fn, opdef._backward_fn, opdef._setup_context_fn, opdef._vmap_fn, rules]
@@ -120,20 +138,9 @@ def _overload_definition(op: Any) -> list[object]:
     return [*parts, fake, backward, kernels.registered(op, traced=True, known=known)]
 
 
-def has_lowerings(name: str) -> bool:
-    return any(map(_lowerings_of, _overloads(name)))
-
-
-def _is_bound_only_to(code: object, op: object) -> bool:
-    return type(code) is functools.partial and not code.args and code.keywords == {"kernel": op}
-
-
-def _lowerings_of(op: object) -> list[object]:
-    """What the program has told Inductor to do with an op."""
-    added: Iterator[Any] = (table.get(op) for _, table in settings.inductor_tables())
-    # Importing Inductor adds a partial for each composite op that exists by then, which only calls the op's kernel.
-    unwrapped = (code.func if _is_bound_only_to(code, op) else code for code in added)
-    return [code for code in unwrapped if not getattr(code, "__module__", "torch.").startswith("torch.")]
+def lowerings_of(name: str) -> list[object]:
+    """What Inductor's tables have for the overloads of an op."""
+    return [table[op] for op in _overloads(name) for _, table in settings.inductor_tables() if op in table]
 
 
 def fake_of(name: str) -> object:
@@ -166,33 +173,58 @@ def _closure(function: Any) -> list[Any]:
     return list(inspect.getclosurevars(function).nonlocals.values())
 
 
+def qualified(name: str) -> str:
+    """A premise lists hundreds of overloads, so it spells those of aten without their namespace."""
+    return name if "::" in name else f"aten::{name}"
+
+
 def dispatched_operators() -> list[str]:
-    """The overloads of aten that any trace of this process has gone through, as in `add.Tensor`."""
-    return sorted(op.name().removeprefix("aten::") for op in aten_overloads(None) if op._dispatch_cache)
+    """The overloads in torch's namespaces that any trace of this process has gone through, as in `add.Tensor`."""
+    names = [op.name().removeprefix("aten::") for op in _made_overloads(None) if op._dispatch_cache]
+    return sorted([*names, *(name for name, op in _higher_order_ops().items() if op._dispatch_cache)])
 
 
-def aten_overloads(names: list[str] | None) -> list[Any]:
+def _higher_order_ops() -> dict[str, Any]:
+    return {f"higher_order::{name}": op for name, op in list(torch._ops._higher_order_ops.items())}
+
+
+def _made_overloads(names: set[str] | None) -> list[Any]:
     """torch makes an op's object when it is first named, so one that is not there yet has nothing registered on it."""
-    made = vars(torch.ops.aten)
-    packets = [made.get(name) for name in (made if names is None else {name.partition(".")[0] for name in names})]
+    made = {space: vars(vars(torch.ops)[space]) for space in _TORCH_NAMESPACES & vars(torch.ops).keys()}
+    if names is None:
+        packets = [packet for space in sorted(made) for packet in list(made[space].values())]
+    else:
+        wanted = (name.split("::") for name in {name.partition(".")[0] for name in names})
+        packets = [made.get(space, {}).get(name) for space, name in wanted]
     return [vars(p)[overload] for p in packets if type(p) is torch._ops.OpOverloadPacket for overload in p._dir]
 
 
-def added_to_aten(names: list[str] | None) -> Iterator[tuple[object, object, object]]:
-    """Each op among these overloads, or any, with a key and the Python code for it. Some of that is torch's own."""
-    for op in aten_overloads(names):
-        yield from ((op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items())
-        if op in torch._decomp.decomposition_table:
-            yield op, "decomposition", torch._decomp.decomposition_table[op]
-    for name in [name for name in simple_registry.singleton._data if name.startswith("aten::")]:
-        rules = simple_registry.singleton.find(name).torch_dispatch_rules._data
-        if (names is None or name.removeprefix("aten::") in names) and (fake_of(name) or rules):
-            yield name, "fake tensors and subclasses", [fake_of(name), list(rules.items())]
-    for name, key in kernels.python_keys_of_aten():
-        if names is None or name in names:
-            op = load(f"aten.{name}" if "." in name else f"aten.{name}.default")
-            kernel = kernels.python_kernel(op, key)
-            # The first vmap of a process registers some decompositions as batching rules.
-            is_vmaps = key == "FuncTorchBatched" and kernel[0] is torch._decomp.decomposition_table.get(op)
-            if not (is_vmaps or getattr(kernel[0], "__module__", "").startswith("torch._native")):
-                yield op, key, kernel
+def added_rules(names: list[str] | None, is_added: Callable[[object], bool]) -> dict[str, object]:
+    """The Python code that the program has registered for these overloads of torch's own ops, or for any."""
+    wanted = None if names is None else set(map(qualified, names))
+
+    def is_wanted(name: str) -> bool:
+        return not is_custom_namespace(name.partition("::")[0]) if wanted is None else name in wanted
+
+    rules: list[tuple[Any, object, object]] = []
+    for op in _made_overloads(wanted):
+        rules += [(op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items()]
+        rules.append((op, "decomposition", torch._decomp.decomposition_table.get(op)))
+    for name in filter(is_wanted, list(simple_registry.singleton._data)):
+        rule = [fake_of(name), list(simple_registry.singleton.find(name).torch_dispatch_rules._data.items())]
+        rules += [(_overload(name), "fake tensors and subclasses", rule)] if is_added(rule) else []
+    for name, key in kernels.python_overrides(is_wanted):
+        if not is_custom(op := _overload(name)):
+            backward = _registered_backward(op) if key == "Autograd" else []
+            rules.append((op, key, backward or kernels.python_kernel(op, key)))
+    added = [(op, key, rule) for op, key, rule in rules if rule is not None and is_added(rule) and not is_custom(op)]
+    for name, op in _higher_order_ops().items():
+        if is_wanted(name) and not is_added(type(op)):
+            own = op.py_kernels | op.python_key_table
+            added += [(name, key, rule) for key, rule in own.items() if is_added(rule)]
+    return {f"{op} for {getattr(key, '__name__', key)}": rule for op, key, rule in added}
+
+
+def _overload(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(find(packet), overload or "default")

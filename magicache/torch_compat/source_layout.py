@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 
 # Dynamo traces the rest, such as the layers of `torch.nn`, so that their code has premises of its own.
 COMPILING = tuple(
@@ -45,8 +44,3 @@ def other_part_of_torch(module: str) -> str:
     """Such as `torch.nn`, for a module of Python code that a compile runs only if the program's code calls it."""
     is_other = module.startswith("torch.") and not (module.startswith("torch._C") or takes_part(module, "torch"))
     return ".".join(module.split(".")[:2]) if is_other else ""
-
-
-def is_generated(function: object) -> bool:
-    """As the methods of a namedtuple are."""
-    return type(function) is types.FunctionType and str(function.__globals__.get("__name__")).startswith("namedtuple_")

@@ -95,6 +95,10 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def _guarded_state(opaque: object) -> list[object]:
+    return [*torch._library.opaque_object.get_opaque_obj_info(type(opaque)).guard_fn(opaque)]
+
+
 def _is_dense(*sizes_and_strides: int) -> int:
     rank = len(sizes_and_strides) // 2
     expected = 1
@@ -119,6 +123,7 @@ IN_GUARDS: dict[str, Any] = {
     "___get_torch_function_mode_stack_at": torch._C._get_function_stack_at,
     "IsNonOverlappingAndDenseIndicator": _is_dense,
     "cast_symbool_to_symint_guardless": int,
+    "guarded_state": _guarded_state,
     "has_tangent": _has_tangent,
     "is_misaligned": launchers.is_misaligned,
     "is_fake_tensor": lambda tensor: torch._C._is_fake_tensor(tensor),

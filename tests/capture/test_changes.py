@@ -70,6 +70,22 @@ def test_a_pass_is_keyed_by_its_code_and_state_and_its_effect_is_stored(passes, 
     assert_hit(back)
 
 
+@pytest.fixture(scope="module")
+def owners(new_project):
+    project = new_project()
+    return [project.cases("owners", RUN=run) for run in (1, 2, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", names_in("owners"))
+def test_the_programs_code_is_not_taken_for_a_librarys(owners, name):
+    first, changed, back = (run[name] for run in owners)
+    assert_stored(first)
+    assert_right(changed)
+    assert any(first["facts"]["why"] in line for line in changed["log"]), changed["log"]
+    assert_hit(back)
+
+
 @pytest.mark.slow
 def test_a_whole_and_a_jit_model_in_one_process_keep_their_own_passes(passes):
     first, jit, back = (run["whole_and_jit_models_keep_their_own_passes"] for run in passes)

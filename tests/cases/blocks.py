@@ -201,3 +201,12 @@ def blocks_call_untraced_code(compile):
             return shifted(super().forward(x))
 
     return trained(compile, Stack(Calling))
+
+
+@case(pieces=4, variants=2)
+@torch.no_grad()
+def two_variants_differ_only_inside_their_pieces(compile):
+    models = Stack(), Stack()
+    for block in models[1].blocks:
+        block.scale = 3.0
+    return [compile(model, split_blocks=True, dynamic=False)(torch.randn(3, WIDTH)) for model in models]

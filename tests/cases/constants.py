@@ -153,3 +153,26 @@ def op_with_ordered_side_effects(compile):
 
     SEEN.clear()
     return compile(forward)(torch.ones(2)), list(SEEN)
+
+
+class Dial(torch._opaque_base.OpaqueBase):
+    def __init__(self, gain):
+        self.gain = gain
+
+
+opaque = torch._library.opaque_object
+opaque.register_opaque_type(
+    Dial, typ="reference", guard_fn=lambda dial: [dial.gain], members={"gain": opaque.MemberType.USE_REAL}
+)
+torch.library.define("constants::turn", f"(Tensor x, {opaque.get_opaque_type_name(Dial)} dial) -> Tensor")
+torch.library.impl("constants::turn", "CPU", lambda x, dial: x.repeat(dial.gain))
+torch.library.register_fake("constants::turn", lambda x, dial: x.new_empty(x.shape[0] * dial.gain))
+
+
+@case
+def opaque_object_changes_between_calls(compile):
+    """Only the fake reads the member, so only `guard_fn` covers it."""
+    compiled, dial = compile(lambda x, dial: x * torch.ops.constants.turn(x, dial).shape[0]), Dial(2)
+    first = compiled(x := torch.randn(3), dial)
+    dial.gain = 3
+    return first, compiled(x, dial)

@@ -3,8 +3,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 
-from magicache.keys import compiler_config
-from magicache.torch_compat import kernels, operators
+from magicache.keys import compiler_config, patches
 
 
 def factors(**options):
@@ -80,5 +79,24 @@ def test_importing_inductor_does_not_change_a_composite_op(project):
 
 def test_the_rules_that_torchs_first_vmap_registers_are_no_change_to_torch():
     torch.vmap(torch.sin)(torch.ones(2))
-    assert any(key == "FuncTorchBatched" for _, key in kernels.python_keys_of_aten())
-    assert [op for op, key, _ in operators.added_to_aten(None) if key == "FuncTorchBatched"] == []
+    assert any(entry.startswith("aten/") and entry.endswith("/FuncTorchBatched") for entry in torch.library._impls)
+    assert [name for name in patches.added_rules(None) if name.endswith("FuncTorchBatched")] == []
+
+
+def test_torchs_own_rules_and_ops_are_not_taken_for_the_programs(project):
+    project.write(
+        "main.py",
+        """
+        import torch, torch._inductor.compile_fx, torch.distributed.fsdp, torch.nn.attention.flex_attention
+        from torch._inductor.fx_passes import post_grad
+        from magicache.keys import compiler_config, patches
+        from magicache.torch_compat import operators
+
+        post_grad.lazy_init()
+        assert patches.added_rules(None) == compiler_config.overrides({}) == {}
+        names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+        torchs = [name for name in names if not operators.is_custom_namespace(name.partition("::")[0])]
+        assert len(torchs) > 1000 and not any(operators.is_custom(operators.find(name)) for name in torchs)
+        """,
+    )
+    project.finish(project.start("main.py"))

@@ -33,7 +33,7 @@ def test_each_distinct_piece_is_compiled_once_and_the_next_process_hits(runs, na
     assert cold["error"] is None and warm["error"] is None, cold["error"] or warm["error"]
     assert cold["stats"]["graph_misses"] == cold["facts"]["pieces"], cold["log"]
     assert any("compiled whole" in line for line in cold["log"]) == (cold["facts"]["pieces"] == 1)
-    assert warm["traced"] == 0 and warm["stats"]["hits"] == 1, warm["log"]
+    assert warm["traced"] == 0 and warm["stats"]["hits"] == cold["facts"].get("variants", 1), warm["log"]
 
 
 def test_what_a_piece_has_read_is_a_premise_of_the_whole(runs):

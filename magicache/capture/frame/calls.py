@@ -107,8 +107,7 @@ def _is_pure(callee: Variable, function: object) -> bool:
         return is_pure(module)
     if is_a(callee, variables.LambdaVariable):  # Dynamo's stand-in for a method of an object that has its own premise
         return True
-    is_torch = module.partition(".")[0] == "torch"
-    return getattr(function, "__name__", "") in PURE_IN_TORCH if is_torch else True
+    return owner_of_module(module) is not Owner.TORCH or getattr(function, "__name__", "") in PURE_IN_TORCH
 
 
 def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: object) -> None:

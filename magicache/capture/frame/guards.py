@@ -25,6 +25,7 @@ from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
 from magicache.errors import Unportable
 from magicache.keys.names import reference
+from magicache.keys.owners import is_library
 from magicache.keys.values import digest
 from magicache.premises import registries
 from magicache.store.records import ROOT, escaped
@@ -322,8 +323,13 @@ class GuardTranslator:
             self.table.require(self.table.source("is_misaligned({0})", source), kinds.FACT)
 
     def opaque(self, source: int, guard: Guard) -> None:
-        if dynamo.has_guard_function(type(self.table.values[source])):
-            self.table.require(source, kinds.EQUALS)
+        """torch's own opaque objects never change, and a hit may not have their guard functions."""
+        if dynamo.has_guard_function(cls := type(self.table.values[source])):
+            if is_library(cls):
+                self.table.require(source, kinds.EQUALS)
+            else:
+                self.table.require(source, kinds.VALUE)
+                self.table.require(self.table.source("guarded_state({0})", source), kinds.EQUALS)
 
     def duplicate(self, source: int, guard: Guard) -> None:
         other = keywords_of(guard)["source_b"]

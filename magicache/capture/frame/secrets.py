@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from magicache.keys.names import codes_in
+from magicache.keys.owners import Owner, owner_of
 from magicache.keys.values import LONGEST_TEXT
 from magicache.premises import registries
 from magicache.torch_compat.compiler.reads import ENVIRONMENT
@@ -40,7 +41,7 @@ class Secrets:
         self.variables = self._private(from_environment, _SHORTEST)
         self.keys = self._private(keys, LONGEST_TEXT + 1)
         if self.keys:  # a table in the source of an installed package, such as one of options, is no secret
-            paths = {code.co_filename for code in codes if "-packages" in code.co_filename}
+            paths = {code.co_filename for code in codes if owner_of(code) is not Owner.USER}
             source = "".join(line for path in paths for line in linecache.getlines(path))
             self.keys = {key for key in self.keys if f'"{key}"' not in source and f"'{key}'" not in source}
         self.values = self.variables | self._private(texts, LONGEST_TEXT + 1)

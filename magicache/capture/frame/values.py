@@ -147,14 +147,15 @@ def _require_presence(table: TableBuilder, source: int | None, holder: object, n
 
 def _require_definition(table: TableBuilder, holder: object, name: str) -> None:
     """Of a class, a function or a module whose attribute Dynamo took for a constant."""
-    is_data = any(type(vars(cls).get(name)) in (bool, int, float) for cls in getattr(holder, "__mro__", ()))
-    if is_data or not is_library(holder):
+    defining = [cls for cls in getattr(holder, "__mro__", ()) if name in vars(cls)]
+    is_number = any(type(vars(cls)[name]) in (bool, int, float) for cls in defining)
+    if is_number or not all(map(is_library, (holder, *defining))):  # FSDP2 and the like subclass the program's class
         table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
 def _is_plumbing(value: object) -> bool:
     """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
-    return home(value).startswith("torch") or (is_library(value) and hasattr(type(value), "__get__"))
+    return owner_of(value) is Owner.TORCH or (is_library(value) and hasattr(type(value), "__get__"))
 
 
 def _is_covered(trace: Trace, value: object) -> bool:

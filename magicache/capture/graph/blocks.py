@@ -15,6 +15,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from magicache.keys.owners import Owner, owner_of_module
 from magicache.torch_compat.compiler import nodes
 
 MIN_NODES = 4  # of a block; a single layer such as Linear is compiled with its neighbours
@@ -113,10 +114,8 @@ def _barred_by_values(module: fx.GraphModule, places: dict[fx.Node, int], end: i
 def _written_by(node: fx.Node) -> Iterator[fx.Node]:
     """The arguments that it may write to."""
     name = getattr(node.target, "__name__", str(node.target))
-    is_torchs = node.op == "call_method" or str(getattr(node.target, "__module__", "")).split(".")[0] in (
-        "torch",
-        "_operator",
-    )
+    module = str(getattr(node.target, "__module__", ""))
+    is_torchs = node.op == "call_method" or module == "_operator" or owner_of_module(module) is Owner.TORCH
     is_unknown = not is_torchs or isinstance(node.target, nodes.ANY_OPERATOR) or name.endswith("_")
     for argument in node.all_input_nodes:
         value, result = nodes.example(argument), nodes.example(node)

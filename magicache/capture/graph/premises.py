@@ -33,5 +33,6 @@ def require_torch(reads: Reads, with_inductor: bool) -> None:
         if found == kernels.NATIVE:
             raise Unportable(f"{name} is overridden by a C++ kernel, and what that does cannot be seen")
     if with_inductor:
-        reads.require_here(kinds.INDUCTOR_RULES, [ops, baseline.shipped_rules(ops)])
+        of_aten = [name for name in ops if "::" not in name]  # Inductor adds its rules for other ops as it goes
+        reads.require_here(kinds.INDUCTOR_RULES, [of_aten, baseline.shipped_rules(of_aten)])
     reads.require_libraries("torch")

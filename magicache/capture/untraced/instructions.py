@@ -11,7 +11,7 @@ from magicache.capture.untraced.reads import Reads
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, functions_in, home, resolve
-from magicache.keys.owners import Owner, is_library, is_programs, owner_of
+from magicache.keys.owners import Owner, is_generated, is_library, is_programs, owner_of
 from magicache.premises import registries
 from magicache.torch_compat import interpreter, private
 from magicache.torch_compat.interpreter import NULL, Step
@@ -93,8 +93,7 @@ class Observer:
     def _enter(self, frame: types.FrameType) -> bool:
         function, code, reads = interpreter.function_of(frame), frame.f_code, self.reads
         if not (reads.has_path(function) or id(code) in self._inner):
-            is_generated = not function.__globals__.get("__name__") or home(function).startswith("namedtuple_")
-            if not is_programs(function) or is_generated or self.follows_only_roots:
+            if not is_programs(function) or not home(function) or is_generated(function) or self.follows_only_roots:
                 return False
             self._find(function, frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
         if (source := reads.path_to(function)) is not None:

@@ -18,7 +18,7 @@ from magicache.capture.untraced.reads import Reads, leaves
 from magicache.capture.untraced.uses import Uses
 from magicache.keys import compiler_config, patches
 from magicache.keys.contents import definition
-from magicache.keys.owners import Owner, is_library, is_programs, owner_of
+from magicache.keys.owners import Owner, has_programs_code, is_library, is_programs, owner_of
 from magicache.keys.patches import function_behind
 from magicache.keys.values import outline
 from magicache.torch_compat import operators, private, settings, source_layout
@@ -35,7 +35,7 @@ class Watch:
         self._roots = [f"resolve{place!r}" for place in self._patches]
         self._observer = Observer(Reads(given))
         with self._observer.reads.covering("a kernel over one of torch's ops"):
-            self._roots += [f"aten_rule({name!r})" for name in patches.aten_rules(None)]
+            self._roots += [f"added_rule({name!r})" for name in patches.added_rules(None)]
         self._problems = self._observer.reads.problems
         self._is_anywhere = bool(self._roots or self._problems) or any(name.startswith("DTensor") for name in given)
         self._roots += [f"GIVEN[{name!r}]" for name in given]
@@ -211,7 +211,7 @@ class Watch:
         with self._switched(False), self._observer.reads.covering("a pass that its backend adds"):
             _, configured = compiler_config.fingerprints(compiler_config.overrides({}))
             are_passes = all(map(settings.is_graph_pass, {*configured, *self.given} - {"backend"}))
-            has_lowerings = any(map(operators.has_lowerings, self._observer.reads.operators))
+            has_lowerings = has_programs_code([*map(operators.lowerings_of, self._observer.reads.operators)])
             may_pause = self._may_pause() and are_passes and not has_lowerings
         with self._switched(not may_pause):
             return compile_graph(*args, **kwargs)
