@@ -11,14 +11,14 @@ CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 # Processes of pytest-xdist; 0 runs a suite in one process.
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
-QUICK := -m "not slow and not zoo and not distributed and not trainers and not gpu"
+QUICK := -m "not slow and not long and not zoo and not distributed and not trainers and not gpu"
 # The oldest and the newest release of torch that magicache supports.
 RELEASES := 2.11.0 2.16.0
 # The store and the command line import no torch, but `magicache run` hooks into its import.
 TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) tests/cli/test_run.py
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz soak demo
-.PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-samples test-hugging-face release-envs
+.PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-long test-samples test-hugging-face release-envs
 .PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
@@ -37,6 +37,9 @@ test-samples: $(VENV)/.ready
 
 test-slow: $(VENV)/.ready
 	$(PYTEST) -m slow
+
+test-long: $(VENV)/.ready
+	$(PYTEST) -m long
 
 test-zoo: $(VENV)/.models
 	$(BIN)/python -m pytest -n $(WORKERS) -m zoo -k "not timm"
@@ -105,7 +108,8 @@ lint: $(VENV)/.ready
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
 	$(BIN)/python -m tests.capture.fuzz
-	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py tests/api/test_install.py -m slow
+	$(BIN)/python -m tests.runtime.fuzz
+	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py tests/api/test_install.py -m "slow or long"
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m tests.soak $(MINUTES)

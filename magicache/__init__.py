@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from magicache.store.counters import stats
     from magicache.store.prometheus import metrics
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "NeedsWeightsError"]
 __all__ += ["compile", "install", "magi_compile", "metrics", "stats", "without_weights"]
 

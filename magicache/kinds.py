@@ -71,17 +71,18 @@ class Kind(str):
     ) -> Kind:
         kind = super().__new__(cls, name)
         kind.observe, kind.recheck, kind.keep, kind.cause, kind.explain = observe, recheck, keep, cause, explain
-        kind.name, kind.state, kind.traits = (
-            name,
-            state or (lambda c: (c.name, f"{name} {c.before}")),
-            frozenset(traits),
-        )
+        kind.name, kind.traits = name, frozenset(traits)
+        kind.state = state or (lambda c: (c.name, f"{name} {c.before}"))
         return BY_NAME.setdefault(name, kind)
 
 
 def named(name: str) -> Kind:
     """A kind that only another release knows can still be shown."""
     return BY_NAME.get(name) or Kind(name, lambda v, a: None)
+
+
+def with_trait(trait: str) -> set[str]:
+    return {name for name, kind in BY_NAME.items() if trait in kind.traits}
 
 
 # Traits
@@ -93,6 +94,7 @@ OF_CLASS = "differs as a matter of course for another class"
 KEEPS_SIZES = "if it fails, the sizes that the variant saw still apply"
 MEANT_TO_DIFFER = "programs have variants that differ in it"
 ARGUMENT_IS_NO_SUBJECT = "its argument says how to look, and not at what"
+SLOW = "takes milliseconds, so it is left out once another premise has failed"
 
 
 def _as_it_is(change: words.Change) -> tuple[str, str]:
@@ -215,15 +217,17 @@ ATTRIBUTES = Kind(
 )
 NAMESPACE = Kind("namespace", lambda v, a: members.namespace(v), cause="structure", explain=ATTRIBUTES.explain)
 DEFINITIONS = Kind("definitions", lambda v, a: members.definitions(v, a), cause="structure", explain=ATTRIBUTES.explain)
+# The globals that hide builtins.
 GLOBALS = Kind(
     "globals",
     lambda v, a: [name for name in a if name in v],
     cause="code",
     explain=lambda c: words.of_names(c, "global "),
-)  # that hide builtins
+)
 
 # Tensors
 
+# Later calls check all of these together, in C++.
 TENSOR = Kind(
     "tensor",
     lambda v, a: objects.tensor_traits(v, a),
@@ -231,7 +235,7 @@ TENSOR = Kind(
     explain=lambda c: words.of_tensor(c),
     state=lambda c: words.tensor(c),
     traits=(FIXES_VALUE, MEANT_TO_DIFFER, ARGUMENT_IS_NO_SUBJECT),
-)  # rechecked all together, in C++
+)
 MARKS = Kind(
     "marks",
     lambda v, a: tensors.marks_within(v, a),
@@ -313,7 +317,7 @@ METHOD = Kind(
     "method",
     lambda v, a: members.method(v, a),
     cause="code",
-    explain=lambda c: words.of_method(c),
+    explain=lambda c: words.of_method(c, IS),
     state=lambda c: (f"{c.name}.{c.argument}", c.before),
     traits=(OF_CLASS,),
 )
@@ -344,7 +348,7 @@ PATCHES = Kind(
     cause="code",
     explain=lambda c: words.of_patch(c),
     state=lambda c: (f"the functions of {c.name} that ran", words.patched(c.before)),
-    traits=(ARGUMENT_IS_NO_SUBJECT,),
+    traits=(ARGUMENT_IS_NO_SUBJECT, SLOW),
 )
 OVERRIDES = Kind(
     "overrides",
@@ -352,7 +356,7 @@ OVERRIDES = Kind(
     cause="code",
     explain=lambda c: words.Code.KERNEL(name=words.first_changed(c)),
     state=lambda c: ("kernels over torch's ops", ", ".join(c.before) or "none"),
-    traits=(ARGUMENT_IS_NO_SUBJECT,),
+    traits=(ARGUMENT_IS_NO_SUBJECT, SLOW),
 )
 INDUCTOR_RULES = Kind(
     "inductor rules",
@@ -360,7 +364,7 @@ INDUCTOR_RULES = Kind(
     cause="config",
     explain=lambda c: words.of_setting(c),
     state=lambda c: ("changes to Inductor's rules", ", ".join(c.before) or "none"),
-    traits=(ARGUMENT_IS_NO_SUBJECT,),
+    traits=(ARGUMENT_IS_NO_SUBJECT, SLOW),
 )
 
 # Where it runs
@@ -384,7 +388,7 @@ HOST = Kind(
 )
 GPU_INDEX = Kind(
     "gpu index",
-    lambda v, a: devices.index_of_gpu(),
+    lambda v, a: devices.current_gpu(starts_cuda=True),
     cause="machine",
     explain=lambda c: words.of_gpu_index(c),
     traits=_OF_A_PLACE,

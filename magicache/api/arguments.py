@@ -62,11 +62,12 @@ def _check_known_to_torch(backend: object, options: Mapping[str, object]) -> Non
     if isinstance(backend, str) and backend not in STORED_BACKENDS:
         wanted = f"{', '.join(STORED_BACKENDS)} or another registered backend"
         require("backend", backend, backend in settings.registered_backends(), wanted)
-    for given in options if backend == "inductor" else ():
-        if not settings.is_inductor_option(name := given.replace("-", "_")):
-            similar = difflib.get_close_matches(name, settings.inductor_options(), 1)
-            hint = f"; did you mean {similar[0]!r}?" if similar else ""
-            raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{hint}")
+    if backend == "inductor":
+        for given in options:
+            if not settings.is_inductor_option(name := given.replace("-", "_")):
+                similar = difflib.get_close_matches(name, settings.inductor_options(), 1)
+                hint = f"; did you mean {similar[0]!r}?" if similar else ""
+                raise ConfigError(f"magicache.compile: options has {given!r}, which Inductor does not know{hint}")
 
 
 def _checked_dims(given: Any) -> dict[str, tuple[int, ...]]:

@@ -79,7 +79,7 @@ def _cached_entry(function: Function, options: Options, settings: Settings, need
     declared, extra_key, run = options.dynamic_arg_dims, options.extra_key, dispatcher_for(options, settings).run
     if code := getattr(start, "__code__", None):
         frame_hook.entry_codes[id(code)] = code
-    undeclared = frame_hook.Call(options.tag, list)
+    undeclared = frame_hook.EntryCall(options.tag, list)
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
@@ -89,7 +89,7 @@ def _cached_entry(function: Function, options: Options, settings: Settings, need
             args, kwargs = builds[-1].arguments(function, args, kwargs)
         call, depth = undeclared, frame_hook.transform_depth()
         if declared:
-            call = frame_hook.Call(options.tag, functools.partial(declared_dims, function, declared, args, kwargs))
+            call = frame_hook.EntryCall(options.tag, functools.partial(declared_dims, function, declared, args, kwargs))
         # A graph of the backend `eager` enters and leaves autocast and vmap by plain calls, which an exception skips.
         with frame_hook.dispatch_keys_restored():
             try:
@@ -111,8 +111,9 @@ def _plain_entry(function: Function, options: Options, policy: Policy) -> Any:
     def entry(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        for tensor, dim in declared_dims(function, declared, args, kwargs) if declared else ():
-            tensors.mark_dynamic(tensor, dim)
+        if declared:
+            for tensor, dim in declared_dims(function, declared, args, kwargs):
+                tensors.mark_dynamic(tensor, dim)
         return compiled(*args, **kwargs)
 
     return entry

@@ -37,7 +37,9 @@ def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[l
         from magicache.explain.reasons import Code
 
         code = Code.NOT_STORED if variant is None else Code.DAMAGED if is_damage(error) else Code.NOT_LOADED
-        faults.append(code("damaged", variant=variant and variant.id[:12], error=f"{type(error).__name__}: {error}"))
+        faults.append(
+            code("damaged", variant=variant and variant.public_id[:8], error=f"{type(error).__name__}: {error}")
+        )
         log.debug("cache fault", exc_info=True)
         warn_once(f"{tag}: {faults[0].text}", topic=f"{store.settings.dir} {code.name} {type(error)}", is_counted=True)
         store.note(faults[0]._replace(cause="damaged" if variant else "save").event("error", tag))

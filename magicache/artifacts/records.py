@@ -126,8 +126,8 @@ class DirectGraph(Record):
     """Runs on magicache's own runtime."""
 
     plan: Plan
-    forward: Wrapper | fx.GraphModule | BucketedGraph
-    backward: Wrapper | fx.GraphModule | BucketedGraph | None
+    forward: Wrapper | fx.GraphModule | FxGraph
+    backward: Wrapper | fx.GraphModule | FxGraph | None
 
 
 class TorchGraph(Record):
@@ -140,16 +140,10 @@ class TorchGraph(Record):
 
 
 class FxGraph(Record):
-    """A graph of the `eager` backend, which needs no runtime."""
+    """Runs as Python. That of the backend `eager` has no pieces. Others call DDP's buckets, or Inductor's regions."""
 
     module: fx.GraphModule
-
-
-class BucketedGraph(Record):
-    """A graph that was cut at DDP's gradient buckets, or of which Inductor compiled only some regions."""
-
-    module: fx.GraphModule  # calls the pieces
-    pieces: dict[str, tuple[Form, bool]]  # and whether each has one output
+    pieces: dict[str, tuple[Form, bool]]  # by the name that it calls, and whether each has one output
 
 
 class BackendsGraph(Record):
@@ -159,7 +153,7 @@ class BackendsGraph(Record):
     pieces: list[Form]
 
 
-Form = DirectGraph | TorchGraph | FxGraph | BucketedGraph | BackendsGraph
+Form = DirectGraph | TorchGraph | FxGraph | BackendsGraph
 
 
 class JoinedGraph(Record):

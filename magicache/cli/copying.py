@@ -8,6 +8,7 @@ import click
 
 from magicache.cli import display, failures, selection
 from magicache.errors import Damaged
+from magicache.policy import Policy
 from magicache.store.inventory import Entry, Inventory, take_inventory
 from magicache.store.records import Variant
 from magicache.store.remote.direct import DirectRemote
@@ -23,7 +24,7 @@ def push(names: tuple[str, ...], torch: str | None, dry_run: bool, as_json: bool
     """Copy to MAGICACHE_REMOTE the local variants it lacks."""
     view = selection.open_view(changing=not dry_run)
     remote = DirectRemote(view.settings)
-    if view.settings.remote_mode == "readonly" and not dry_run:
+    if not (dry_run or Policy.of(view.settings).may_upload):
         raise failures.Failure("nothing is pushed while MAGICACHE_REMOTE_MODE is readonly", failures.USAGE)
     chosen, sent = view.with_graphs(names, torch), set[str]()
 

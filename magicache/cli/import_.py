@@ -23,7 +23,7 @@ def import_(file: BinaryIO, as_json: bool) -> None:
         variants = import_bundle(settings, file, display.progress)
     except Damaged as error:
         raise failures.Failure(f"nothing was imported: {error}", failures.DAMAGED) from None
-    frames = [variant for variant in variants if variant.kind in ("aot", "jit")]
+    frames = [variant for variant in variants if variant.is_frame]
     if as_json:
         display.print_json({"variants": [{"id": variant.public_id, "tag": variant.tag} for variant in frames]})
     else:

@@ -56,7 +56,6 @@ class View:
             return found
         if re.fullmatch(r"[0-9a-f]+", prefix := name.lower()):
             found = [entry for entry in self.entries if entry.variant.public_id.startswith(prefix)]
-            found = found or [entry for entry in self.entries if entry.variant.id.startswith(prefix)]
             if len(found) > 1:
                 some = ", ".join(f"{entry.variant.public_id[:12]} ({entry.variant.tag})" for entry in found[:3])
                 raise failures.Failure(f"{name} matches {len(found)} variants, such as {some}", failures.NOT_FOUND)

@@ -84,11 +84,11 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
 
 
 def _premises(table: Table) -> list[dict[str, str]]:
-    rows = [("state", name, words.state_value(name, value)) for name, value in table.state.items()]
+    rows = [(kinds.STATE.name, name, words.state_value(name, value)) for name, value in table.state.items()]
     rows += [
         (premise[1], *changes.statement(table, premise)) for premise in table.premises if premise[1] != kinds.REACHED
     ]
-    rows += [("same", name, f"the same object as {first}") for name, first in contents.aliases(table)]
+    rows += [(kinds.SAME.name, name, f"the same object as {first}") for name, first in contents.aliases(table)]
     return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
 
 

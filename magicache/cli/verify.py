@@ -9,6 +9,7 @@ import click
 from magicache.cli import display, failures, selection
 from magicache.errors import Damaged
 from magicache.store import format, removal
+from magicache.store.format import is_damage
 from magicache.store.inventory import Inventory, take_inventory
 from magicache.store.local import Local
 from magicache.store.records import Variant
@@ -61,19 +62,14 @@ def _fault_of(local: Local, sha256: str) -> Exception | None:
     return None
 
 
-def _is_damage(error: Exception) -> bool:
-    """What we may not read, or what another key signed, may still serve someone else."""
-    return isinstance(error, Damaged) and not isinstance(error, format.Untrusted)
-
-
 def _problems(local: Local, inventory: Inventory, faults: dict[str, Exception]) -> list[_Problem]:
-    problems = [_Problem(name, None, str(error), _is_damage(error)) for name, error in inventory.unreadable.items()]
+    problems = [_Problem(name, None, str(error), is_damage(error)) for name, error in inventory.unreadable.items()]
     for entry in inventory.entries:
         errors = {role: faults[sha256] for role, sha256 in entry.variant.blobs.items() if sha256 in faults}
         if errors and os.path.exists(local.folder.path(entry.name)):  # else it was evicted meanwhile
-            role = max(errors, key=lambda role: _is_damage(errors[role]))
+            role = max(errors, key=lambda role: is_damage(errors[role]))
             text = str(errors[role]).removeprefix(format.blob_name(entry.variant.blobs[role])).strip()
-            problems.append(_Problem(entry.name, entry.variant, f"its `{role}` blob {text}", _is_damage(errors[role])))
+            problems.append(_Problem(entry.name, entry.variant, f"its `{role}` blob {text}", is_damage(errors[role])))
     return problems
 
 

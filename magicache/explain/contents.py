@@ -65,4 +65,4 @@ def plain_factors(variant: Variant) -> dict[str, str]:
 
 
 def mode_of(variant: Variant) -> str:
-    return variant.kind.upper() if variant.kind in ("aot", "jit") else variant.kind
+    return variant.kind.upper() if variant.is_frame else variant.kind

@@ -75,19 +75,8 @@ class Reason(NamedTuple):
     def event(
         self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0, outcome: str = ""
     ) -> Event:
-        code = self.code.name.lower()
-        return Event(
-            kind,
-            tag,
-            self.text,
-            self.cause,
-            key,
-            variant,
-            seconds=seconds,
-            code=code,
-            fields=self.fields,
-            outcome=outcome,
-        )
+        event = Event(kind, tag, self.text, self.cause, key, variant, seconds=seconds, outcome=outcome)
+        return event.replace(code=self.code.name.lower(), fields=self.fields)
 
     @classmethod
     def of(cls, event: Event) -> Self:

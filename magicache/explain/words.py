@@ -99,8 +99,11 @@ def _of_code(change: Change, function: str) -> Reason:
     return Code.CODE("code", name=short_name(function), place=change.places.get(function, ""))
 
 
-def of_method(change: Change) -> Reason:
-    classes = (seen for source, kind, _, seen in change.table.premises if (source, kind) == (change.source, "is"))
+def of_method(change: Change, kind_of_class: str) -> Reason:
+    """The source's premise of that other kind has the name of the class."""
+    classes = (
+        seen for source, kind, _, seen in change.table.premises if (source, kind) == (change.source, kind_of_class)
+    )
     return _of_code(change, f"{without_digests(next(classes, change.name))}.{change.argument or first_changed(change)}")
 
 

@@ -76,10 +76,11 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
 
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:
-    for op, rule in settings.sharding_rules() if distributed.has_ranks() else ():
-        parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
-        if added := list(filter(has_programs_code, parts)):
-            yield f"DTensor's rule for {op}", added
+    if distributed.has_ranks():
+        for op, rule in settings.sharding_rules():
+            parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
+            if added := list(filter(has_programs_code, parts)):
+                yield f"DTensor's rule for {op}", added
 
 
 def collective_switch(factors: dict[str, str]) -> str:

@@ -17,7 +17,7 @@ from magicache.keys.values import digest
 _FAMILIES = tuple(
     """mmx sse ssse pni avx amx apx fma f16c bmi popcnt abm adx movbe cx16 lahf_lm 3dnowprefetch xop tbm gfni pclmul
     vpclmul aes vaes sha crc32 fphp asimd sve sme2 bf16 i8mm atomics lrcpc ilrcpc flagm frint fcma jscvt mops cssc
-    rv32 rv64""".split()  # noqa: SIM905
+    rv32 rv64""".split()
 )
 _V2 = "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
 _V3 = f"{_V2} avx avx2 bmi1 bmi2 f16c fma abm movbe"

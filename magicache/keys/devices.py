@@ -14,13 +14,8 @@ from __future__ import annotations
 import torch
 
 
-def current_gpu() -> int | None:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-
-def index_of_gpu() -> int:
-    """This starts CUDA, if need be."""
-    return torch.cuda.current_device()
+def current_gpu(starts_cuda: bool = False) -> int | None:
+    return torch.cuda.current_device() if starts_cuda or torch.cuda.is_initialized() else None
 
 
 def is_current_gpu(device: torch.device) -> bool:

@@ -31,9 +31,8 @@ Factors = dict[str, str]
 
 class Key(Record):
     factors: Factors
-    given: dict[str, object] = field(
-        default_factory=dict, compare=False, repr=False
-    )  # factors' values with code in them
+    # The values behind those factors that hold the program's code.
+    given: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def digest(self) -> str:

@@ -30,9 +30,10 @@ def recall(hashed: str) -> str | bytes:
 
 def key_of(mapping: Iterable[object], hashed: str) -> str | bytes:
     """The key of `mapping` that has this hash. Raises KeyError."""
-    for key in mapping if hashed not in _texts else ():
-        if isinstance(key, str | bytes) and digest(key) == hashed:
-            remember(key)
+    if hashed not in _texts:
+        for key in mapping:
+            if isinstance(key, str | bytes) and digest(key) == hashed:
+                remember(key)
     return _texts[hashed]
 
 

@@ -133,8 +133,8 @@ def functions_in(value: object, depth: int = 6) -> Iterator[types.FunctionType]:
         inner = [value.func]
     elif isinstance(value, functools._lru_cache_wrapper):
         inner = [value.__wrapped__]
-    for item in inner if depth else ():
-        if item is not value:
+    for item in inner:
+        if depth and item is not value:
             yield from functions_in(item, depth - 1)
 
 

@@ -14,7 +14,7 @@ from magicache.torch_compat.private import TORCH_FOLDER
 # torch imports these for its own work.
 _DEPENDENCIES = frozenset(
     """filelock fsspec functorch jinja2 markupsafe mpmath networkx numpy optree sympy torchgen tqdm triton
-    typing_extensions""".split()  # noqa: SIM905
+    typing_extensions""".split()
 )
 # A class that one of these makes for a caller, as `make_dataclass` has `types` do, gets its name as `__module__`.
 _CLASS_MAKERS = ("abc", "types")

@@ -36,9 +36,10 @@ def patches(library: str, listing: Listing) -> dict[str, str]:
     """How the listed parts of a library differ from its release. See Note [Patches to torch]."""
     found = edited_files(library.partition(".")[0], listing)
     for module, owners in listing.items():
-        scope = getattr(sys.modules.get(module), "__dict__", None)
-        for owner, names in owners.items() if scope else ():
-            cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")  # type: ignore[union-attr]
+        if not (scope := getattr(sys.modules.get(module), "__dict__", None)):
+            continue
+        for owner, names in owners.items():
+            cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")
             if owner and is_patch(cls, module):
                 found[path] = f"patched #{definition(cls).digest}"
             else:

@@ -20,7 +20,7 @@ import xxhash
 
 from magicache.errors import Unportable
 from magicache.keys import devices
-from magicache.keys.names import class_name, home
+from magicache.keys.names import class_name, home, is_immutable
 from magicache.keys.owners import Owner, is_library, owner_of
 from magicache.torch_compat import distributed, private
 
@@ -92,7 +92,7 @@ def describe(value: Any) -> str:
     """Fingerprint a value that has no state to change, or raise Unportable.
 
     A function stands for its own code, and a class for its name and bases: what they go on to read
-    is guarded by Dynamo where it traces them, and by `behaviour` where it does not.
+    is guarded by Dynamo where it traces them, and is in Note [Untraced code] where it does not.
     """
     cls = type(value)
     if cls in _BY_REPR:
@@ -121,7 +121,8 @@ def describe(value: Any) -> str:
         return described
     if home(cls) in ("typing", "typing_extensions") or isinstance(value, types.GenericAlias | types.UnionType):
         return repr(value)
-    if home(cls).partition(".")[0] == "numpy" and (getattr(value, "ndim", None) == 0 or callable(value)):
+    is_numpys = home(cls).partition(".")[0] == "numpy" and is_immutable(cls)
+    if is_numpys and (getattr(value, "ndim", None) == 0 or callable(value)):
         return f"{class_name(cls)} {getattr(value, '__name__', None) or repr(value)}"
     if owner_of(cls) is Owner.TORCH and hasattr(cls, "__members__"):  # a pybind11 enum
         return repr(value)

@@ -32,13 +32,14 @@ from magicache.keys.owners import (
     owner_of_module,
 )
 from magicache.keys.values import describe, describe_class, describe_function, outline, tensor_digest
-from magicache.torch_compat import operators, private
+from magicache.torch_compat import interpreter, operators, private
 
 MAX_OBJECTS = 50_000
+BOUND_NATIVELY = (types.BuiltinFunctionType, types.MethodWrapperType)  # each has a `__self__`
 _BOOKKEEPING = frozenset(
     """__module__ __qualname__ __doc__ __dict__ __weakref__ __annotations__ __annotate_func__ __annotations_cache__
     __firstlineno__ __static_attributes__ __slotnames__ __orig_bases__ __parameters__ __abstractmethods__ _abc_impl
-    __dataclass_fields__ __dataclass_params__ _backward_cls __wrapped__ __signature__""".split()  # noqa: SIM905
+    __dataclass_fields__ __dataclass_params__ _backward_cls __wrapped__ __signature__""".split()
 ).union(private.MARKS_OF_DYNAMO)
 _INERT = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _SEQUENCES = (list, tuple, collections.deque)
@@ -87,7 +88,7 @@ class Walk:
             self.visit_all([value.__func__, value.__self__])
         elif isinstance(value, types.ModuleType):
             self.text.append(describe(value))
-        elif isinstance(value, types.BuiltinFunctionType):
+        elif isinstance(value, BOUND_NATIVELY):
             self.visit_builtin(value)
         elif isinstance(value, _WRAPPERS):
             self.visit(value.__wrapped__)
@@ -96,7 +97,7 @@ class Walk:
         elif isinstance(value, functools.partial):
             self.visit_all([value.func, value.args, value.keywords])
         elif isinstance(value, contextvars.ContextVar):
-            self.visit_all([value.name, value.get(None)])
+            self.visit_all([value.name, value.get(None), _default_of(value)])
         elif isinstance(value, weakref.ref):
             self.visit(value())
         elif value is os.environ:
@@ -132,14 +133,13 @@ class Walk:
             self.visit_all(captured(function))
             self.visit_attributes(function)
 
-    def visit_builtin(self, function: types.BuiltinFunctionType) -> None:
-        if self.stops and owner_of_module(function.__module__ or "builtins") not in LIBRARIES:
-            raise Unportable(
-                f"{function.__module__}.{function.__name__} is native code, and what that does cannot be seen"
-            )
+    def visit_builtin(self, function: Any) -> None:
+        module = getattr(function, "__module__", None) or "builtins"
+        if self.stops and owner_of_module(module) not in LIBRARIES:
+            raise Unportable(f"{module}.{function.__name__} is native code, and what that does cannot be seen")
         self.text.append(describe(function))
         owner = function.__self__
-        if isinstance(owner, dict | list | set) or (isinstance(owner, type) and not is_library(owner)):
+        if isinstance(owner, (dict, set, *_SEQUENCES)) or (isinstance(owner, type) and not is_library(owner)):
             self.visit(owner)
 
     def visit_class(self, cls: type) -> None:
@@ -149,9 +149,11 @@ class Walk:
             if self.stops:  # torch itself reads flags, such as `generate_vmap_rule`
                 members = [item for item in members if _is_method(item[1]) or type(item[1]) is bool]
             self.visit_all(members)
+            self.text.append(sorted(map(outline, interpreter.virtual_subclasses(base))))
 
     def visit_tensor(self, tensor: torch.Tensor) -> None:
         self.text.append((str(tensor.dtype), list(tensor.shape), tensor.stride(), devices.spelt(tensor.device)))
+        self.text.append(tensor.requires_grad)
         self.text.append(tensor_digest(tensor))  # the compiler may have put its values into the code
 
     def visit_triton_kernel(self, kernel: Any) -> None:
@@ -198,6 +200,13 @@ class Walk:
             slots = [d for base in cls.__mro__ for d in vars(base).values() if type(d) is types.MemberDescriptorType]
             self.visit_all(getattr(value, slot.__name__, None) for slot in slots if slot.__name__ not in _BOOKKEEPING)
             self.visit_attributes(value)
+
+
+def _default_of(variable: contextvars.ContextVar[Any]) -> list[object]:
+    try:
+        return [contextvars.Context().run(variable.get)]
+    except LookupError:
+        return []
 
 
 def _is_part(value: object) -> bool:

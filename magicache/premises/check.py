@@ -96,11 +96,10 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
     fetch, local_values, sources = eval(checks.accessors, scope_of(frame, given)), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
     observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
-    memo: dict[str, dict[int, Any]] = {
-        name: {} for name, kind in kinds.BY_NAME.items() if kinds.BY_IDENTITY in kind.traits
-    }
+    memo: dict[str, dict[int, Any]] = {name: {} for name in kinds.with_trait(kinds.BY_IDENTITY)}
     special = {*shared, *memo}
     failed: set[int] = set()
+    left_out: set[str] = set()  # kinds
     fetched = 0
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
@@ -112,7 +111,7 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
                 else:
                     values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
                 fetched += 1
-            if source in failed:
+            if source in failed or kind in left_out:
                 continue
             value = values[source]
             if kind not in special:
@@ -133,6 +132,7 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
             premise = Premise(source, kind, argument, observed)
             if not _is_shape(premise, now):
                 failed.add(source)
+            left_out = left_out or kinds.with_trait(kinds.SLOW)
             yield Difference(table, premise, now, held)
 
 

@@ -22,7 +22,7 @@ _PROTOCOL = frozenset(
     __setitem__ __missing__ __iter__ __next__ __len__ __bool__ __contains__ __eq__ __ne__ __hash__ __new__ __get__
     __set__ __enter__ __exit__ __lt__ __gt__ __slots__ __class_getitem__ __instancecheck__ __subclasscheck__
     __subclasshook__ __torch_function__ __torch_dispatch__ _missing_ apply setup_context vmap
-    jvp""".split()  # noqa: SIM905
+    jvp""".split()
 ) | {private.MODULE_CALL, private.WRAPPED_MODULE_CALL}
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _OF_ANY_CLASS = ("__name__", "__qualname__")
@@ -74,7 +74,9 @@ def protocol(cls: type) -> dict[str, str]:
 def attributes(value: object, names: set[str]) -> list[str]:
     cls = type(value)
     found = names.intersection(vars(value) if cls.__dictoffset__ else ())
-    for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)) if hasattr(cls, "__slots__") else ():
+    if not hasattr(cls, "__slots__"):
+        return sorted(found)
+    for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)):
         slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
         found.update(name for name in slots if hasattr(value, name))
     return sorted(found)

@@ -89,7 +89,7 @@ class Dispatcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return dispatcher_for, (self.options, self.settings)
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, call: frame_hook.Call) -> Any:
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, call: frame_hook.EntryCall) -> Any:
         """Call `function` with this callback in place. The entry point has made sure that no other one is."""
         if frame_hook.is_being_traced():
             return function(*args, **kwargs)
@@ -105,7 +105,7 @@ class Dispatcher:
     @or_else_torchs
     def __call__(self, frame: Frame, *dynamos_state: object) -> frame_hook.Answer:
         code, is_eager = frame.f_code, self.policy.runs_uncompiled
-        if _is_plumbing(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
+        if _only_passes_calls_on(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
         if is_eager and self._uncompiled.has_just_missed(frame):
             return frame_hook.skip_once(under_it_too=True)
@@ -187,6 +187,6 @@ class Dispatcher:
             return self._compiler
 
 
-def _is_plumbing(path: str) -> bool:
+def _only_passes_calls_on(path: str) -> bool:
     """Code with nothing to compile, for which asking Dynamo would cost a hit seconds of imports."""
     return (path.startswith(_PLUMBING) and path != trampoline.__file__) or owner_of_file(path) is Owner.PYTHON

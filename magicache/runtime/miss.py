@@ -166,12 +166,12 @@ class FrameCompiler:
 
     def _publish(self, key: Key, job: Job, record: FrameRecord, reason: str, seconds: float) -> Variant:
         roles, blobs = by_id(record.contents)
-        for graph in job.graphs[:1] if record.kind != "skip" else ():
-            if graph.variant:
-                roles |= {role: blob for role, blob in graph.variant.blobs.items() if role != "graph premises"}
-                blobs |= graph.blobs
-                loaded = (each for each in graph.pieces or [graph] if not each.compiled)
-                seconds += sum(each.variant.compile_seconds for each in loaded if each.variant)
+        graph = job.graphs[0] if job.graphs and record.kind != "skip" else None
+        if graph and graph.variant:
+            roles |= {role: blob for role, blob in graph.variant.blobs.items() if role != "graph premises"}
+            blobs |= graph.blobs
+            loaded = (each for each in graph.pieces or [graph] if not each.compiled)
+            seconds += sum(each.variant.compile_seconds for each in loaded if each.variant)
         details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks, process=self.store.process)
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": details}
         hints = (bool(record.details.rank), record.details.dynamic)

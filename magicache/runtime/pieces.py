@@ -33,10 +33,8 @@ def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, 
         return False
     joined, pieces = found
     graphs = _provide_each(provider, pieces)
-    whole.pieces, whole.compiled = (
-        list({id(graph): graph for graph in graphs}.values()),
-        any(g.compiled for g in graphs),
-    )
+    whole.pieces = list({id(graph): graph for graph in graphs}.values())
+    whole.compiled = any(graph.compiled for graph in graphs)
     if refused := next((graph for graph in graphs if graph.refusal), None):
         whole.refusal, whole.is_fault = refused.refusal, refused.is_fault
     elif whole.key and not whole.refusal:

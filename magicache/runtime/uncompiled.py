@@ -10,7 +10,6 @@ from magicache.errors import log
 from magicache.policy import Policy
 from magicache.premises.objects import has_tensors
 from magicache.runtime.search import Search, shapes_hint
-from magicache.runtime.why import why_missed
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
 from magicache.torch_compat.protocols import DynamosState, Frame
@@ -42,7 +41,9 @@ class Uncompiled:
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
-    def answer(self, search: Search, dynamos_state: DynamosState, call: frame_hook.Call) -> frame_hook.Answer:
+    def answer(self, search: Search, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> frame_hook.Answer:
+        from magicache.runtime.why import why_missed  # a hit does not need it
+
         frame, code, store = search.frame, search.frame.f_code, self._store
         is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
         if torch_compile.is_skipped(code.co_filename) or not is_wanted:  # Dynamo would start further in

@@ -44,7 +44,7 @@ def _nearest(search: Search) -> tuple[Variant, Difference] | None:
     near = [(v, c.difference, c) for v, c in search.others if c.difference and v.kind != "skip"]
     near.sort(key=lambda each: (each[2].only_shapes, each[1].held, each[0].created), reverse=True)
     if len(near) > 1 and not near[0][2].only_shapes:
-        near = [each for each in near if each[1].premise.kind != "state"][:MAX_CANDIDATES_COMPARED] or near[:1]
+        near = [each for each in near if each[1].premise.kind != kinds.STATE][:MAX_CANDIDATES_COMPARED] or near[:1]
         near.sort(key=lambda each: distance(each[2].checks, search.frame, search.key.given if search.key else {}))
     return near[0][:2] if near else None
 

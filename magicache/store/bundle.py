@@ -21,7 +21,7 @@ from magicache.config import Settings
 from magicache.errors import Damaged, MagicacheError
 from magicache.store import eviction, format
 from magicache.store.folder import Folder
-from magicache.store.inventory import Watch, unwatched
+from magicache.store.inventory import ShowProgress, without_progress
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
@@ -32,7 +32,9 @@ _MAX_EXPANSION = 1000  # times its size; kernels expand about fivefold
 _FREE_EXPANSION_BYTES = 256 << 20
 
 
-def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO, watch: Watch = unwatched) -> None:
+def write_bundle(
+    settings: Settings, variants: Iterable[Variant], file: BinaryIO, progress: ShowProgress = without_progress
+) -> None:
     """Write `variants` of the local store to `file`. Raises Damaged if one is no longer whole."""
     local = Local(settings)
     local.check_trust()
@@ -54,7 +56,7 @@ def write_bundle(settings: Settings, variants: Iterable[Variant], file: BinaryIO
     blobs: set[str] = set()
     for name in sorted({format.record_name(variant.key, variant.id) for variant in variants}):
         blobs.update(format.decode_record(name, copy(name), settings.signing_keys).blobs.values())
-    for sha256 in watch(sorted(blobs), "Exporting"):
+    for sha256 in progress(sorted(blobs), "Exporting"):
         format.check_blob(sha256, copy(format.blob_name(sha256)), settings.signing_keys)
     file.write(b"end %s\n" % checksum.hexdigest().encode())
 
@@ -63,7 +65,7 @@ def is_bundle(file: BinaryIO) -> bool:
     return file.read(len(_MAGIC)) == _MAGIC
 
 
-def import_bundle(settings: Settings, file: BinaryIO, watch: Watch = unwatched) -> list[Variant]:
+def import_bundle(settings: Settings, file: BinaryIO, progress: ShowProgress = without_progress) -> list[Variant]:
     """Add all of a bundle to the local store, or none of it. Raises Damaged for a bad bundle."""
     local = Local(settings)
     local.check_trust()
@@ -93,7 +95,7 @@ def import_bundle(settings: Settings, file: BinaryIO, watch: Watch = unwatched) 
             staged[name] = files.enter_context(local.folder.staged(stored))
         if missing := needed - staged.keys():
             raise Damaged(f"the bundle lacks {min(missing)}")
-        for name in watch(needed, "Verifying"):
+        for name in progress(needed, "Verifying"):
             with open(staged[name], "rb") as blob:
                 format.check_blob(name.rpartition("/")[2], blob.read(), settings.signing_keys)
         _commit(local.folder, staged)

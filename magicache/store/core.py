@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 LastUses = Callable[[list[str]], Mapping[str, float]]  # ids -> when each was last used, as far as its tier knows
 # A tier's ids -> the batches in which to read them, and those to read only after both tiers.
-Plan = Callable[[list[str], LastUses], tuple[Iterable[list[str]], list[str]]]
+ReadingOrder = Callable[[list[str], LastUses], tuple[Iterable[list[str]], list[str]]]
 Condition = Callable[[], bool]
 
 # The blobs that are read of a variant that may not fit. Whoever reads another is loading it, and will want them all.
@@ -66,13 +66,13 @@ class Store:
             self._remote_tier.link.exit_hook.arm()
         return self._remote_tier
 
-    def variants(self, key: str, plan: Plan = lambda ids, _: ([ids], [])) -> Iterator[Variant]:
+    def variants(self, key: str, order: ReadingOrder = lambda ids, _: ([ids], [])) -> Iterator[Variant]:
         """The local variants; then, if the caller still wants more, the remote's. Each batch comes oldest first."""
         journal = self._this_process()
         batches: Iterable[list[str]] = ()
         later: list[str] = []
         with journal.tolerate("read the store", key=key):
-            batches, later = plan(retried(self.local.ids, key), partial(self.local.folder.last_uses, key))
+            batches, later = order(retried(self.local.ids, key), partial(self.local.folder.last_uses, key))
         known = set(later)
         for batch in batches:
             for variant in self._records(key, batch):
@@ -82,7 +82,7 @@ class Store:
         with journal.tolerate("read the remote", key=key, tier="remote"):
             if remote := self._remote():
                 written = remote.ids(key)
-                batches, remote_later = plan([name for name in written if name not in known], lambda _: written)
+                batches, remote_later = order([name for name in written if name not in known], lambda _: written)
         for batch in batches:
             yield from self._remote_records(key, batch)
         yield from self._records(key, later)
@@ -121,7 +121,7 @@ class Store:
         """
         self._this_process()
         if role not in variant.blobs:
-            raise Damaged(f"variant {variant.id} has no blob for {role!r}")
+            raise Damaged(f"variant {variant.public_id[:8]} has no blob for {role!r}")
         sha256 = variant.blobs[role]
         try:
             return retried(self.local.blob, sha256)
@@ -237,8 +237,10 @@ class Store:
         journal, limit = self._this_process(), min(self.settings.lock_timeout, max_wait)
 
         def acquire(hold: Hold) -> None:
+            if not self._writable:
+                return
             deadline = time.monotonic() + limit
-            for tier in ("local", "remote") if self._writable else ():
+            for tier in ("local", "remote"):
                 with journal.tolerate("take the lock, so others may compile it too", tag=tag, key=key, tier=tier):
                     left = max(0.0, deadline - time.monotonic())
                     try:

@@ -60,8 +60,8 @@ def sweep(folder: Folder, max_size: int, now: float | None = None) -> int:
         if abs(now - status.st_mtime) > grace and remove_unchanged(folder, name, status):
             del unneeded[name]
 
-    for record, status, needed in records[:-1] if full else ():  # the newest was just written, and fits
-        if live <= max_size * _FILL_AFTER_SWEEP:
+    for record, status, needed in records[:-1]:  # the newest was just written, and fits
+        if not full or live <= max_size * _FILL_AFTER_SWEEP:
             break
         if not remove_unchanged(folder, record, status):
             continue

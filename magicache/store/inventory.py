@@ -12,10 +12,10 @@ from magicache.store.local import Local
 from magicache.store.records import Variant
 
 # Given the items of a long job and its name, yields the items, and may show a progress bar meanwhile.
-Watch = Callable[[Collection[Any], str], Iterable[Any]]
+ShowProgress = Callable[[Collection[Any], str], Iterable[Any]]
 
 
-def unwatched(items: Collection[object], what: str) -> Iterable[Any]:
+def without_progress(items: Collection[object], what: str) -> Iterable[Any]:
     return items
 
 
@@ -31,7 +31,7 @@ class Entry:
 
     @property
     def is_frame(self) -> bool:
-        return self.variant.kind in ("aot", "jit")
+        return self.variant.is_frame
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class Inventory:
         return graphs | {part for part, roles in parts.items() if "graph" not in roles and blobs & {*roles.values()}}
 
 
-def take_inventory(local: Local, watch: Watch = unwatched) -> Inventory:
+def take_inventory(local: Local, progress: ShowProgress = without_progress) -> Inventory:
     local.check_trust()
     entries, unreadable = [], dict[str, Damaged | OSError]()
-    for name, status in watch(list(local.folder.records()), "Reading"):
+    for name, status in progress(list(local.folder.records()), "Reading"):
         _, key, variant_id = name.split("/")
         try:
             if variant := local.record(key, variant_id):

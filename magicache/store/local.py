@@ -128,7 +128,7 @@ class Local:
         """List a variant just written under its tag, and keep its key within the limit of variants."""
         with suppress(OSError):  # the variant is stored all the same
             self.folder.keep_newest(format.key_folder(variant.key), 32, format.MAX_VARIANTS_PER_KEY)
-            if variant.kind in ("aot", "jit"):
+            if variant.is_frame:
                 self.folder.put(f"{_tag_folder(variant.tag)}/{variant.key}{variant.id}", b"", sync=False)
                 self.folder.keep_newest(_tag_folder(variant.tag), 64, _CATALOG_LENGTH)
 
@@ -138,7 +138,7 @@ class Local:
         for entry in self.folder.list(_tag_folder(tag), 64):
             with suppress(Damaged):
                 variant = self.record(entry[:32], entry[32:])
-                if variant and variant.tag == tag and variant.kind in ("aot", "jit"):
+                if variant and variant.tag == tag and variant.is_frame:
                     found.append(variant)
         return sorted(found, key=lambda variant: (variant.created, variant.id), reverse=True)[:_CATALOG_LENGTH]
 

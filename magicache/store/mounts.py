@@ -10,7 +10,7 @@ import psutil
 # Any other kind may be shared with other machines, as FUSE and virtiofs mounts often are.
 _LOCAL = frozenset(
     """ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs jfs reiserfs overlay aufs fuse.fuse-overlayfs tmpfs ramfs rootfs
-    squashfs erofs ecryptfs apfs hfs""".split()  # noqa: SIM905
+    squashfs erofs ecryptfs apfs hfs""".split()
 )
 
 

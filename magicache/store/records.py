@@ -76,6 +76,10 @@ class Variant(Record):
         return self.factors.get("rank") or str(self.details.rank or "")
 
     @property
+    def is_frame(self) -> bool:
+        return self.kind in ("aot", "jit")
+
+    @property
     def identity(self) -> Identity:
         return self.key, self.id, self.created
 
@@ -103,7 +107,8 @@ class Event(Record):
 
 
 ROOT = -1  # the parent of a source that has none
-Source = tuple[str, int]  # where to look: a Python expression in which `{0}` is the value of a parent source, and that
+# Where to look: a Python expression in which `{0}` is the value of a parent source, and the index of that parent.
+SourceRow = tuple[str, int]
 
 
 def escaped(text: str) -> str:
@@ -122,7 +127,7 @@ class Table(Record):
     """The blob `premises`: all that must hold for a variant to be loaded."""
 
     state: dict[str, Any]  # empty where the state does not matter
-    sources: list[Source]  # parents first
+    sources: list[SourceRow]  # parents first
     premises: list[tuple[int, str, Any, Any]]  # each as `Premise` has it, in the order of their sources
     objects: list[int]  # sources of which it matters which are one object,
     firsts: list[int]  # and for each, the first of them that was the same object

@@ -27,8 +27,9 @@ import torch
 from magicache.errors import log
 from magicache.startup.import_hook import after_import
 from magicache.torch_compat import launchers
-from magicache.torch_compat.donation import Program, span_of
+from magicache.torch_compat.donation import span_of
 from magicache.torch_compat.private import COMPILER_MODULES, CUDA_GRAPH_TREES, TORCH_FOLDER
+from magicache.torch_compat.protocols import Program
 
 _LOADED_ALONE = (CUDA_GRAPH_TREES, "torch._inductor.cudagraph_utils", "torch._inductor.graph_tree_backend")
 _CONDITIONAL_NODES = "torch._higher_order_ops.cudagraph_conditional_nodes"  # its modes import Dynamo at their first op

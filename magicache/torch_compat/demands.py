@@ -18,7 +18,7 @@ from magicache.torch_compat.autograd import is_compiled_autograd_on
 # Names in TORCH_LOGS whose lines come from tracing. Any other needs the whole compile.
 _LOGS_OF_A_TRACE = frozenset(
     """bytecode graph graph_breaks graph_code graph_code_verbose graph_sizes guards recompiles recompiles_verbose
-    side_effects trace_bytecode trace_call trace_source verbose_guards""".split()  # noqa: SIM905
+    side_effects trace_bytecode trace_call trace_source verbose_guards""".split()
 )
 _LOGGERS_OF_A_TRACE = ("torch._dynamo", "torch.fx.experimental", "torch._subclasses")
 _LOGGERS_OF_A_COMPILE = ("torch._functorch", "torch._inductor")

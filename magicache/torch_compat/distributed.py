@@ -174,9 +174,9 @@ def tensors_in(value: object, name: str, depth: int = _DEEPEST_ARGUMENT) -> Iter
     """The tensors in an argument, by name: itself, a module's parameters and buffers, a container's items."""
     if isinstance(value, torch.Tensor):
         yield name, value
-    elif isinstance(value, torch.nn.Module):
+    elif isinstance(value, torch.nn.Module) and "_modules" in vars(value):
         prefix = "" if name == "self" else name
-        for path, module in torch.nn.Module.named_modules(value, prefix=prefix) if "_modules" in vars(value) else ():
+        for path, module in torch.nn.Module.named_modules(value, prefix=prefix):
             for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
                     yield f"{path}.{leaf}".lstrip("."), tensor

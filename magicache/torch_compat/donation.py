@@ -11,14 +11,12 @@ compiles it together with the forward, so it always allows the overwriting, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from magicache.torch_compat.autograd import is_graph_retained
-
-Program = Callable[[list[Any]], Any]
+from magicache.torch_compat.protocols import Program
 
 
 def copying_if_retained(backward: Program, overwritten: list[int]) -> Program:

@@ -48,7 +48,7 @@ _CONVERTER = "torch._dynamo.convert_frame"
 DEFAULT_RECOMPILE_LIMIT = 8
 
 
-class Call(Record):
+class EntryCall(Record):
     """What a callback has to know of the call that a frame belongs to."""
 
     tag: str

@@ -5,6 +5,7 @@ Python offers neither, so both are read from CPython's own record of a frame. It
 
 from __future__ import annotations
 
+import abc
 import ctypes
 import dis
 import inspect
@@ -59,6 +60,11 @@ def have_run_in_311(codes: list[CodeType]) -> Callable[[], list[bool]]:
         return lambda: [True] * len(codes)
     counters = [ctypes.c_short.from_address(id(code) + _COUNTER_IN_311) for code in codes]
     return lambda: [counter.value != -8 for counter, _ in zip(counters, codes, strict=True)]
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    """Those that were given to an abstract class's `register`."""
+    return [each() for each in abc._get_dump(cls)[0]] if isinstance(cls, abc.ABCMeta) else []  # type: ignore[attr-defined]
 
 
 def _object_at(address: int) -> Any:

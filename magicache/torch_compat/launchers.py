@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from magicache.torch_compat.donation import Program, copied
+from magicache.torch_compat.donation import copied
+from magicache.torch_compat.protocols import Program
 
 ALIGNMENT = 16  # bytes, which a GPU kernel may assume of a pointer
 

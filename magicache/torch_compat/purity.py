@@ -15,23 +15,11 @@ from magicache.errors import Unportable
 _PURE = frozenset(
     """abc ast bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions
     functools hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct
-    textwrap threading thread tomllib traceback types unicodedata keyword typing warnings weakref __future__""".split()  # noqa: SIM905
+    textwrap threading thread tomllib traceback types unicodedata keyword typing warnings weakref __future__""".split()
 )
 _IMPURE = frozenset(
-    {
-        "open",
-        "input",
-        "eval",
-        "exec",
-        "globals",
-        "__import__",
-        "hash",
-        "Thread",
-        "Timer",
-        "start_new_thread",
-        "get_ident",
-        "current_thread",
-    }
+    """open input eval exec globals __import__ __subclasses__ hash Thread Timer start_new_thread get_ident
+    current_thread locked""".split()
 )
 # Functions of torch's whose answer follows from their arguments, the graph so far, the key or the thread's state.
 PURE_IN_TORCH = frozenset(
@@ -52,36 +40,20 @@ PURE_IN_TORCH = frozenset(
     is_in_onnx_export is_inference_mode_enabled is_same_size is_scripting is_tensor is_tensor_like is_tracing numel
     parse peek_interpreter_stack promote_types result_type statically_known_false statically_known_true sym_and
     sym_float sym_int sym_ite sym_max sym_min sym_not sym_or sym_size sym_stride sym_sum _get_node_type
-    tree_is_leaf""".split()  # noqa: SIM905
+    tree_is_leaf""".split()
 )
 # Their answers follow from the model of GPU.
 ABOUT_THE_GPU = frozenset(
     """get_device_properties get_device_capability can_use_flash_attention can_use_cudnn_attention
-    can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()  # noqa: SIM905
+    can_use_efficient_attention _can_use_flash_attention _can_use_mem_efficient_attention""".split()
 )
 # Where torch's operators live, and what builds, traces or checks a graph. A fingerprint adds the rank.
-_PURE_PACKAGES = (
-    *("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch.functional", "torch.nn"),
-    *("torch.autograd", "torch.amp", "torch.library", "torch._library", "torch._ops", "torch.fx", "torch.func"),
-    *("torch._functorch", "torch._higher_order_ops", "torch._prims", "torch._refs", "torch._decomp", "torch.overrides"),
-    *("torch.utils._pytree", "torch.utils.checkpoint", "torch.compiler", "torch._dynamo", "torch.distributed"),
-    *(
-        "torch._tensor",
-        "torch._subclasses",
-        "torch._inductor",
-        "torch._guards",
-        "torch.utils._python_dispatch",
-        "torch.utils._sympy",
-        "torch.utils._ordered_set",
-        "torch.utils._contextlib",
-        "torch.utils._config_module",
-        "triton",
-        "sympy",
-        "optree",
-        "typing_extensions",
-        "numpy.linalg",
-    ),
-)
+_PURE_PARTS_OF_TORCH = """_C._nn _C._linalg _C._fft _C._special functional nn autograd amp library _library _ops fx func
+    _functorch _higher_order_ops _prims _refs _decomp overrides utils._pytree utils.checkpoint compiler _dynamo
+    distributed _tensor _subclasses _inductor _guards utils._python_dispatch utils._sympy utils._ordered_set
+    utils._contextlib utils._config_module""".split()
+_PURE_ELSEWHERE = ("triton", "sympy", "optree", "typing_extensions", "numpy.linalg")
+_PURE_PACKAGES = (*(f"torch.{name}" for name in _PURE_PARTS_OF_TORCH), *_PURE_ELSEWHERE)
 _QUESTIONS = ("is_", "get_", "are_", "has_", "current_", "device_count", "version")
 SHOWING = ("torch._C._log_api_usage", "torch._logging", "torch.profiler", "torch.autograd.profiler")
 # A backend may give its example inputs to these, which look at no values.
@@ -91,7 +63,7 @@ TAKE_EXAMPLES = (
 )
 _PURE_OF_PATHS = frozenset(
     """Path PurePath __truediv__ basename dirname fspath join joinpath normpath split splitext with_name
-    with_suffix""".split()  # noqa: SIM905
+    with_suffix""".split()
 )
 _RANDOM = re.compile(r"rand|bernoulli|multinomial|normal_?$|uniform|poisson|exponential_")
 # What the premise of a tensor already says of it, and so of every tensor that is computed from it.
@@ -100,7 +72,7 @@ PURE_OF_TENSOR = frozenset(
     is_complex is_signed device get_device is_cpu is_cuda is_meta is_xpu is_mps is_xla is_mtia is_ipu is_maia is_vulkan
     layout is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_contiguous is_conj is_neg is_inference
     requires_grad placements device_mesh _spec __class__ __len__ __iter__ __contains__ __getitem__ __setitem__
-    __torch_function__ __torch_dispatch__ register_hook backward tolist item""".split()  # noqa: SIM905
+    __torch_function__ __torch_dispatch__ register_hook backward tolist item""".split()
 )
 TRAITS_OF_TENSOR = PURE_OF_TENSOR - {"__iter__", "__contains__", "__getitem__", "tolist", "item", "type"}
 ASKED_OF_TENSOR = {  # where the answer itself has no fingerprint
@@ -109,7 +81,7 @@ ASKED_OF_TENSOR = {  # where the answer itself has no fingerprint
     "_base": "{0}._is_view()",
     "untyped_storage": "{0}.untyped_storage().size()",
 }
-_NUMPY_FILES = ("load", "loadtxt", "genfromtxt", "fromfile", "fromregex")
+_NUMPY_FILES = ("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap")
 
 
 def is_pure(module: str) -> bool:

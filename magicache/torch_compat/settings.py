@@ -56,7 +56,7 @@ TRITON_VARIABLES = frozenset(
     TRITON_HIP_USE_ASYNC_COPY TRITON_HIP_USE_BLOCK_PINGPONG TRITON_HIP_USE_COEXEC_SCHEDULER
     TRITON_HIP_USE_EXPERT_SCHEDULING TRITON_HIP_USE_IN_THREAD_TRANSPOSE TRITON_INSTRUMENTATION_MODE TRITON_INTERPRET
     TRITON_KERNEL_OVERRIDE TRITON_MOCK_PTX_VERSION TRITON_OVERRIDE_ARCH TRITON_PLUGIN_PATHS TRITON_SWAP_MIR
-    TRITON_SWAP_MIR_ENABLE_MISCHED TRITON_USE_META_WS""".split()  # noqa: SIM905
+    TRITON_SWAP_MIR_ENABLE_MISCHED TRITON_USE_META_WS""".split()
 )
 # These say where torch caches, how it logs or how many workers it uses, which differs between machines and does
 # not change the code. A hit needs no C++ compiler, so which one is left out too. A name that is not here counts.
@@ -75,7 +75,7 @@ _IRRELEVANT_VARIABLES = frozenset(
     TORCH_COMPILE_DEBUG_DIR TORCH_COMPILE_DEBUG_EXTEND TORCH_COMPILE_DEBUG_MAX_EVENTS TORCH_COMPILE_DEBUG_SAVE_REAL
     TORCH_COMPILE_FORCE_DISABLE_CACHES TORCH_COMPILE_JOB_ID TORCH_COMPILE_WORKER_MODE
     TORCH_DYNAMO_GC_GEN2_THRESHOLD_DURING_COMPILE TORCH_DYNAMO_RUN_GC_AFTER_COMPILE CUTLASS_PATH
-    CUTEDSL_CACHE_DIR""".split()  # noqa: SIM905
+    CUTEDSL_CACHE_DIR""".split()
 )
 _IRRELEVANT_SETTINGS = frozenset(
     """autograd_cache_allow_custom_autograd_functions autograd_cache_normalize_inputs autoheuristic_log_path
@@ -91,7 +91,7 @@ _IRRELEVANT_SETTINGS = frozenset(
     log_graph_in_out_metadata log_tlparse memory_budget_pareto_dir non_blocking_remote_cache_write
     reorder_sink_verbose_logging repro_after repro_forward_only repro_ignore_non_fp repro_level repro_tolerance
     rocm.rocm_home run_gc_after_compile strict_autograd_cache torchinductor_worker_logpath triton.proton_output_dir
-    verbose verbose_progress worker_log_path worker_start_method worker_suppress_logging""".split()  # noqa: SIM905
+    verbose verbose_progress worker_log_path worker_start_method worker_suppress_logging""".split()
 )
 
 

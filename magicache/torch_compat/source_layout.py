@@ -10,7 +10,7 @@ COMPILING = tuple(
     _meta_registrations _numpy _ops _prims _prims_common _refs _subclasses _tensor _utils _VF amp autograd fft func
     functional fx library linalg nn._reduction nn.attention nn.functional nn.grad nn.modules.utils nn.parameter
     overrides special utils._python_dispatch utils._pytree utils._sympy utils.checkpoint utils.flop_counter
-    distributed.tensor distributed._functional_collectives""".split()  # noqa: SIM905
+    distributed.tensor distributed._functional_collectives""".split()
 )
 _EXACT = frozenset({"torch", "torch._C._nn", *(f"torch.{name}" for name in COMPILING)})
 _PREFIXES = tuple(f"torch.{name}." for name in COMPILING)
@@ -24,7 +24,7 @@ _OF_THE_COMPILER = tuple(
     f"torch.{name}."
     for name in """_decomp _dynamo _export _functorch _guards _higher_order_ops _inductor _library _logging _ops _prims
     _refs _subclasses ao compiler distributed.tensor distributed._functional_collectives export fx ops utils._pytree
-    utils._python_dispatch utils._sympy""".split()  # noqa: SIM905
+    utils._python_dispatch utils._sympy""".split()
 )
 INDUCTOR = "torch._inductor.compile_fx"
 

@@ -51,8 +51,8 @@ def _wrappers(function: object, depth: int = 8) -> Iterator[types.FunctionType]:
     if isinstance(function, types.FunctionType):
         yield function
     cells = getattr(function, "__closure__", None) or ()
-    for inner in (getattr(function, "__wrapped__", None), *(cell.cell_contents for cell in cells)) if depth else ():
-        if callable(inner) and not _is_torchs(function):
+    for inner in (getattr(function, "__wrapped__", None), *(cell.cell_contents for cell in cells)):
+        if depth and callable(inner) and not _is_torchs(function):
             yield from _wrappers(inner, depth - 1)
 
 

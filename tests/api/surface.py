@@ -119,7 +119,7 @@ def plain():
 
 def aot_compile():
     with torch._dynamo.config.patch(enable_aot_compile=True):
-        compiled = torch.compile(increment, backend="aot_eager", fullgraph=True)
+        compiled = torch.compile(increment, backend="aot_eager", fullgraph=1)
         return compiled.aot_compile(((X,), {}))(X).tolist()
 
 

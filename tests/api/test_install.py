@@ -8,7 +8,7 @@ import pytest
 from tests.support.project import ROOT
 
 
-@pytest.mark.parametrize("one_in", [11, pytest.param(os.environ.get("STRIDE", "3"), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("one_in", [11, pytest.param(os.environ.get("STRIDE", "3"), marks=pytest.mark.long)])
 def test_dynamo_makes_the_same_graphs_of_any_order_of_wrapping(project, one_in):
     runs = (project.run(ROOT / "tests/cases/frames.py", tool, one_in) for tool in ("torch", "magicache"))
     plain, ours = (json.loads(run.stdout.splitlines()[-1]) for run in runs)

@@ -86,8 +86,9 @@ def scripts(seed):
     return "\n".join(before), "\n".join(after)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(0, marks=pytest.mark.slow), *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))]
+)
 def test_a_random_edit_or_patch_is_never_served_stale(project, seed):
     runs = []
     before, after = scripts(seed)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.cases import assert_hit, assert_right, assert_stored, names_in
 
 
-@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def runs(request, new_project):
     project = new_project()
     return project, *(project.cases("secrets", RUN=run, BACKEND=request.param) for run in (1, 2))

@@ -94,6 +94,20 @@ def no_subject_left():
         "T = [VALUE]\ndef f(): return [*map(repr, [T])]",
         "T = [VALUE]\ndef f(): return max(x for x in (T, [0]))",
         "def f(n=1): return g(n) + VALUE\ndef g(n): return n and f(n - 1)",
+        "T = {'k': VALUE}.get\ndef f(): return T('k')",
+        "import contextvars\nV = contextvars.ContextVar('v', default=VALUE)\ndef f(): return V.get()",
+        "import inspect\ndef g(x=VALUE): pass\ndef f(): return inspect.signature(g).parameters['x'].default",
+        "import typing\nclass C:\n k: (int, float)[VALUE - 1]\ndef f(): return typing.get_type_hints(C)",
+        "import dataclasses as d\n@d.dataclass\nclass D:\n k: int = d.field(default=0, metadata={'s': VALUE})\n"
+        "def f(): return d.fields(D())[0].metadata['s']",
+        "import operator\nclass C: pass\nT = [C()]\nT[0].k = VALUE\n"
+        "def f(): return max(T, key=operator.attrgetter('k'))",
+        "import operator\nclass C: _k = VALUE\ndef f(): return operator.attrgetter('_k')(C)",
+        "class C: pass\nc = C()\nc.k = VALUE\ndef f(): return c.__getstate__()",
+        "import numpy\nT = numpy.poly1d([1 + VALUE * 1e-12])\ndef f(): return T(1)",
+        "import torch\nT = torch.ones(1, requires_grad=VALUE == 1)\ndef f(): return T * 2",
+        "import collections\nT = collections.deque(maxlen=VALUE)\ndef f(): return T.maxlen",
+        "import abc\nclass B(abc.ABC): pass\nVALUE == 1 and B.register(int)\ndef f(): return isinstance(1, B)",
     ],
 )
 def test_a_change_to_what_was_read_is_noticed_and_a_comment_is_not(source):

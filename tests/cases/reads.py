@@ -262,6 +262,15 @@ def allow_in_graph_function_draws_from_numpy(compile):
     return in_graph(compile, by_chance)
 
 
+class Widths:
+    inner = RUN + 1
+
+
+@case(fallback="its format string reads an attribute")
+def format_string_reads_an_attribute(compile):
+    return compile(lambda x: x * int("{0.inner}".format(Widths)))(x())  # noqa: UP030, UP032
+
+
 # The key
 
 

@@ -78,7 +78,7 @@ def test_a_variant_keeps_its_reason_when_the_log_is_corrupt_or_gone(store, cli):
 
 def test_a_refused_miss_is_explained_by_its_event(store, cli):
     stored = missed(store, 1, NEW)
-    store.note(Event("miss", "Net", "global GAIN: 2 → 3", "value", stored.key))
+    store.note(Event("miss", "Net", "global GAIN: 2 → 3", "value", stored.key, outcome="refused"))
     shown = cli("explain").stdout
     for part in ("Net raised CacheMissError", "global GAIN: 2 → 3", stored.public_id[:8], "MAGICACHE_ON_MISS=compile"):
         assert part in shown

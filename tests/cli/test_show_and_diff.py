@@ -33,7 +33,12 @@ def test_a_tag_is_its_latest_variant_and_equal_premises_under_two_keys_have_two_
     first, second = frame(store, 1), frame(store, 1, factors={"rank": "1 of 2"}, created=5.0)
     assert data(cli("show", "Net", "--json"))["id"] == second.public_id
     assert data(cli("show", first.public_id[:8], "--json"))["id"] == first.public_id
-    assert "matches 2 variants" in cli("show", first.id, code=3).stderr
+
+
+def test_a_prefix_of_several_ids_is_refused(store, cli):
+    digits = [frame(store, number).public_id[0] for number in range(17)]
+    shared = max(digits, key=digits.count)
+    assert f"matches {digits.count(shared)} variants" in cli("show", shared, code=3).stderr
 
 
 @pytest.mark.parametrize("verb", [["show"], ["explain"], ["rm"], ["diff", "Net"], ["export", "unwritten"]])

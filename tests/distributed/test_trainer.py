@@ -64,7 +64,7 @@ def test_each_mode_is_stored_whole_and_trains_as_eager_does(project, ranks, mode
     assert_loaded_whole(compare(project, command(ranks, mode, *flags)), ranks)
 
 
-@pytest.mark.parametrize("mode", ["full-dtensor", "ddp", "expert", *map(rarer, ["simple-fsdp", "fsdp2", "tensor"])])
+@pytest.mark.parametrize("mode", ["full-dtensor", "ddp", *map(rarer, ["expert", "simple-fsdp", "fsdp2", "tensor"])])
 def test_with_aot_off_the_graphs_are_reused_and_the_losses_are_the_same(project, mode):
     arguments = command(2, mode, "--steps", "3", *(["--width", "256"] if mode == "ddp" else []))
     cold = project.run(*arguments, MAGI_COMPILE_AOT=0)
@@ -73,6 +73,7 @@ def test_with_aot_off_the_graphs_are_reused_and_the_losses_are_the_same(project,
     assert steps(warm) == steps(cold)
 
 
+@pytest.mark.modes
 def test_hsdp_by_simple_fsdp_agrees_with_fsdp2(project):
     baseline = shlex.join([sys.executable, *command(4, "fsdp2-hsdp")])
     assert_loaded_whole(compare(project, command(4, "simple-hsdp"), "--baseline", baseline), 4)

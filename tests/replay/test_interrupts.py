@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 WATCHING = '''
     import dis, functools, os, sys
     import magicache
@@ -106,6 +104,7 @@ STORE = """
 """
 
 
+@pytest.mark.slow
 def test_a_load_that_is_interrupted_at_any_line_mixes_up_no_kernels(project):
     project.write("watching.py", WATCHING)
     project.write("main.py", LOAD)
@@ -114,6 +113,7 @@ def test_a_load_that_is_interrupted_at_any_line_mixes_up_no_kernels(project):
     assert warm.report["lines"] > 100 and warm.report["failed"] == [], warm.stderr
 
 
+@pytest.mark.long
 def test_a_store_that_is_interrupted_at_any_line_stays_whole(project):
     project.write("watching.py", WATCHING)
     project.write("main.py", STORE)

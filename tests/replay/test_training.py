@@ -3,7 +3,7 @@ import pytest
 from tests.support.cases import assert_hit, assert_stored, names_in
 
 
-@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def runs(request, new_project):
     project = new_project()
     cold = project.cases("training", RUN=1, BACKEND=request.param)

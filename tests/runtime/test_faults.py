@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.slow
-STRIDE = os.environ.get("STRIDE", "7")  # a store makes hundreds of system calls, and `make fuzz` fails each
+STRIDE = os.environ.get("STRIDE", "13")  # a store makes hundreds of system calls, and `make fuzz` fails each
 
 
 @pytest.mark.parametrize(

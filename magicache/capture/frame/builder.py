@@ -1,7 +1,6 @@
 """Collect premises into a table, observing each on the live frame."""
 
 import contextlib
-import enum
 import json
 import os
 import re
@@ -17,33 +16,29 @@ import torch
 from magicache import kinds
 from magicache.capture.frame import recheck
 from magicache.capture.frame.secrets import Secrets
+from magicache.capture.table import TableWriter, by_name
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
-from magicache.keys.names import cell_values, reference
+from magicache.keys.names import cell_values
 from magicache.keys.values import describe, digest
 from magicache.premises.check import Checks, first_occurrences
-from magicache.premises.scope import scope_of
-from magicache.store.records import ROOT, Premise, Source, Table, escaped
+from magicache.store.records import ROOT, Premise, SourceRow, Table, escaped
 from magicache.torch_compat import distributed
 from magicache.torch_compat.protocols import Frame
 
 _ROOT = re.compile(r"L\['\w+'\]")
 
 
-class TableBuilder:
+class TableBuilder(TableWriter):
+    """Any of its `problems` makes the frame JIT."""
+
     def __init__(
         self, frame: Frame, secrets: Secrets, copies: dict[int, tuple[Any, Any]], given: dict[str, object]
     ) -> None:
         """`copies` has containers as they were when the trace read them."""
+        super().__init__(frame, given)
         self.secrets, self._copies = secrets, copies
-        self.values: list[Any] = []
-        self.problems: list[str] = []  # what the premises do not cover; any makes the frame JIT
-        self._scope, self._locals = scope_of(frame, given), frame.f_locals
-        self._table = Table({}, [], [], [], [], {})
-        self._accessors: dict[str, Any] = {}
-        self._indices: dict[Source, int] = {}
         self._definitions: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
-        self._premises: dict[tuple[int, kinds.Kind, str], Premise] = {}
         self._written: dict[str, Any] = {}
         self._kinds: dict[int, set[kinds.Kind]] = defaultdict(set)  # by source
         self._firsts: dict[int, int] = {}  # id of a value -> the first source that gave it
@@ -68,7 +63,7 @@ class TableBuilder:
         parent = parent if parent == ROOT else self._definitions.get(id(self.values[parent]), parent)
         template = self._without_secrets(template, parent)
         is_new = (template, parent) not in self._indices
-        index = self._added(template, parent)
+        index = super().source(template, parent)
         if is_new:
             self._firsts.setdefault(id(self.values[index]), index)
             if isinstance(self.values[index], type | types.ModuleType):
@@ -76,23 +71,13 @@ class TableBuilder:
                 self.require(index, kinds.IS)
         return index
 
-    def _added(self, template: str, parent: int) -> int:
-        source = (sys.intern(template), parent)
-        if source not in self._indices:
-            if template not in self._accessors:
-                self._accessors[template] = eval(f"lambda v, L: {template.format('v')}", self._scope)
-            self.values.append(self._accessors[template](None if parent == ROOT else self.values[parent], self._locals))
-            self._indices[source] = len(self._table.sources)
-            self._table.sources.append(source)
-        return self._indices[source]
-
     def adopt(self, table: Table, roots: dict[str, list[int]]) -> None:
         """Take over the premises of a graph, or of untraced code. `roots` has our sources for each of its `L[name]`."""
         spelt = {f"L[{name!r}]": escaped(self.expression(sources[0])) for name, sources in roots.items()}
         indices: list[int] = []
         for template, parent in table.sources:
             template = _ROOT.sub(lambda match: spelt[match[0]], template)
-            indices.append(self._added(template, ROOT if parent == ROOT else indices[parent]))
+            indices.append(super().source(template, ROOT if parent == ROOT else indices[parent]))
         for source, kind, argument, observed in table.premises:
             self.require(indices[source], kinds.named(kind), argument, observed)
 
@@ -105,10 +90,6 @@ class TableBuilder:
                 self.recallable.add(key)
         return template
 
-    def require_here(self, kind: kinds.Kind, argument: object = None) -> Any:
-        """A premise on the process or the machine, whose argument says all."""
-        return self.require(self.source("None"), kind, argument)
-
     def type_of(self, source: int) -> int:
         return self.source("type({0})", source)
 
@@ -120,17 +101,21 @@ class TableBuilder:
         sources = [self._firsts[id(value)]] if id(value) in self._firsts else []
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             sources.append(self.source(f"module({value.__name__!r})"))
-        elif named := reference(value):
-            sources.append(self.source(f"resolve{named!r}"))
-        elif isinstance(value, enum.Enum) and (named := reference(type(value))):
-            sources.append(self.source(f"resolve{named!r}[{value.name!r}]"))
-        for source, wrapper in self.instances(types.FunctionType) if not sources else ():  # as `nonstrict_trace` makes
+        elif template := by_name(value):
+            sources.append(self.source(template))
+        sources = sources or self._inside_wrappers(value)
+        if not sources:
+            raise Unportable("the compiler uses it, and no name leads to it")
+        return sources
+
+    def _inside_wrappers(self, value: object) -> list[int]:
+        """A function's closure or attribute may be the only way to an object, as after `nonstrict_trace`."""
+        sources = []
+        for source, wrapper in self.instances(types.FunctionType):
             cells = (i for i, held in enumerate(cell_values(wrapper.__closure__)) if held is value)
             sources += [self.source(f"{{0}}.__closure__[{index}].cell_contents", source) for index in cells]
             names = (name for name, held in vars(wrapper).items() if held is value and name.isidentifier())
             sources += [self.source(f"{{0}}.{name}", source) for name in names]
-        if not sources:
-            raise Unportable("the compiler uses it, and no name leads to it")
         return sources
 
     def globals_source(self, scope: dict[str, Any]) -> int:
@@ -148,36 +133,27 @@ class TableBuilder:
 
     def guarded_code(self) -> list[Any]:
         """The functions and code objects that a premise already fingerprints."""
-        values = (self.values[source] for source, kind, _ in self._premises if kinds.HAS_CODE in kind.traits)
+        values = (self.values[at] for at, kind, _ in self._premises if kinds.HAS_CODE in kinds.BY_NAME[kind].traits)
         return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
 
     def spells(self, text: str) -> bool:
         return any(text in template for template in self._accessors)
 
-    def parent_of(self, source: int) -> Source:
+    def parent_of(self, source: int) -> SourceRow:
         return self._table.sources[source]
-
-    def expression(self, source: int) -> str:
-        return self._table.expression(source)
 
     def require(self, source: int, kind: kinds.Kind, argument: object = None, observed: object = None) -> Any:
         """Add a premise and give its observation, which is made now unless one is given."""
         template, parent = self.parent_of(source)
-        if (
-            template == "{0}.group_name"
-            and distributed.is_group(self.values[parent])
-            and kind in (kinds.EQUALS, kinds.VALUE)
-        ):
+        is_name_of_group = template == "{0}.group_name" and distributed.is_group(self.values[parent])
+        if is_name_of_group and kind in (kinds.EQUALS, kinds.VALUE):
             source, kind = parent, kinds.INSTANCE  # see Note [Group labels]
         slot = (source, kind, repr(argument))
         if slot not in self._premises:
             value = self.values[source]
-            if (
-                kinds.OF_CONTAINER in kind.traits
-                and id(value) in self._copies
-                and type(self._copies[id(value)][1]) is type(value)
-            ):
-                value = self._copies[id(value)][1]
+            _, as_it_was_read = self._copies.get(id(value), (value, value))
+            if kinds.OF_CONTAINER in kind.traits and type(as_it_was_read) is type(value):
+                value = as_it_was_read
             observed = kind.observe(value, argument) if observed is None else observed
             if (written := self._as_written([argument, observed])) != [argument, observed]:
                 raise Unportable(f"{argument!r} cannot be written down")
@@ -201,8 +177,9 @@ class TableBuilder:
     def require_names(self, kind: kinds.Kind, names: set[str], sources: list[int]) -> None:
         """Add a premise for each source, which says which of these names it has."""
         self._table.names[kind.name] = sorted(names)
-        for source in sources if names else ():
-            self.require(source, kind, None, kind.observe(self.values[source], names))
+        if names:
+            for source in sources:
+                self.require(source, kind, None, kind.observe(self.values[source], names))
 
     def instances(self, among: type | tuple[type, ...]) -> list[tuple[int, Any]]:
         """Each one that the sources lead to, with the first source that does."""
@@ -221,7 +198,7 @@ class TableBuilder:
         self.require(self.source("True"), kinds.REACHED)  # the last source, so that a check fetches them all
         paired = {source for pair in self._pairs for source in pair}
         objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
-        premises = sorted((premise[:] for premise in self._premises.values()), key=itemgetter(0))  # as plain tuples
+        premises = self._in_order()
         firsts = first_occurrences(objects, self.values)
         table = self._table.replace(state=state, premises=premises, objects=objects, firsts=firsts)
         count, pairs, has_state = self._rechecked or (len(premises), len(self._pairs), True)

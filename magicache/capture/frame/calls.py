@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import operator
+import re
 import sys
 import types
 from typing import Any
@@ -23,7 +24,7 @@ from magicache.keys.owners import Owner, is_library, owner_of_module
 from magicache.store.records import escaped
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
-from magicache.torch_compat.compiler.reads import Attribute, Call, is_a, native_method, real_object, realized
+from magicache.torch_compat.compiler.reads import Attribute, TracedCall, is_a, native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.protocols import Variable
 from magicache.torch_compat.purity import ABOUT_THE_GPU, ASKED_OF_TENSOR, PURE_IN_TORCH, PURE_OF_TENSOR, is_pure
@@ -61,7 +62,9 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     return attributes
 
 
-def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, function: object) -> None:
+def _require_call(table: TableBuilder, guards: GuardTranslator, call: TracedCall, function: object) -> None:
+    if _formats_an_attribute(call, function) and _is_folded(call.result):
+        raise Unportable("its format string reads an attribute or an item; an f-string would be traced")
     if method := native_method(call):
         _require_method(table, guards, *method, call.result)
     elif isinstance(function, types.MethodDescriptorType) and function.__objclass__ is private.TensorBase:
@@ -84,6 +87,15 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: Call, func
         if function not in constant_fold_functions:
             raise Unportable("Dynamo ran it while tracing, and its result may differ in another process")
         _repeat(table, guards, call, function)
+
+
+def _formats_an_attribute(call: TracedCall, function: object) -> bool:
+    """As `"{0.size}".format(Config)` does, which Dynamo runs on the real object."""
+    text, name = native_method(call) or (None, "")
+    if function is str.format or function is str.format_map:
+        text, name = call.args[0], "format"
+    is_format = text is not None and name.startswith("format") and type(real_object(text)) is str
+    return is_format and bool(re.search(r"{\w*[.[]", real_object(text)))  # type: ignore[arg-type]
 
 
 def _is_folded(result: Any) -> bool:
@@ -110,7 +122,7 @@ def _is_pure(callee: Variable, function: object) -> bool:
     return owner_of_module(module) is not Owner.TORCH or getattr(function, "__name__", "") in PURE_IN_TORCH
 
 
-def _repeat(table: TableBuilder, guards: GuardTranslator, call: Call, function: object) -> None:
+def _repeat(table: TableBuilder, guards: GuardTranslator, call: TracedCall, function: object) -> None:
     if call.callee.source and guards.is_outside(call.callee.source):
         callee = guards.source(call.callee.source)
     else:
@@ -140,7 +152,7 @@ def _repeat_on(table: TableBuilder, guards: GuardTranslator, variable: Variable,
     table.require(source, kinds.FACT)
 
 
-def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Call, question: str) -> None:
+def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: TracedCall, question: str) -> None:
     """A class's fingerprint has its bases. A metaclass can answer otherwise, as after `ABC.register`."""
     subject = realized(call.args[0])
     for cls in (real_object(item) for item in _items(call.args[1])):

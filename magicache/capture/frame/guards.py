@@ -11,7 +11,6 @@ So a dropped guard is still a premise, which is checked once. Later calls check 
 
 import ast
 import contextlib
-import enum
 import os
 import re
 import types
@@ -23,8 +22,8 @@ import torch
 
 from magicache import kinds
 from magicache.capture.frame.builder import TableBuilder
+from magicache.capture.table import by_name
 from magicache.errors import Unportable
-from magicache.keys.names import reference
 from magicache.keys.owners import is_library
 from magicache.keys.values import digest
 from magicache.premises import registries
@@ -40,7 +39,7 @@ from magicache.torch_compat.tensors import HOOK_TABLES, dim_marks
 # The table's state covers these.
 _OF_STATE = frozenset(
     """GRAD_MODE DETERMINISTIC_ALGORITHMS FSDP_TRAINING_STATE GLOBAL_STATE TORCH_FUNCTION_STATE DEFAULT_DEVICE
-    DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()  # noqa: SIM905
+    DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FX_ANNOTATION""".split()
 )
 _OF_THIS_TRACE = ("CONSTANT", "SYNTHETIC_LOCAL", "EPHEMERAL", "TEMP_LOCAL", "RANDOM_VALUE", "BACKWARD_STATE")
 _LASTING = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -166,19 +165,18 @@ class GuardTranslator:
             # The globals of code that exec made.
             if isinstance(known, types.FunctionType) and known.__globals__ is value:
                 return escaped(f"{self.table.expression(source)}.__globals__")
-            for name in ("__new__", "__init__", "forward") if isinstance(known, type) else ():
-                if getattr(getattr(known, name, None), "__globals__", None) is value:
-                    return escaped(f"{self.table.expression(source)}.{name}.__globals__")
+            if isinstance(known, type):
+                for name in ("__new__", "__init__", "forward"):
+                    if getattr(getattr(known, name, None), "__globals__", None) is value:
+                        return escaped(f"{self.table.expression(source)}.{name}.__globals__")
         raise Unportable("Dynamo reaches it through an address in this process")
 
     def literal(self, key: object) -> str:
         """A dict's key or a call's argument as part of a template."""
         if type(key) is int and key in self.addresses:
             return f"id({escaped(self.table.expression(self.addresses[key]))})"
-        if named := reference(key):
-            return f"resolve{named!r}"
-        if isinstance(key, enum.Enum) and (named := reference(type(key))):
-            return f"resolve{named!r}[{key.name!r}]"
+        if template := by_name(key):
+            return template
         if _is_spellable(key):
             return escaped(repr(key))
         raise Unportable(f"{key!r} has no name in another process")

@@ -16,8 +16,8 @@ import torch
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import (
-    Call,
-    Reads,
+    TracedCall,
+    TraceReads,
     is_a,
     is_set,
     native_method,
@@ -32,7 +32,7 @@ _BLIND = (
     *(len, bool, type, isinstance, id, hash, set, frozenset, sorted, min, max, any, all),
     *(callable, object.__new__, functools.partial, typing.cast, torch.is_tensor),
     *(getattr, hasattr, setattr, delattr, operator.getitem, operator.delitem),
-    *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),  # noqa: SIM905
+    *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),
 )
 _BLIND_TO_ORDER = frozenset(map(id, _BLIND))
 # They go through a set, but leave one within a list as it is.
@@ -40,14 +40,14 @@ _ONE_LEVEL_DEEP = frozenset(map(id, (list, tuple, iter, next, reversed, enumerat
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
-def ordered_sets(reads: Reads) -> list[Any]:
+def ordered_sets(reads: TraceReads) -> list[Any]:
     """Their sources, each once."""
     given = (variable for call in reads.calls if not call.is_traced for variable in _read_in_order(call))
     sets = filter(is_set, map(realized, (*given, *reads.unpacked)))
     return [*dict.fromkeys(variable.source for variable in sets if variable.source)]
 
 
-def uses_order_of_own_set(reads: Reads, codes: list[CodeType]) -> bool:
+def uses_order_of_own_set(reads: TraceReads, codes: list[CodeType]) -> bool:
     """Whether the trace went through a set that it made, in an order that follows from this process's hashes.
 
     Dynamo keeps such a set in the order in which it was filled. So that is only where it was filled from a real set.
@@ -77,11 +77,11 @@ def _members(variable: Variable) -> list[object]:
     return [member for member in members if type(member) not in (bool, int, float) and isinstance(member, Hashable)]
 
 
-def _owner(call: Call) -> list[Any]:
+def _owner(call: TracedCall) -> list[Any]:
     return [*(native_method(call) or ())[:1]]
 
 
-def _read_in_order(call: Call) -> Iterable[Any]:
+def _read_in_order(call: TracedCall) -> Iterable[Any]:
     """A call that is not known here may go through any set in its arguments, as `dict([pair])` does."""
     function, (owner, name) = real_object(call.callee), native_method(call) or (None, "")
     arguments = (*call.args, *call.kwargs.values())

@@ -53,9 +53,8 @@ def skip_record(frame: Frame, trace: Trace, answer: frame_hook.Answer) -> FrameR
             builder.require_variable(name, value)
         code.require_inlined_code(builder, trace, frame, guards.registries)
     elif frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
-        builder.require(
-            builder.source("L['self']"), kinds.HOOKS
-        )  # Dynamo does trace one of torch's own if it has hooks
+        # Dynamo does trace the `forward` of one of torch's own modules if that has hooks.
+        builder.require(builder.source("L['self']"), kinds.HOOKS)
     if not trace.started and not dynamo.trace_rules.check(frame.f_code) and not has_tensors(frame.f_locals):
         builder.require(builder.source("L"), kinds.TENSORLESS)
     contents = _contents(builder.finish({}))

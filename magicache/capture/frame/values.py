@@ -38,7 +38,7 @@ _READ_BY_PARTS = frozenset(
     MappingProxyVariable DictViewVariable FunctoolsPartialVariable WeakRefVariable CellVariable
     NumpyNdarrayVariable TensorVariable SymNodeVariable LazyVariableTracker WrapperUserFunctionVariable
     TorchFunctionModeVariable TorchScriptObjectVariable StreamVariable EventVariable
-    LoggingLoggerVariable""".split()  # noqa: SIM905
+    LoggingLoggerVariable""".split()
 )
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 
@@ -130,7 +130,7 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
             _require_value(table, own, table.values[own], result)
         elif isinstance(holder, enum.Enum):
             table.locate(type(holder))  # whose fingerprint has its members
-        elif not (owner.mutation_type or _is_plumbing(holder) or _is_covered(trace, holder)):
+        elif not (owner.mutation_type or _is_machinery(holder) or _is_covered(trace, holder)):
             table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
@@ -153,7 +153,7 @@ def _require_definition(table: TableBuilder, holder: object, name: str) -> None:
         table.require(table.locate(holder)[0], kinds.CONSTANT, name)
 
 
-def _is_plumbing(value: object) -> bool:
+def _is_machinery(value: object) -> bool:
     """What Dynamo itself made of an input, such as a TreeSpec, or one of Python's own descriptors."""
     return owner_of(value) is Owner.TORCH or (is_library(value) and hasattr(type(value), "__get__"))
 

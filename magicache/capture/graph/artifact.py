@@ -10,16 +10,7 @@ import torch
 from torch import fx
 
 from magicache.artifacts import pickling
-from magicache.artifacts.records import (
-    BackendsGraph,
-    BucketedGraph,
-    DirectGraph,
-    Form,
-    FxGraph,
-    StoredGraph,
-    TorchGraph,
-    kernel_role,
-)
+from magicache.artifacts.records import BackendsGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
 from magicache.artifacts.tuning import Tuners
 from magicache.capture.graph import host
 from magicache.capture.graph.callables import copy_of
@@ -44,7 +35,7 @@ from magicache.torch_compat.compiler.aot_autograd import (
 from magicache.torch_compat.compiler.inductor import Output
 from magicache.torch_compat.protocols import Backend
 
-_PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BucketedGraph: "buckets", BackendsGraph: "backend"}
+_PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BackendsGraph: "backend"}
 # Text that torch keeps only for its debug logs.
 _LOGS = ("runnable_graph_str", "inductor_post_grad_graph_str")
 _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
@@ -77,13 +68,11 @@ def artifact_of(lowered: Lowered, backend: Backend, inputs: int, uses: Uses) -> 
     labels, rows = distributed.labels(), lowered.forward + lowered.backward
     names = {row["collective"]["group"] for row in rows if "collective" in row} & labels.keys()
     groups = sorted({*map(labels.__getitem__, names), *writer.groups})
-    traits, is_movable = (
-        host.needs(writer.sources, bool(cpp), bool(backend.level)),
-        writer.is_movable and not writer.indirect,
-    )
+    traits = host.needs(writer.sources, bool(cpp), bool(backend.level))
+    is_movable, path = writer.is_movable and not writer.indirect, "buckets" if lowered.pieces else _PATHS[type(best)]
     placement = (traits, groups, sorted(writer.fixed_names), is_movable)
     triton = (writer.triton.tuners, writer.untuned)
-    return Artifact(contents, _PATHS[type(best)], writer.indirect, _mutated(lowered, inputs), *placement, *triton)
+    return Artifact(contents, path, writer.indirect, _mutated(lowered, inputs), *placement, *triton)
 
 
 class _Writer:
@@ -105,7 +94,7 @@ class _Writer:
         if lowered.pieces:
             return self._bucketed(lowered)
         if lowered.is_plain:
-            plain = FxGraph(self._checked(lowered.module))
+            plain = FxGraph(self._checked(lowered.module), {})
             return plain, plain
         if entry is None:
             return self._backends_own(lowered)
@@ -143,9 +132,9 @@ class _Writer:
         children = dict(lowered.module.named_children()) | dict.fromkeys(both, torch.nn.Identity())
         module = fx.GraphModule(children, copy.deepcopy(lowered.module.graph))
         best, for_torch = ({name: (both[name][i], one) for name, (_, one) in lowered.pieces.items()} for i in (0, 1))
-        return BucketedGraph(module, best), BucketedGraph(module, for_torch)
+        return FxGraph(module, best), FxGraph(module, for_torch)
 
-    def _parse(self, lowered: Lowered, graph: Any) -> fx.GraphModule | BucketedGraph | ParsedWrapper | Unportable:
+    def _parse(self, lowered: Lowered, graph: Any) -> fx.GraphModule | FxGraph | ParsedWrapper | Unportable:
         """Collect the kernels of a forward or a backward, and take them out of the copy that torch would load."""
         if isinstance(graph, FxOutput):
             best, graph.module = self._with_regions(lowered, graph.module)
@@ -186,7 +175,7 @@ class _Writer:
         held = {node.target: attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
         outer = self._checked(fx.GraphModule(held | dict.fromkeys(both, torch.nn.Identity()), graph))
         best, for_torch = ({name: (forms[i], False) for name, forms in both.items()} for i in (0, 1))
-        return BucketedGraph(outer, best), BucketedGraph(outer, for_torch)
+        return FxGraph(outer, best), FxGraph(outer, for_torch)
 
     def _checked(self, module: fx.GraphModule) -> fx.GraphModule:
         self.sources.append(module.code)

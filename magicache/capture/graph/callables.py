@@ -30,18 +30,8 @@ from magicache.torch_compat import operators, private
 from magicache.torch_compat.compiler.aot_autograd import entry_of
 
 _PLAIN = (
-    *(
-        type,
-        enum.Enum,
-        range,
-        slice,
-        dict,
-        functools.partial,
-        operator.itemgetter,
-        torch.dtype,
-        torch.device,
-        torch.Size,
-    ),
+    *(type, enum.Enum, range, slice, dict, functools.partial, operator.itemgetter),
+    *(torch.dtype, torch.device, torch.Size),
     *(types.ModuleType, types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType),
     *(fx.Node, torch.memory_format, torch.layout, *operators.OPERATORS),
 )

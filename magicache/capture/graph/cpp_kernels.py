@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from magicache.keys.values import digest
-from magicache.torch_compat.compiler.inductor import Build, cpp_source, intercepting_builds
+from magicache.torch_compat.compiler.inductor import StartBuild, cpp_source, intercepting_builds
 
 Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, binary
 
@@ -16,7 +16,7 @@ Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, bin
 def keeping(built: Built, find: Callable[[str], tuple[Any, bytes] | None]) -> contextlib.AbstractContextManager[None]:
     """Add each kernel that the block asks for to `built`. It is built unless `find` gives it and its binary."""
 
-    def keep(source: object, build: Build) -> Callable[[], Any]:
+    def keep(source: object, build: StartBuild) -> Callable[[], Any]:
         if found := find(digest(source)):
             built[digest(source)] = (found[0].__name__, found[1])
             return lambda: found[0]

@@ -28,7 +28,7 @@ _GRAPH_META = (private.CHECKPOINT_CONTEXT, "cudagraph_annotation", "nested_regio
 _SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
 _ONLY_FOR_LOGS = frozenset(
     """val tensor_meta stack_trace nn_module_stack fwd_nn_module_stack source_fn_stack fwd_source_fn_stack torch_fn
-    seq_nr from_node original_aten compile_id_str tangent_source_stack_traces""".split()  # noqa: SIM905
+    seq_nr from_node original_aten compile_id_str tangent_source_stack_traces""".split()
 )
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

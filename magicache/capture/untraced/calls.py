@@ -3,6 +3,7 @@
 import abc
 import builtins
 import collections
+import dataclasses
 import functools
 import importlib
 import importlib.metadata
@@ -14,6 +15,7 @@ import os
 import pathlib
 import sys
 import types
+import typing
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,11 +23,11 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, leaves, place_of
+from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, leaves, module_and_name
 from magicache.capture.untraced.uses import DICTS, Uses
 from magicache.errors import Unportable
 from magicache.keys.names import is_immutable
-from magicache.keys.owners import Owner, is_programs, owner_of, owner_of_module
+from magicache.keys.owners import Owner, is_library, is_programs, owner_of, owner_of_module
 from magicache.keys.patches import function_behind
 from magicache.torch_compat import distributed, operators, private, purity, source_layout
 
@@ -45,6 +47,7 @@ class Call(NamedTuple):
 Rule = Callable[[Uses, Call], bool | None]
 _CONTAINERS = (*DICTS, list, tuple, set, frozenset, collections.deque)
 _ADDING = ("append", "appendleft", "add", "extend", "update")
+_TAKING_APART = ("vars", "dir", "__dir__", "format", "format_map", "__getstate__", "__reduce__", "__reduce_ex__")
 _SHOWING = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "write", "writelines", "flush")
 
 
@@ -52,12 +55,8 @@ def call(uses: Uses, made: Call) -> bool:
     """Says whether the call is repeated at load, or only shows something. Then the code under it does not count."""
     function = made.function
     if isinstance(function, functools.partial):
-        return call(
-            uses,
-            made._replace(
-                function=function.func, args=[*function.args, *made.args], kwargs=function.keywords | made.kwargs
-            ),
-        )
+        args, kwargs = [*function.args, *made.args], function.keywords | made.kwargs
+        return call(uses, made._replace(function=function.func, args=args, kwargs=kwargs))
     if isinstance(function, types.MethodType):
         return call(uses, made._replace(function=function.__func__, args=[function.__self__, *made.args]))
     if isinstance(function, types.BuiltinFunctionType | types.MethodWrapperType) and (method := _unbound(function)):
@@ -121,7 +120,7 @@ def _refuse_chance(uses: Uses, name: str) -> None:
 
 def _library(uses: Uses, made: Call) -> bool | None:
     function, first = made.function, made.args[0] if made.args else None
-    module, name = place_of(function)
+    module, name = module_and_name(function)
     if id(function) in _BLIND:
         return None
     if isinstance(function, _METHODS) and type(first) in _CONTAINERS:
@@ -141,7 +140,9 @@ def _library(uses: Uses, made: Call) -> bool | None:
     uses.go_through(made.values, in_order=id(function) not in _UNORDERED)
     calls_first = function in (map, filter) or (function is iter and len(made.args) == 2)
     if not (is_programs(first) if calls_first else id(function) in _SHALLOW):
-        takes_apart = module != "builtins" or name in ("vars", "dir", "format")
+        # A builtin looks inside an object only if it is given a function that does, as in `key=attrgetter("size")`.
+        has_helper = any(callable(each) and is_library(each) and not isinstance(each, type) for each in made.values)
+        takes_apart = module != "builtins" or name in _TAKING_APART or has_helper
         uses.hand_over([function, *made.values], opens_instances=takes_apart)
     return None
 
@@ -240,15 +241,24 @@ def _subclass(uses: Uses, made: Call) -> None:
             _repeat(uses, made._replace(args=[made.args[0], cls]))
 
 
+def _introspect(uses: Uses, made: Call) -> bool | None:
+    """It reads defaults or annotations, which the fingerprint of a function or a class leaves out."""
+    subject = getattr(made.values[0], "__func__", made.values[0])
+    if made.function is dataclasses.fields and not isinstance(subject, type):
+        subject = type(subject)
+    if is_programs(subject) and uses.reads.path_to(subject) is not None:
+        _repeat(uses, made._replace(args=[subject], kwargs={}))
+    return _library(uses, made)
+
+
 def _by_id(rule: Rule, *functions: object) -> dict[int, Rule]:
     return dict.fromkeys(map(id, functions), rule)
 
 
 _NAMED = (type, types.FunctionType, *NATIVE)
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_BLIND = frozenset(
-    map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial, builtins.__build_class__))
-)  # type: ignore[attr-defined]
+_BLIND = frozenset(map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial)))
+_BLIND |= {id(builtins.__build_class__)}
 _UNORDERED = frozenset(map(id, (len, bool, set, frozenset, any, all)))
 _SHALLOW = _UNORDERED | set(map(id, (list, tuple, dict, iter, next, enumerate, zip, reversed)))
 _Path = pathlib.Path
@@ -256,6 +266,8 @@ _RULES: dict[int, Rule] = {
     **_by_id(_attribute, getattr, hasattr, object.__getattribute__),
     **_by_id(lambda uses, made: uses.store(made.args[0], made.args[1], False), setattr, delattr, object.__setattr__),
     **_by_id(_subclass, isinstance, issubclass),
+    **_by_id(_introspect, inspect.signature, inspect.getfullargspec, inspect.get_annotations),
+    **_by_id(_introspect, typing.get_type_hints, dataclasses.fields),
     **_by_id(_variable, os.getenv),
     **_by_id(_open, open, _Path.open, _Path.read_text, _Path.read_bytes),
     **_by_id(

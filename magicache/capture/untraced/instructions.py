@@ -24,7 +24,7 @@ _BLIND = tuple(
     STORE_NAME DELETE_FAST POP_TOP POP_ITER POP_EXCEPT PUSH_ COPY SWAP JUMP_FORWARD JUMP_BACKWARD NOP NOT_TAKEN RESUME
     PRECALL KW_NAMES MAKE_ SET_FUNCTION IS_OP END_ BUILD_TUPLE BUILD_LIST BUILD_MAP BUILD_CONST BUILD_SLICE LIST_APPEND
     MAP_ADD FOR_ITER RETURN_CONST RETURN_GENERATOR RERAISE RAISE_ CHECK_E BUILD_STRING WITH_EXCEPT
-    SETUP_""".split()  # noqa: SIM905
+    SETUP_""".split()
 )
 # How many operands an instruction goes through. One that is not here or above is taken to look deep into three.
 _SHALLOW = dict.fromkeys(("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), 1)
@@ -117,9 +117,10 @@ class Observer:
         for cls, entry in list(registries.table(private.PYTREE_NODES).items()):
             if not is_library(cls) and any(function in functions_in(part) for part in entry):
                 self.reads.add_path(f"resolve(*{private.PYTREE_NODES.rpartition('.')[::2]})[{self.reads.spelt(cls)}]")
-        for name in (path.rpartition(".")[0], path) if "<" not in path and module in sys.modules else ():
-            if name and not self.reads.has_path(function) and _resolves(module, name):
-                self.reads.add_path(f"resolve({module!r}, {name!r})")
+        if "<" not in path and module in sys.modules:
+            for name in (path.rpartition(".")[0], path):
+                if name and not self.reads.has_path(function) and _resolves(module, name):
+                    self.reads.add_path(f"resolve({module!r}, {name!r})")
         if not self.reads.has_path(function):
             raise Unportable("no name leads to it")
 

@@ -76,8 +76,9 @@ def listing(library: str) -> Listing:
     """For torch, `patched_code` has been called when the compile began."""
     modules = _modules_of(library, rechecks=library != "torch").items()
     found = {name: listed for name, module in modules if (listed := module.listed())}
-    for name, owners in source_layout.PUBLIC_NAMESPACES.items() if library == "torch" else ():
-        found[name] = found.get(name, {}) | dict.fromkeys(owners, "*")
+    if library == "torch":
+        for name, owners in source_layout.PUBLIC_NAMESPACES.items():
+            found[name] = found.get(name, {}) | dict.fromkeys(owners, "*")
     return found
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from magicache import kinds
+from magicache.capture.table import TableWriter, by_name
 from magicache.capture.untraced.listing import listing
 from magicache.errors import Unportable
 from magicache.explain import changes
@@ -22,17 +23,14 @@ from magicache.explain.spelling import readable
 from magicache.keys.names import class_name, home, is_immutable, reference
 from magicache.keys.owners import is_programs
 from magicache.keys.values import LONGEST_TEXT, digest
-from magicache.keys.walk import is_triton_kernel
+from magicache.keys.walk import BOUND_NATIVELY, is_triton_kernel
 from magicache.premises import lookups
 from magicache.premises.check import Checks, check, first_occurrences
-from magicache.premises.scope import Roots, scope_of
-from magicache.store.records import ROOT, Source, Table, escaped
+from magicache.premises.scope import Roots
+from magicache.store.records import ROOT, Premise, SourceRow, Table, escaped
 from magicache.torch_compat import operators, source_layout
 
-NATIVE = (
-    *(types.BuiltinFunctionType, types.MethodWrapperType),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-)
+NATIVE = (*BOUND_NATIVELY, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(...), range})
 # They have no state of their own, and torch or Python takes them apart unobserved.
 _HOLDERS = (tuple, frozenset, types.MethodType, functools.partial, staticmethod, classmethod, property)
@@ -40,7 +38,7 @@ _SHORTEST_SECRET = 8
 _ROOT = re.compile(r"\bL\['(\w+)'\]")
 
 
-def place_of(function: object) -> tuple[str, str]:
+def module_and_name(function: object) -> tuple[str, str]:
     """The module and the name of a function, or of the class of a callable object."""
     if not isinstance(function, NATIVE):
         return home(function), getattr(function, "__name__", None) or type(function).__name__
@@ -72,20 +70,15 @@ def named_roots(parts: Iterable[object]) -> dict[str, Any]:
     }
 
 
-class Reads:
+class Reads(TableWriter):
     def __init__(self, given: dict[str, object]) -> None:
         """`given` has the passes and the like that are in the key, by the names of their factors."""
         self.roots = Roots({})
-        self.problems: list[str] = []  # what no premise covers
-        self.values: list[Any] = []  # of the sources
+        super().__init__(self.roots, given)
         self.libraries: set[str] = set()  # other than torch, whose functions were called
         self.operators: set[str] = set()  # the custom ops that took part
         self.kept: dict[str, Any] = {}  # what a graph may hold, by the name under which a load finds it again
-        self._table = Table({}, [], [], [], [], {})
-        self._scope = scope_of(self.roots, given)
-        self._sources: dict[Source, int] = {}
-        self._premises: dict[tuple[int, str, str], tuple[int, str, Any, Any]] = {}
-        self._paths: dict[int, tuple[object, Source]] = {}  # by id. A path is written down only if it is used
+        self._paths: dict[int, tuple[object, SourceRow]] = {}  # by id. A path is written down only if it is used
         self._opened: set[int] = set()
         self._texts: dict[str, int] = {}  # that were read, with their sources
         self._variables: set[str] = set()  # the values of those of the environment
@@ -102,27 +95,10 @@ class Reads:
         detail = why if isinstance(why, Unportable | str) else repr(why)
         self.problems.append(f"the compiler runs {readable(subject)}, and {detail}")
 
-    def source(self, template: str, parent: int = ROOT) -> int:
-        if (template, parent) not in self._sources:
-            known = {"v": None if parent == ROOT else self.values[parent], "L": self.roots.f_locals}
-            self.values.append(eval(template.format("v"), self._scope | known))
-            self._sources[template, parent] = len(self._table.sources)
-            self._table.sources.append((template, parent))
-        return self._sources[template, parent]
-
-    def require(self, source: int, kind: kinds.Kind, argument: object = None) -> Any:
-        if (slot := (source, kind, repr(argument))) not in self._premises:
-            self._premises[slot] = (source, kind.name, argument, kind.observe(self.values[source], argument))
-        return self._premises[slot][3]
-
-    def require_here(self, kind: kinds.Kind, argument: object = None) -> Any:
-        """A premise on the process or the machine, whose argument says all."""
-        return self.require(self.source("None"), kind, argument)
-
     def read(self, template: str, parent: int = ROOT) -> Any:
         """Repeat a read, require its result, and remember this path to it."""
-        if (template, parent) in self._sources:
-            return self.values[self._sources[template, parent]]
+        if (template, parent) in self._indices:
+            return self.values[self._indices[template, parent]]
         source = self.source(template, parent)
         self.require(source, kinds.READ)
         self._meet(self.values[source], (template, parent))
@@ -133,7 +109,7 @@ class Reads:
             self._variables.add(value)
 
     def has_read(self, template: str, parent: int) -> bool:
-        return (template, parent) in self._sources
+        return (template, parent) in self._indices
 
     def add_root(self, value: object) -> None:
         """One of the program's objects that the graph holds. The frame finds it again through its own sources."""
@@ -153,8 +129,8 @@ class Reads:
             raise Unportable("it is native code, and what that does cannot be seen")
         elif not callable(value) or has_library_state(type(value)):
             self.open(source)
-        if type(value) not in CONSTANTS:
-            for part in self.values[self._sources["definition({0})", source]].parts if source in self._opened else ():
+        if source in self._opened and type(value) not in CONSTANTS:
+            for part in self.open(source):
                 if is_programs(part) and not isinstance(part, type) and has_library_state(type(part)):
                     self.use_whole(part)
 
@@ -172,8 +148,8 @@ class Reads:
             if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
                 if not source_layout.is_of_the_compiler(value.__name__):
                     self.read(f"module({home(value)!r})")
-            elif isinstance(value, type) and is_programs(value) and (named := reference(value)):
-                self.read(f"resolve{named!r}")
+            elif isinstance(value, type) and is_programs(value) and (template := by_name(value)):
+                self.read(template)
         return self.source(*self._paths[id(value)][1]) if id(value) in self._paths else None
 
     def has_path(self, value: object) -> bool:
@@ -197,7 +173,7 @@ class Reads:
                 self._meet(part, (f"{{0}}.parts[{index}]", whole))
         return self.values[whole].parts
 
-    def _meet(self, value: object, path: Source) -> None:
+    def _meet(self, value: object, path: SourceRow) -> None:
         if type(value) in CONSTANTS or value is lookups.MISSING:
             if type(value) is str and len(value) >= _SHORTEST_SECRET:
                 self._texts.setdefault(value, self.source(*path))
@@ -205,13 +181,15 @@ class Reads:
             self.add_operator(value)
         elif isinstance(value, _HOLDERS):
             self.open(self.source(*path))
+        elif isinstance(value, BOUND_NATIVELY) and not isinstance(value.__self__, type | types.ModuleType | None):
+            self.read("{0}.__self__", self.source(*path))  # as after `lookup = TABLE.get`
         elif id(value) in self._paths:
             self.source(*path)  # so that it is required to be the same object
         elif not _is_of_the_compiler(value):
             self.offer(value, *path)
             self._meet_first(value, path)
 
-    def _meet_first(self, value: object, path: Source) -> None:
+    def _meet_first(self, value: object, path: SourceRow) -> None:
         if isinstance(value, torch.Tensor):
             self.open(self.source(*path))
             self._keep(self.source(*path))
@@ -219,9 +197,9 @@ class Reads:
             if is_programs(value):
                 self.open(self.source(*path))
         elif isinstance(value, types.FunctionType):
-            if (not is_programs(value) and value.__closure__ and not reference(value)) or (
-                not is_programs(value) and is_programs(getattr(value, "__wrapped__", None))
-            ):  # a decorator's wrapper
+            is_nameless_closure = value.__closure__ and not reference(value)
+            is_wrapper = is_nameless_closure or is_programs(getattr(value, "__wrapped__", None))
+            if is_wrapper and not is_programs(value):  # as a library's decorator makes
                 self.open(self.source(*path))
         elif is_triton_kernel(value) or isinstance(value, functools._lru_cache_wrapper):
             self.open(self.source(*path))
@@ -239,7 +217,7 @@ class Reads:
 
     def _keep(self, source: int) -> str:
         """A loaded graph must hold this very object, and so see later writes to it."""
-        name = digest(self._table.expression(source), lookups.surface(self.values[source]))
+        name = digest(self.expression(source), lookups.surface(self.values[source]))
         self.require(source, kinds.KEPT, name)
         self.kept[name] = self.values[source]
         return name
@@ -247,7 +225,7 @@ class Reads:
     def spelt(self, value: Any, may_be_long: bool = False) -> str:
         """An expression for a key or an argument, as part of a template."""
         if isinstance(value, str) and value in self._texts:
-            return escaped(self._table.expression(self._texts[value]))
+            return escaped(self.expression(self._texts[value]))
         if isinstance(value, str | bytes | pathlib.PurePath):
             text = os.fsdecode(value)
             holds_variable = any(len(secret) >= _SHORTEST_SECRET and secret in text for secret in self._variables)
@@ -267,9 +245,9 @@ class Reads:
         if type(value) in CONSTANTS:
             return escaped(repr(value))
         if self.has_path(value):
-            return escaped(self._table.expression(self.source(*self._paths[id(value)][1])))
-        if named := reference(value):
-            return f"resolve{named!r}"
+            return escaped(self.expression(self.source(*self._paths[id(value)][1])))
+        if template := by_name(value):
+            return template
         if (name := getattr(value, "__name__", "")) and getattr(torch, name, None) is value:
             return f"torch.{name}"
         raise Unportable(f"it uses a {class_name(type(value))}, which has no name in another process")
@@ -288,10 +266,9 @@ class Reads:
                 sources[index] = self.source(renamed, sources[parent])
         for index, kind, argument, observed in table.premises:
             if index in sources:
-                premise = (sources[index], kind, argument, observed)
-                if json.dumps(self._premises.setdefault((*premise[:2], repr(argument)), premise)) != json.dumps(
-                    premise
-                ):
+                premise = Premise(sources[index], kind, argument, observed)
+                known = self._premises.setdefault((premise.source, kind, repr(argument)), premise)
+                if json.dumps(known) != json.dumps(premise):
                     raise Unportable("what the compiler reads changed while it ran")
         for source in (sources[index] for index in table.objects if index in sources):
             self.offer(self.values[source], *self._table.sources[source])
@@ -309,8 +286,8 @@ class Reads:
         if self.values:
             self.require(len(self.values) - 1, kinds.REACHED)
         objects = [index for index, value in enumerate(self.values) if self.has_path(value)]
-        premises = sorted(self._premises.values(), key=lambda premise: premise[0])
-        return self._table.replace(premises=premises, objects=objects, firsts=first_occurrences(objects, self.values))
+        firsts = first_occurrences(objects, self.values)
+        return self._table.replace(premises=self._in_order(), objects=objects, firsts=firsts)
 
 
 def _is_of_the_compiler(value: object) -> bool:

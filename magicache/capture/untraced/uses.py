@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, place_of
+from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, module_and_name
 from magicache.errors import Unportable
 from magicache.keys.names import home
 from magicache.keys.owners import LIBRARIES, Owner, is_programs, owner_of_module
@@ -94,7 +94,8 @@ class Uses:
     def attribute(self, owner: Any, name: str, is_update: bool = False) -> bool:
         """Says whether the premise repeats a getter, whose own reads then do not count."""
         cls = type(owner)
-        if cls in CONSTANTS or cls in _ITEMS or cls in DICTS:
+        is_method_of_container = (cls in _ITEMS or cls in DICTS) and callable(getattr(cls, name, None))
+        if cls in CONSTANTS or is_method_of_container:
             if cls is torch.device and name == "index":
                 self.use_gpu_index()
             return False
@@ -248,7 +249,7 @@ class Uses:
         if not is_programs(owner):
             return []
         source = self.reads.path_to(owner) or 0
-        names = self.reads.read("[name for name in dir({0}) if name[0] != '_']", source)
+        names = self.reads.read("[name for name in dir({0}) if name[:2] != '__' and name != '_abc_impl']", source)
         self.reads.use_whole(names)
         found = (self.load(owner, name, False) for name in names if not callable(lookups.attribute(owner, name)))
         return [value for value in found if not isinstance(value, types.ModuleType | property)]
@@ -261,7 +262,7 @@ class Uses:
 
     def _refuse_if_impure(self, function: object) -> None:
         """A library may call it, as `map` does."""
-        module, name = place_of(function)
+        module, name = module_and_name(function)
         owner = owner_of_module(module)
         if type(function) is not types.FunctionType and owner not in LIBRARIES:
             raise Unportable(f"it uses {module}.{name}, which is native code")

@@ -7,7 +7,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from magicache.cli.compare.verdict import Difference, Run, metrics_of
+from magicache.cli.compare.verdict import Deviation, Run, metrics_of
 
 # Equal curves lie on each other, so each must show through the next.
 _STYLES = (("0.75", "-", 6.0, ""), ("tab:blue", "-", 1.5, "o"), ("tab:orange", "--", 1.5, "x"))
@@ -17,7 +17,7 @@ def can_write(path: str) -> bool:
     return os.path.splitext(path)[1][1:].lower() in FigureCanvasBase.get_supported_filetypes()
 
 
-def draw(runs: Sequence[Run], first: Difference | None, path: str) -> None:
+def draw(runs: Sequence[Run], first: Deviation | None, path: str) -> None:
     metrics = metrics_of(runs)
     figure = Figure(figsize=(8, 3 * len(metrics)), layout="constrained")
     rank = first.point.rank if first else min(point.rank for run in runs for point in run.steps)

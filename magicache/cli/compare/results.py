@@ -6,12 +6,12 @@ from typing import Any
 
 from magicache.cli import display
 from magicache.cli.compare.steps import Point
-from magicache.cli.compare.verdict import Difference, Run, metrics_of
+from magicache.cli.compare.verdict import Deviation, Run, metrics_of
 
 _MAX_ROWS = 24
 
 
-def print_tables(runs: Sequence[Run], found: Sequence[Difference]) -> None:
+def print_tables(runs: Sequence[Run], found: Sequence[Deviation]) -> None:
     """A table for each metric. A long run shows its ends, and the steps around the first difference."""
     points = sorted({point for run in runs for point in run.steps})
     has_ranks = len({point.rank for point in points}) > 1
@@ -44,7 +44,7 @@ def _worth_showing(points: list[Point], first: Point | None) -> list[Point | Non
     return shown
 
 
-def as_data(runs: Sequence[Run], found: Sequence[Difference]) -> dict[str, Any]:
+def as_data(runs: Sequence[Run], found: Sequence[Deviation]) -> dict[str, Any]:
     return {
         "runs": {
             run.name: {
@@ -59,7 +59,7 @@ def as_data(runs: Sequence[Run], found: Sequence[Difference]) -> dict[str, Any]:
     }
 
 
-def _difference(first: Difference) -> dict[str, Any]:
+def _difference(first: Deviation) -> dict[str, Any]:
     values = _numbers({first.run: first.value, first.against: first.expected})
     return _place(first.point) | {"metric": first.metric, "values": values}
 

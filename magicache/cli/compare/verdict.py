@@ -17,7 +17,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Difference:
+class Deviation:
     point: Point
     metric: str
     run: str
@@ -74,7 +74,7 @@ def traced_when_warm(runs: Sequence[Run]) -> str:
     return f"the warm run traced {event.tag}: {event.message or 'AOT is off, or only its graph is stored'}"
 
 
-def differences(runs: Sequence[Run], rtol: float, atol: float) -> list[Difference]:
+def differences(runs: Sequence[Run], rtol: float, atol: float) -> list[Deviation]:
     """Where warm is not exactly cold, or either is not close to the reference. Earliest first."""
     if len(runs) < 3:
         return []
@@ -87,7 +87,7 @@ def differences(runs: Sequence[Run], rtol: float, atol: float) -> list[Differenc
                 continue
             allowed = 0 if exact or not math.isfinite(expected) else atol + rtol * abs(expected)
             if not abs(value - expected) <= allowed:
-                found.append(Difference(point, metric, run.name, value, against.name, expected))
+                found.append(Deviation(point, metric, run.name, value, against.name, expected))
     return sorted(found, key=lambda difference: difference.point)
 
 

@@ -81,8 +81,7 @@ def _of_event(view: View, events: TimedEvents, when: float, event: Event) -> Mis
         return Miss(when, event, outcome, Code.TEXT(event.cause, why=""), reason, variant)
     variant = next((v for v in variants if (v.key, v.id) == (event.key, event.variant)), None)
     told = [Reason.of(other) for _, other in events if (other.kind, other.process) == ("fallback", event.process)]
-    outcome = event.outcome or ("compiled" if event.variant or event.seconds else "refused")
-    return Miss(when, event, outcome, reason, _fallback_of(variant, told), variant)
+    return Miss(when, event, event.outcome or "compiled", reason, _fallback_of(variant, told), variant)
 
 
 def _fallback_of(variant: Variant | None, told: list[Reason]) -> Reason | None:

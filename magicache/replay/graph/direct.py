@@ -14,9 +14,8 @@ import torch
 from magicache.artifacts.records import Plan, Training
 from magicache.replay.graph.generators import Generators
 from magicache.torch_compat import autograd, frame_hook, private
+from magicache.torch_compat.protocols import Program
 from magicache.torch_compat.tensors import storage_id
-
-Program = Callable[[list[Any]], Sequence[Any]]  # empties the list, so that inputs can be freed early
 
 
 def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[..., Any]:

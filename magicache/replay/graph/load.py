@@ -13,7 +13,6 @@ from magicache.artifacts import unpickling
 from magicache.artifacts.records import (
     FORMS,
     BackendsGraph,
-    BucketedGraph,
     CudaGraph,
     CudaGraphs,
     DirectGraph,
@@ -32,6 +31,7 @@ from magicache.store import Store, Variant
 from magicache.torch_compat import operators, private
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.launchers import aligning
+from magicache.torch_compat.protocols import Program
 from magicache.torch_compat.stand_ins import without_prims
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) 
             from magicache.replay.graph import through_torch
 
             return through_torch.load(form, cpp, triton, lambda stored: _program(stored, cpp, triton))
-        case BucketedGraph(module, pieces):
+        case FxGraph(module, pieces):
             for name, (piece, has_one_output) in pieces.items():
                 run = _callable(piece, cpp, triton)
                 vars(module)[name] = _only_output(run) if has_one_output else run
@@ -78,8 +78,6 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) 
             return unpickling.loads(
                 pickled, {number: _callable(each, cpp, triton) for number, each in enumerate(forms)}
             )
-        case FxGraph(module):
-            return module.forward
 
 
 def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,10 +88,10 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
     return first
 
 
-def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> direct.Program:
+def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Program:
     """One lowered graph, forward or backward."""
     if not isinstance(stored, Wrapper):
-        return _callable(stored, cpp, triton) if isinstance(stored, BucketedGraph) else without_prims(stored).forward
+        return _callable(stored, cpp, triton) if isinstance(stored, FxGraph) else without_prims(stored).forward
     for name in stored.operators:
         operators.load(name)
     find = triton.find if triton else cpp.__getitem__
@@ -108,11 +106,11 @@ def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) 
     return call if stored.kept is None else _only_with_inputs(call, stored.kept)
 
 
-def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> direct.Program:
+def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> Program:
     """The `call` of a wrapper whose globals are `scope`."""
     from magicache.torch_compat import cuda_graphs
 
-    def record(graph: CudaGraph, program: direct.Program) -> direct.Program:
+    def record(graph: CudaGraph, program: Program) -> Program:
         given = {"device_index": graph.device.index, "constants": tuple(scope[name] for name in graph.constants)}
         return cuda_graphs.recorded(program, graph.static, graph.keywords | given, stored.defaults)
 
@@ -124,7 +122,7 @@ def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> direct.Progr
     return scope["call"]
 
 
-def _only_with_inputs(call: direct.Program, kept: list[int]) -> direct.Program:
+def _only_with_inputs(call: Program, kept: list[int]) -> Program:
     def run(inputs: list[Any]) -> Any:
         inputs[:] = [inputs[index] for index in kept]
         return call(inputs)

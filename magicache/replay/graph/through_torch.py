@@ -16,7 +16,7 @@ from magicache.torch_compat.compiler.aot_autograd import (
     outputs_of,
     with_tokens,
 )
-from magicache.torch_compat.compiler.inductor import Build, intercepting_builds
+from magicache.torch_compat.compiler.inductor import StartBuild, intercepting_builds
 from magicache.torch_compat.donation import copying_if_retained
 from magicache.torch_compat.patches import patched
 
@@ -31,7 +31,7 @@ def triton_kernel(source: str) -> Any:
 def load(graph: TorchGraph, cpp: dict[str, Kernel], triton: TritonKernels | None, program: Callable[[Any], Any]) -> Any:
     """`program` makes a callable of an FX graph."""
 
-    def stored(source: object, build: Build) -> Callable[[], Kernel]:
+    def stored(source: object, build: StartBuild) -> Callable[[], Kernel]:
         return (lambda: cpp[digest(source)]) if digest(source) in cpp else build()
 
     token = _kernels_of_load.set(triton)

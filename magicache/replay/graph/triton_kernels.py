@@ -17,13 +17,13 @@ from magicache.config import Settings
 from magicache.errors import log, raise_if_fatal, warn_once
 from magicache.keys.devices import current_gpu
 from magicache.policy import Policy
-from magicache.replay.graph.direct import Program
 from magicache.store import Event, Store, Variant
 from magicache.torch_compat import launchers
+from magicache.torch_compat.protocols import Program
 
-Run = Callable[..., Any]  # takes the wrapper's arguments, and `stream`
+Launcher = Callable[..., Any]  # takes the wrapper's arguments, and `stream`
 
-_started: dict[tuple[str, int], Run] = {}  # by cubin and device
+_started: dict[tuple[str, int], Launcher] = {}  # by cubin and device
 
 
 class TritonKernels:
@@ -79,12 +79,12 @@ class TritonKernels:
             if len(self._runs) == len(self._kernels):
                 break  # before the remote is asked
 
-    def _load(self, record: Variant, source: str, choice: Choice) -> Run:
+    def _load(self, record: Variant, source: str, choice: Choice) -> Launcher:
         if choice.launch and self._settings.direct_load:
             return _launcher(choice.launch, self._store, record, self._gpu)
         return _new_tuner(self._kernels[source], self._gpu, choice.config).run
 
-    def _untuned(self, source: str) -> Run:
+    def _untuned(self, source: str) -> Launcher:
         """Tune the kernel as torch.compile would now. Where nothing may or can be compiled, any candidate is right."""
         kernel, tag = self._kernels[source], self._graph.tag
         if Policy.of(self._settings).may_compile:
@@ -110,7 +110,7 @@ def _new_tuner(kernel: TritonKernel, gpu: int, chosen: bytes = b"") -> Any:
     return new_tuner(kernel.name, source, chosen)
 
 
-def _launcher(launch: Launch, store: Store, record: Variant, gpu: int) -> Run:
+def _launcher(launch: Launch, store: Store, record: Variant, gpu: int) -> Launcher:
     place = (launch.cubin, gpu if launch.device is None else launch.device)
     if place not in _started:
         _started[place] = launchers.load_cubin(store.read(record, kernel_role(launch.cubin)), launch, place[1])

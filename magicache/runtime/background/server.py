@@ -51,7 +51,7 @@ class Background:
         shapes = [each.shapes for each in tuple(_children) if each.code is frame.f_code]
         return bool(shapes) and shapes_hint(frame) in shapes
 
-    def start(self, search: Search, reason: Reason, dynamos_state: DynamosState, call: frame_hook.Call) -> None:
+    def start(self, search: Search, reason: Reason, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> None:
         frame, miss = search.frame, search.lock_name() + shapes_hint(search.frame)
         if not self._lock.acquire(blocking=False):
             return

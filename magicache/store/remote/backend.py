@@ -11,7 +11,7 @@ Progress = Callable[[int], None]
 CLIENT_TIMEOUT = 60.0
 
 
-class Backend(Protocol):
+class RemoteBackend(Protocol):
     """Named bytes. Safe to call from several threads. Any exception but Damaged means the engine failed."""
 
     def get(self, name: str, progress: Progress) -> bytes | None:

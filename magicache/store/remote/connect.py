@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from magicache.config import Settings
-from magicache.store.remote.backend import Backend
+from magicache.store.remote.backend import RemoteBackend
 
 
-def connect(settings: Settings) -> Backend:
+def connect(settings: Settings) -> RemoteBackend:
     """Make the client for MAGICACHE_REMOTE. Sends nothing yet."""
     scheme = settings.remote.partition(":")[0]
     if scheme in ("redis", "rediss"):

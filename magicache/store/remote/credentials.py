@@ -34,7 +34,7 @@ _USUAL = {
 _ALIASES = {"access_key": "account_key", "master_key": "account_key", "sas_token": "sas_key", "bearer_token": "token"}
 _ENDPOINTS = ("endpoint", "endpoint_url", "endpoint_url_s3")
 
-Provider = Callable[[], Any]  # looks for credentials, and gives what obstore takes as its `credential_provider`
+CredentialSearch = Callable[[], Any]  # looks for credentials, and gives what obstore takes as its `credential_provider`
 
 
 def finder(url: str, config: dict[str, str], may_ask_the_machine: bool) -> Callable[[], dict[str, Any]]:
@@ -47,7 +47,7 @@ def finder(url: str, config: dict[str, str], may_ask_the_machine: bool) -> Calla
     has_credentials = any(
         all(_is_given(scheme, option, config) for option in enough.split("+")) for enough in _ENOUGH[scheme].split()
     )
-    provider: Provider | None = None
+    provider: CredentialSearch | None = None
     if scheme == "s3":
         provider = _of_aws_files(config, has_credentials)
     elif scheme == "gs" and not has_credentials:
@@ -74,7 +74,7 @@ def _is_given(scheme: str, option: str, config: dict[str, str]) -> bool:
     return any(value.lower() not in ("", "0", "false", "no", "n", "off") for value in values)
 
 
-def _of_aws_files(config: dict[str, str], has_credentials: bool) -> Provider | None:
+def _of_aws_files(config: dict[str, str], has_credentials: bool) -> CredentialSearch | None:
     """Profiles with keys, SSO, a role or a `credential_process`. Adds the profile's endpoint to `config`."""
     names = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
     paths = (Path(os.path.expanduser(os.environ.get(name, usual))) for name, usual in names.items())
@@ -103,7 +103,7 @@ def _of_aws_files(config: dict[str, str], has_credentials: bool) -> Provider | N
     return None if has_credentials else provider
 
 
-def _of_gcloud(config: dict[str, str]) -> Provider | None:
+def _of_gcloud(config: dict[str, str]) -> CredentialSearch | None:
     folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
     named = (config.pop(name, "") for name in ("application_credentials", "google_application_credentials"))
     path = max(named) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from magicache.config import Settings
 from magicache.errors import ConfigError, Damaged, MagicacheError
 from magicache.store import format
-from magicache.store.inventory import Entry, Inventory, Watch, unwatched
+from magicache.store.inventory import Entry, Inventory, ShowProgress, without_progress
 from magicache.store.records import Variant
 from magicache.store.remote import redact
 from magicache.store.remote.backend import ignore_progress
@@ -40,7 +40,7 @@ class DirectRemote:
         except Exception as error:
             raise MagicacheError(f"the remote {self.name} failed: {redact.describe(error, self._url)}") from None
 
-    def inventory(self, watch: Watch = unwatched) -> Inventory:
+    def inventory(self, progress: ShowProgress = without_progress) -> Inventory:
         """A remote does not know when a variant was used, so its entries have the time it was compiled."""
         with self._reporting_errors():
             sizes = {name: n for name, n in self._backend.sizes().items() if re.fullmatch(format.OBJECT_NAME, name)}
@@ -48,7 +48,7 @@ class DirectRemote:
         entries, unreadable = [], dict[str, Damaged | OSError]()
         pool = ThreadPoolExecutor(CONCURRENT_READS)
         try:
-            for name, read in watch([(name, pool.submit(self._get, name)) for name in names], "Listing the remote"):
+            for name, read in progress([(name, pool.submit(self._get, name)) for name in names], "Listing the remote"):
                 try:
                     if (stored := read.result()) is not None:
                         variant = format.decode_record(name, stored, self._keys)
@@ -89,9 +89,10 @@ class DirectRemote:
                     written.callback(self._backend.delete, name)
                 if self._backend.get(name, ignore_progress) != (content if writing else None):
                     raise OSError("it does not give back what was written")
-            for old, new in ((None, b"probe"), (b"probe", None)) if writing else ():
-                if not self._backend.swap(f"leases/{key}", old, new, 60):
-                    raise OSError("it refused a conditional write, which leases need")
+            if writing:
+                for old, new in ((None, b"probe"), (b"probe", None)):
+                    if not self._backend.swap(f"leases/{key}", old, new, 60):
+                        raise OSError("it refused a conditional write, which leases need")
 
     def _get(self, name: str) -> bytes | None:
         with self._reporting_errors():

@@ -17,7 +17,7 @@ from functools import partial
 from magicache.errors import Damaged, log
 from magicache.store.folder import retried
 from magicache.store.locks import WARN_AFTER
-from magicache.store.remote.backend import Backend, Progress
+from magicache.store.remote.backend import Progress, RemoteBackend
 from magicache.store.remote.link import Link
 from magicache.store.remote.threads import in_thread
 
@@ -76,7 +76,7 @@ class Lease:
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_POLL, self._seconds / 20)
 
-    def _attempt(self, expired: bytes | None, backend: Backend, progress: Progress) -> tuple[bool, bytes | None]:
+    def _attempt(self, expired: bytes | None, backend: RemoteBackend, progress: Progress) -> tuple[bool, bytes | None]:
         """Claim the lease if it is free or `expired`. Returns whether it is ours, and what it reads otherwise.
 
         Some object stores keep the losers of a race waiting for seconds. That is no outage, so once
@@ -98,7 +98,7 @@ class Lease:
             interval *= 2
         return current == self._line(0), current
 
-    def _take(self, backend: Backend, current: bytes | None) -> bool:
+    def _take(self, backend: RemoteBackend, current: bytes | None) -> bool:
         with self._swap_lock:
             if self._ended.is_set():  # the caller was interrupted, and has left
                 return False
@@ -106,7 +106,7 @@ class Lease:
             self._is_claimed = backend.swap(self._name, current, self._line(0), self._seconds)
             return self._is_claimed
 
-    def _read(self, backend: Backend, progress: Progress) -> bytes | None:
+    def _read(self, backend: RemoteBackend, progress: Progress) -> bytes | None:
         try:
             return backend.get(self._name, progress)
         except Damaged:
@@ -117,7 +117,7 @@ class Lease:
         while not self._ended.wait(self._seconds / 4) and self._holders:
             self._link.directly(self._beat_once)
 
-    def _beat_once(self, backend: Backend, progress: Progress) -> None:
+    def _beat_once(self, backend: RemoteBackend, progress: Progress) -> None:
         with self._swap_lock:
             if self._ended.is_set():
                 return
@@ -144,7 +144,7 @@ class Lease:
             self._holders.discard(holder)
             return not self._holders
 
-    def _release(self, holder: object, backend: Backend, progress: Progress) -> None:
+    def _release(self, holder: object, backend: RemoteBackend, progress: Progress) -> None:
         if self._drop(holder):
             with self._swap_lock:
                 self._ended.set()

@@ -22,12 +22,12 @@ from magicache.errors import log, raise_if_fatal
 from magicache.store.journal import Journal
 from magicache.store.records import Event, EventKind, Unavailable
 from magicache.store.remote import redact
-from magicache.store.remote.backend import Backend, Progress, ignore_progress
+from magicache.store.remote.backend import Progress, RemoteBackend, ignore_progress
 from magicache.store.remote.connect import connect
 from magicache.store.remote.exit_hook import ExitHook
 from magicache.store.remote.threads import Worker, in_thread
 
-Request = Callable[[Backend, Progress], Any]
+Request = Callable[[RemoteBackend, Progress], Any]
 Start = Callable[[], Future[Any]]
 Calls = list[Future[Any]]
 

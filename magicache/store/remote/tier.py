@@ -16,7 +16,7 @@ from magicache.store.folder import retried
 from magicache.store.journal import Journal
 from magicache.store.locks import Hold
 from magicache.store.records import Identity, Unavailable, Variant
-from magicache.store.remote.backend import Backend, Progress
+from magicache.store.remote.backend import Progress, RemoteBackend
 from magicache.store.remote.lease import Lease
 from magicache.store.remote.link import Link
 
@@ -114,7 +114,7 @@ class Remote:
     def _delete_record(self, name: str, matches: Callable[[bytes], bool]) -> None:
         """Remove a record that can serve nobody, unless someone has published it anew."""
 
-        def delete(backend: Backend, progress: Progress) -> None:
+        def delete(backend: RemoteBackend, progress: Progress) -> None:
             stored = _get(name, backend, progress)
             if isinstance(stored, bytes) and matches(stored):
                 backend.delete(name)
@@ -141,7 +141,7 @@ class Remote:
             return False
         record = format.encode_record(variant, self._keys)
 
-        def send(backend: Backend, progress: Progress) -> None:
+        def send(backend: RemoteBackend, progress: Progress) -> None:
             for sha256, data in contents.items():
                 if sha256 not in self._uploaded:
                     stored = format.encode_blob(sha256, data, self._keys, compress_from=COMPRESS_FROM)
@@ -167,7 +167,7 @@ class Remote:
                 self._leases[key] = lease
 
 
-def _get(name: str, backend: Backend, progress: Progress) -> bytes | Damaged | None:
+def _get(name: str, backend: RemoteBackend, progress: Progress) -> bytes | Damaged | None:
     try:
         return backend.get(name, progress)
     except Damaged as error:  # a fault of this object, not of the remote

@@ -50,13 +50,13 @@ _SUPPORTED = frozenset(
     is_leaf requires_grad mutates_data mutates_metadata mutates_storage_metadata mutation_is_shallow_copy_data
     mutations_hidden_from_autograd mutations_under_no_grad_or_inference_mode mutation_inductor_storage_resize
     mutation_type output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
-    unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders""".split()  # noqa: SIM905
+    unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders""".split()
 )
 # These it supports only while they are empty, and any other field not at all.
 _SUPPORTED_IF_EMPTY = frozenset(
     """maybe_subclass_meta backward_state_indices tokens num_backward_tokens is_rng_op_functionalized
     num_outputs_rng_offset num_opaque_objects_saved_for_bw act_input_indices act_input_paths
-    disable_saved_tensors_hooks""".split()  # noqa: SIM905
+    disable_saved_tensors_hooks""".split()
 )
 
 

@@ -23,7 +23,7 @@ from magicache.torch_compat.patches import patched
 from magicache.torch_compat.private import CUDA_GRAPH_TREES
 from magicache.torch_compat.protocols import Backend, Function
 
-Build = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
+StartBuild = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
 CPP_ENTRY_POINT = "kernel"
 TAKE_A_DEVICE_INDEX = ("cuda._DeviceGuard", "cuda.set_device", "get_raw_stream", "cuda.current_stream")
 NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}  # in a wrapper
@@ -152,7 +152,7 @@ def building_for(level: str, vector_bits: int) -> contextlib.AbstractContextMana
     return patched("a level of CPU", _get_optimization_cflags=flags, simdlen=vector_bits)
 
 
-def intercepting_builds(handle: Callable[[Any, Build], Any]) -> contextlib.AbstractContextManager[None]:
+def intercepting_builds(handle: Callable[[Any, StartBuild], Any]) -> contextlib.AbstractContextManager[None]:
     """Send each C++ kernel that a wrapper asks for to `handle`, with its `cpp_source`."""
 
     def hook(load: Function, cls: type, argtypes: Any, main_code: str, *args: object, **kwargs: Any) -> Any:

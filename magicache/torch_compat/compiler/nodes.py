@@ -17,7 +17,7 @@ _OPEN_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 _CHANGES_NO_STATE = re.compile(r"_?(check|assert|sym_|constrain|log_api_usage|lazy_load).*")
 _RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ set_ detach_ requires_grad_
-    resize_storage_bytes_ retain_grad setattr""".split()  # noqa: SIM905
+    resize_storage_bytes_ retain_grad setattr""".split()
 )
 
 

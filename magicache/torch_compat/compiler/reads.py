@@ -45,7 +45,7 @@ _OF_ONE_KEY = frozenset(
     """__contains__ __getitem__ __setitem__ __delitem__ get pop setdefault dict_get dict_pop dict_setdefault
     getitem_const maybe_getitem_const getitem_const_raise_exception_if_absent realize_key_vt install_dict_contains_guard
     mp_subscript_impl mp_ass_subscript_impl sq_contains_impl has_new_items reconstruct_kvs_into_new_dict
-    is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()  # noqa: SIM905
+    is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()
 )
 
 
@@ -56,7 +56,7 @@ class Attribute(NamedTuple):
     is_inherited: bool = False  # read through `super()`
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     callee: Variable
     args: list[Variable]
     kwargs: dict[str, Variable]
@@ -66,12 +66,12 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Reads:
+class TraceReads:
     values: dict[Source, tuple[object, Variable]] = field(default_factory=dict)  # each value as it was then
     copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
     attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
     opened: list[Variable] = field(default_factory=list)  # objects whose `__dict__` was asked for
-    calls: list[Call] = field(default_factory=list)
+    calls: list[TracedCall] = field(default_factory=list)
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
     whole_dicts: dict[Source, None] = field(default_factory=dict)
     keys: list[tuple[Source, Variable]] = field(default_factory=list)  # a dict, and a key that it lacked
@@ -100,12 +100,12 @@ def attributes_of(value: object) -> dict[str, Any]:
     return own
 
 
-def hooks_for(current: Callable[[], Reads]) -> dict[str, Any]:
+def hooks_for(current: Callable[[], TraceReads]) -> dict[str, Any]:
     """For the patches `reads` and `dict reads`. They record into whatever `current` gives."""
     return _value_hooks(current) | _dict_hooks(current)
 
 
-def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
+def _value_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
     def on_value(wrap: Function, builder: Any, value: object) -> Any:
         reads = current()
         reads.copy(value)
@@ -128,9 +128,10 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
             except ObservedAttributeError:
                 reads.attributes.append(Attribute(before[-1], instruction.argval, None))
                 raise
-            for result in tx.stack[-2:] if reads.inlined == inlined else ():
-                if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
-                    reads.attributes.append(Attribute(before[-1], instruction.argval, result, is_inherited))
+            if reads.inlined == inlined:
+                for result in tx.stack[-2:]:
+                    if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
+                        reads.attributes.append(Attribute(before[-1], instruction.argval, result, is_inherited))
 
         return on_instruction
 
@@ -162,9 +163,9 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
             try:
                 result = call(callee, tx, args, kwargs)
             except ObservedAttributeError:
-                reads.calls.append(Call(callee, args, dict(kwargs), None, reads.inlined != inlined, caller))
+                reads.calls.append(TracedCall(callee, args, dict(kwargs), None, reads.inlined != inlined, caller))
                 raise
-            reads.calls.append(Call(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
+            reads.calls.append(TracedCall(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
             return result
 
         return on_call
@@ -173,7 +174,7 @@ def _value_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
     return {**hooks, "dispatch_table": watched_table, "call_function": watched_call}
 
 
-def _dict_hooks(current: Callable[[], Reads]) -> dict[str, Any]:
+def _dict_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
     """In torch 2.11 these see sets too, and skip them: Dynamo guards every member of a set."""
 
     def get_items(variable: Variable) -> Any:
@@ -251,7 +252,7 @@ def real_object(variable: Variable, default: object = None) -> Any:
     return vars(variable).get("value", vars(variable).get("fn", default))
 
 
-def native_method(call: Call) -> tuple[Variable, str] | None:
+def native_method(call: TracedCall) -> tuple[Variable, str] | None:
     """The owner and the name of the method that was called, if it is one that is not written in Python."""
     fields = vars(call.callee)
     if "obj" not in fields or is_a(call.callee, UserMethodVariable):
@@ -259,7 +260,7 @@ def native_method(call: Call) -> tuple[Variable, str] | None:
     return realized(fields["obj"]), fields.get("name") or fields.get("method_name") or fields["descriptor"].__name__
 
 
-def opened_by(calls: Iterable[Call]) -> Iterator[Variable]:
+def opened_by(calls: Iterable[TracedCall]) -> Iterator[Variable]:
     """The owners in `getattr(owner, "__dict__")` and its like. The name itself stands for one that is not known."""
     for call in calls:
         if not call.is_traced and any(type(name) is str and name == "__dict__" for name in map(real_object, call.args)):

@@ -57,5 +57,6 @@ def _seen(frame: Frame) -> Any:
 def _parts(tensor: object) -> Iterator[torch.Tensor]:
     if isinstance(tensor, torch.Tensor):
         yield tensor
-        for name in tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ():
-            yield from _parts(getattr(tensor, name))
+        if is_traceable_wrapper_subclass(tensor):
+            for name in tensor.__tensor_flatten__()[0]:
+                yield from _parts(getattr(tensor, name))

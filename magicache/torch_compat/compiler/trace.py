@@ -12,7 +12,7 @@ from torch._dynamo.exc import ObservedException
 from torch._dynamo.guards import convert_to_concrete_values
 from torch._dynamo.variables import UserFunctionVariable
 
-from magicache.torch_compat.compiler.reads import Reads, hooks_for
+from magicache.torch_compat.compiler.reads import TraceReads, hooks_for
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function, Guard, Source
 
@@ -39,7 +39,7 @@ class Trace:
     code: list[CodeType] = field(default_factory=list)  # all that was inlined
     installed: set[str] = field(default_factory=set)  # globals that Dynamo made
     closures: set[FunctionType] = field(default_factory=set)  # inlined, with no guards on cells and defaults
-    reads: Reads = field(default_factory=Reads)
+    reads: TraceReads = field(default_factory=TraceReads)
     names: set[str] = field(default_factory=set)  # of attributes that were looked up, perhaps spelt in no code
     constant_calls: list[ConstantCall] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ def observing(
             raise
         trace.started = True
         trace.constant_calls.clear()
-        trace.reads = Reads()
+        trace.reads = TraceReads()
         trace.closures.clear()
         trace.code = self.output.traced_code  # which grows, and which the backend wants before `keep` is called
         try:
