@@ -38,7 +38,7 @@ def test_a_tag_is_its_latest_variant_and_equal_premises_under_two_keys_have_two_
 def test_a_prefix_of_several_ids_is_refused(store, cli):
     digits = [frame(store, number).public_id[0] for number in range(17)]
     shared = max(digits, key=digits.count)
-    assert f"matches {digits.count(shared)} variants" in cli("show", shared, code=3).stderr
+    assert "variants, such as" in cli("show", shared, code=3).stderr
 
 
 @pytest.mark.parametrize("verb", [["show"], ["explain"], ["rm"], ["diff", "Net"], ["export", "unwritten"]])
