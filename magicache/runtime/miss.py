@@ -96,7 +96,7 @@ class FrameCompiler:
                 stack.enter_context(patched("whole graph under DDP"))
             stack.enter_context(job.watch.observing(sys._getframe()))
             job.trace = stack.enter_context(
-                observing(frame.f_code, job.watch.run_constant, lambda: self._starting(job))
+                observing(frame.f_code, job.watch.run_constant, job.watch.meet, lambda: self._starting(job))
             )
             try:
                 answer = self.dynamo.callback(frame, *dynamos_state)

@@ -4,6 +4,7 @@ These need a process in which nothing else has the compile watched.
 """
 
 import dataclasses
+import enum
 import functools
 from unittest import mock
 
@@ -124,3 +125,42 @@ def rule_over_a_higher_order_op(compile):
     scaled = {key: lambda *args: [y * GAIN for y in torchs(*args)]}
     with mock.patch.dict(cond.py_kernels, scaled), mock.patch.dict(cond._dispatch_cache, clear=True):
         return compiled(x())
+
+
+# Dynamo takes these objects for constants, and runs their methods as it runs Python's own.
+
+
+class Mode(enum.Enum):
+    TWO, THREE = 2, 3
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls(GAIN)
+
+
+class Preset(enum.Enum):
+    SMALL = {"gain": GAIN}  # noqa: RUF012
+
+
+class Registry(type):
+    def __getitem__(cls, name):
+        return GAIN
+
+
+class Gains(metaclass=Registry):
+    pass
+
+
+@case(why="GAIN: 2 → 3")
+def method_of_an_enum(compile):
+    return compile(lambda x: x * Mode("default").value)(x())
+
+
+@case(why="SMALL")
+def dict_as_the_value_of_an_enum(compile):
+    return compile(lambda x: x * Preset["SMALL"].value["gain"])(x())
+
+
+@case(why="GAIN: 2 → 3")
+def method_of_a_metaclass(compile):
+    return compile(lambda x: x * Gains["default"])(x())

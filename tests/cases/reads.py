@@ -10,6 +10,7 @@ import inspect
 import logging
 import numbers
 import os
+import re
 import sys
 import types
 from pathlib import Path
@@ -269,6 +270,17 @@ class Widths:
 @case(fallback="its format string reads an attribute")
 def format_string_reads_an_attribute(compile):
     return compile(lambda x: x * int("{0.inner}".format(Widths)))(x())  # noqa: UP030, UP032
+
+
+def width(match):
+    return str(Widths.inner)
+
+
+if torch.__version__ >= "2.13":  # before, it is a graph break
+
+    @case(fallback="Dynamo ran the function that it is given")
+    def function_that_a_regular_expression_calls(compile):
+        return compile(lambda x: x * int(re.sub("w", width, "w")))(x())
 
 
 # The key

@@ -40,6 +40,7 @@ _OF_REAL_OBJECTS: dict[object, str] = {
     **dict.fromkeys((repr, ascii, operator.mod), "repr({0})"),
     inspect.signature: "signature({0})",
 }
+_ONLY_LOOK_AT_FUNCTIONS = ("builtins", "collections", "functools", "inspect", "operator", "torch", "typing")
 
 
 def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) -> list[Attribute]:
@@ -65,6 +66,8 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
 def _require_call(table: TableBuilder, guards: GuardTranslator, call: TracedCall, function: object) -> None:
     if _formats_an_attribute(call, function) and _is_folded(call.result):
         raise Unportable("its format string reads an attribute or an item; an f-string would be traced")
+    if _calls_back(call, function) and _is_folded(call.result):
+        raise Unportable("Dynamo ran the function that it is given, and did not trace it")
     if method := native_method(call):
         _require_method(table, guards, *method, call.result)
     elif isinstance(function, types.MethodDescriptorType) and function.__objclass__ is private.TensorBase:
@@ -96,6 +99,14 @@ def _formats_an_attribute(call: TracedCall, function: object) -> bool:
         text, name = call.args[0], "format"
     is_format = text is not None and name.startswith("format") and type(real_object(text)) is str
     return is_format and bool(re.search(r"{\w*[.[]", real_object(text)))  # type: ignore[arg-type]
+
+
+def _calls_back(call: TracedCall, function: object) -> bool:
+    """As `re.sub(pattern, replace, text)` does. Dynamo has its own, traced versions of the builtins that do so."""
+    owner = real_object(method[0]) if (method := native_method(call)) else function
+    arguments = map(real_object, (*call.args, *call.kwargs.values()))
+    has_function = any(type(each) in (types.FunctionType, types.MethodType) for each in arguments)
+    return has_function and owner is not None and home(owner).partition(".")[0] not in _ONLY_LOOK_AT_FUNCTIONS
 
 
 def _is_folded(result: Any) -> bool:

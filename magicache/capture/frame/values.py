@@ -2,6 +2,7 @@
 
 import enum
 import types
+from typing import Any
 
 import torch
 
@@ -114,6 +115,9 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
     holder, source = real_object(owner, _ABSENT), guards.source(owner.source) if owner.source else None
     if holder is not _ABSENT and source is not None:
         holder = table.values[source]  # Dynamo may hold a fake of it
+    is_member = isinstance(holder, enum.Enum)
+    if is_member and source is None and not is_library(holder):
+        _require_member(table, holder)
     if result is None:
         _require_presence(table, source, holder, name)
     elif is_a(owner, variables.TensorVariable):
@@ -128,10 +132,16 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
             spelt = f"{{0}}.__dict__[{escaped(repr(name))}]"
             own = guards.source(result.source) if result.source else table.source(spelt, source)
             _require_value(table, own, table.values[own], result)
-        elif isinstance(holder, enum.Enum):
-            table.locate(type(holder))  # whose fingerprint has its members
-        elif not (owner.mutation_type or _is_machinery(holder) or _is_covered(trace, holder)):
+        elif not (is_member or owner.mutation_type or _is_machinery(holder) or _is_covered(trace, holder)):
             table.require(table.locate(holder)[0], kinds.CONSTANT, name)
+
+
+def _require_member(table: TableBuilder, member: Any) -> None:
+    """The fingerprint of its class has its value and its attributes, but of a dict or an object only the type."""
+    of_class = table.locate(type(member))[0]
+    for name, value in vars(member).items():
+        if (name == "_value_" or not name.endswith("_")) and type(value) not in _LITERALS:
+            table.require(table.source(f"{{0}}.__members__[{member.name!r}].{name}", of_class), kinds.VALUE)
 
 
 def _require_presence(table: TableBuilder, source: int | None, holder: object, name: str) -> None:

@@ -45,6 +45,7 @@ class Observer:
         self.uses = Uses(reads)
         self.base: types.FrameType | None = None  # the frame that started the compile
         self.follows_only_roots = False  # for where Dynamo itself calls code, which its own premises cover
+        self.roots_once_called: dict[int, object] = {}  # id of a method -> its class, which counts only if that runs
         self._plans: dict[int, tuple[types.CodeType, dict[int, tuple[Rule, Step]]]] = {}  # by id of the code
         self._inner: set[int] = set()  # ids of the code that is written inside code that ran
         self._observed: dict[int, bool] = {}  # by id of the frame
@@ -92,6 +93,8 @@ class Observer:
 
     def _enter(self, frame: types.FrameType) -> bool:
         function, code, reads = interpreter.function_of(frame), frame.f_code, self.reads
+        if id(function) in self.roots_once_called and not reads.has_path(function):
+            reads.add_root(self.roots_once_called[id(function)])
         if not (reads.has_path(function) or id(code) in self._inner):
             if not is_programs(function) or not home(function) or is_generated(function) or self.follows_only_roots:
                 return False

@@ -4,9 +4,10 @@ A compile with no such code is not observed at all. In others, observing pauses 
 """
 
 import contextlib
+import enum
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from magicache.capture.untraced.reads import Reads, leaves
 from magicache.capture.untraced.uses import Uses
 from magicache.keys import compiler_config, patches
 from magicache.keys.contents import definition
+from magicache.keys.names import functions_in
 from magicache.keys.owners import Owner, has_programs_code, is_library, is_programs, owner_of
 from magicache.keys.patches import function_behind
 from magicache.keys.values import outline
@@ -43,7 +45,9 @@ class Watch:
         self.has_roots = bool(self._roots or self._problems)
         self._parts: dict[int, tuple[object, list[Any]]] = {}  # by id of a node's target
         self._switch: Switch
+        self._states = [False]  # whether to observe, for each `_switched` block. The second is that of the whole trace
         self._is_on = False
+        self._met: dict[int, type] = {}  # by id
         self._uses: list[Uses] = []
         self.trace = self._observer.reads
 
@@ -53,7 +57,7 @@ class Watch:
         hooks |= {"call_function": self._on_substitute}
         self._observer.base = base
         in_dynamo = any(private.is_dynamo(module) for module, _ in self._patches)
-        self._observer.follows_only_roots = in_dynamo
+        self._observer.follows_only_roots = True
         with listening(self._observer) as self._switch, patched("untraced code", **hooks), self._switched(in_dynamo):
             yield
 
@@ -63,6 +67,17 @@ class Watch:
             self._observer.uses = Uses(self._new_reads(()))
         self.trace = self._observer.reads
         self._uses.append(self._observer.uses)
+
+    def meet(self, value: object) -> None:
+        """The trace has got hold of `value`. If Dynamo may run its methods for real, the rest of it is observed."""
+        cls = value if issubclass(type(value), type) else type(value)
+        if id(cls) in self._met or not (cls is value or issubclass(cls, enum.Enum)):  # type: ignore[arg-type]
+            return
+        self._met[id(cls)] = cls  # type: ignore[assignment]
+        if methods := _methods_that_dynamo_may_run(cls):
+            self._observer.roots_once_called |= dict.fromkeys(map(id, methods), cls)
+            self._states[1] = True
+            self._follow_state()
 
     def was_stored(self, remove: Callable[[], None]) -> None:
         """`remove` takes the frame and its graph out of the store again. See Note [State of a pass]."""
@@ -87,8 +102,7 @@ class Watch:
             observer, uses = self._observer, Uses(self._new_reads(parts))
         self._uses.append(uses)
         uses.examples = {id(value) for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
-        outer = observer.uses, observer.follows_only_roots
-        observer.uses, observer.follows_only_roots = uses, False
+        outer, observer.uses = observer.uses, uses
         hooks = {"call_function": self._on_folding, "__torch_dispatch__": self._on_traced_op}
         hooks |= dict.fromkeys(("aot_stage2_compile", "fx_codegen_and_compile"), self._on_compiler)
         hooks |= dict.fromkeys(("apply_gm_pass", "apply_graph_pass"), self._on_pass)
@@ -96,10 +110,10 @@ class Watch:
         groups = ["untraced code in Inductor"] if is_needed and source_layout.INDUCTOR in sys.modules else []
         groups += ["untraced code in AOTAutograd"] if is_needed and "backend" not in self.given else []
         try:
-            with patched(*groups, **hooks), self._switched(is_needed):
+            with patched(*groups, **hooks), self._following_all(is_needed):
                 yield uses
         finally:
-            observer.uses, observer.follows_only_roots = outer
+            observer.uses = outer
 
     def run_constant(self, function: Function, args: Any, kwargs: Any) -> tuple[object, str]:
         """An installed package's `assume_constant_result` function is not observed: most ask what else is installed."""
@@ -118,20 +132,33 @@ class Watch:
 
     def run_given(self, function: Function, *args: object) -> Any:
         """Call one of the `given` functions where the compile is not observed otherwise."""
-        with self._switched(self.has_roots):
+        with self._following_all(self.has_roots):
             return function(*args)
 
     @contextlib.contextmanager
     def _switched(self, is_on: bool) -> Iterator[None]:
-        was_on, self._is_on = self._is_on, is_on
+        self._states.append(is_on)
         try:
-            if is_on != was_on:
-                self._switch(is_on)
+            self._follow_state()
             yield
         finally:
-            self._is_on = was_on
-            if is_on != was_on:
-                self._switch(was_on)
+            self._states.pop()
+            self._follow_state()
+
+    def _follow_state(self) -> None:
+        if self._is_on != self._states[-1]:
+            self._is_on = self._states[-1]
+            self._switch(self._is_on)
+
+    @contextlib.contextmanager
+    def _following_all(self, is_on: bool) -> Iterator[None]:
+        """Any code of the program's that runs in the block counts, and not only what a root leads to."""
+        outer, self._observer.follows_only_roots = self._observer.follows_only_roots, False
+        try:
+            with self._switched(is_on):
+                yield
+        finally:
+            self._observer.follows_only_roots = outer
 
     def _with_roots(self, parts: list[Any], call: Function, *args: object, **kwargs: object) -> Any:
         if not (parts or self._is_anywhere):
@@ -140,12 +167,8 @@ class Watch:
             for part in parts:
                 with self._observer.reads.covering(_name_of(part)):
                     self._observer.reads.add_root(part)
-        outer, self._observer.follows_only_roots = self._observer.follows_only_roots, False
-        try:
-            with self._switched(True):
-                return call(*args, **kwargs)
-        finally:
-            self._observer.follows_only_roots = outer
+        with self._following_all(True):
+            return call(*args, **kwargs)
 
     def _on_node(self, run: Function, tracer: object, node: Any, args: object, kwargs: object, module: object) -> Any:
         """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
@@ -223,6 +246,14 @@ class Watch:
     def _may_pause(self) -> bool:
         """Whether the program's code is only in the graph, the backend and Inductor's settings."""
         return not (self._is_anywhere or self._observer.uses.has_patched)
+
+
+def _methods_that_dynamo_may_run(cls: Any) -> list[FunctionType]:
+    """To Dynamo a class is a constant, and so is the member of an enum. It does not trace `Mode("fast")` or `C[0]`."""
+    owners = (*type(cls).__mro__, *cls.__mro__) if issubclass(cls, enum.Enum) else type(cls).__mro__
+    members = [member for owner in owners if is_programs(owner) for member in vars(owner).values()]
+    members += [vars(base).get("__class_getitem__") for base in cls.__mro__]
+    return [function for member in members for function in functions_in(member) if is_programs(function)]
 
 
 def _subclasses_in(tensor: object) -> list[type]:

@@ -48,6 +48,8 @@ _OF_ONE_KEY = frozenset(
     is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()
 )
 
+Meet = Callable[[object], None]  # is told of each real object that the trace gets hold of
+
 
 class Attribute(NamedTuple):
     owner: Variable
@@ -100,15 +102,16 @@ def attributes_of(value: object) -> dict[str, Any]:
     return own
 
 
-def hooks_for(current: Callable[[], TraceReads]) -> dict[str, Any]:
+def hooks_for(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any]:
     """For the patches `reads` and `dict reads`. They record into whatever `current` gives."""
-    return _value_hooks(current) | _dict_hooks(current)
+    return _value_hooks(current, meet) | _dict_hooks(current)
 
 
-def _value_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
+def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any]:
     def on_value(wrap: Function, builder: Any, value: object) -> Any:
         reads = current()
         reads.copy(value)
+        meet(value)
         variable = wrap(builder, value)
         reads.values[builder.source] = (reads.values.get(builder.source, [value])[0], variable)
         return variable
@@ -132,6 +135,7 @@ def _value_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
                 for result in tx.stack[-2:]:
                     if type(result).__name__ != "NullVariable" and not any(result is old for old in before):
                         reads.attributes.append(Attribute(before[-1], instruction.argval, result, is_inherited))
+                        meet(vars(realized(result)).get("value"))
 
         return on_instruction
 
@@ -166,6 +170,8 @@ def _value_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
                 reads.calls.append(TracedCall(callee, args, dict(kwargs), None, reads.inlined != inlined, caller))
                 raise
             reads.calls.append(TracedCall(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
+            if result is not None:
+                meet(vars(realized(result)).get("value"))
             return result
 
         return on_call

@@ -12,7 +12,7 @@ from torch._dynamo.exc import ObservedException
 from torch._dynamo.guards import convert_to_concrete_values
 from torch._dynamo.variables import UserFunctionVariable
 
-from magicache.torch_compat.compiler.reads import TraceReads, hooks_for
+from magicache.torch_compat.compiler.reads import Meet, TraceReads, hooks_for
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function, Guard, Source
 
@@ -59,7 +59,7 @@ class Trace:
 
 @contextlib.contextmanager
 def observing(
-    code: CodeType, run_constant: Callable[..., tuple[object, str]], starting: Callable[[], None]
+    code: CodeType, run_constant: Callable[..., tuple[object, str]], meet: Meet, starting: Callable[[], None]
 ) -> Iterator[Trace]:
     """`run_constant` calls an `assume_constant_result` function, and gives its result and a problem, if it has one."""
     trace = Trace()
@@ -118,6 +118,6 @@ def observing(
         return call_once(tx, recorded, name, args, kwargs)
 
     hooks: dict[str, Any] = {"compile_check_fn": on_guards, "run": on_translate, "build_inline_tracer": on_inline}
-    hooks |= {"invoke_and_store_as_constant": on_constant_call, **hooks_for(lambda: trace.reads)}
+    hooks |= {"invoke_and_store_as_constant": on_constant_call, **hooks_for(lambda: trace.reads, meet)}
     with patched("trace", "reads", "dict reads", **hooks):
         yield trace
