@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -104,9 +103,7 @@ class Context:
         return self._function(original_of(target), name_of(original_of(target)))
 
     def _function(self, function: Callable[..., Any], tag: str) -> Any:
-        is_first = (
-            is_traced_from_the_top(function) or getattr(function, "__name__", "") in torch_compile.CALLS_OF_A_MODULE
-        )
+        is_first = is_traced_from_the_top(function) or torch_compile.starts_under(function)
         options = self._tagged(tag)
         entry = entry_for(function, options, Settings.from_environment(), needs_frame=not is_first)
         entry.get_compiler_config = lambda: plain_compile(function, options).get_compiler_config()
@@ -137,8 +134,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         del self.__dict__["training"]
         # Around a `forward` of torch's own, the first frame is the whole call. Else each hook is a frame of its own.
         forward, settings = module.forward, Settings.from_environment()
-        path = getattr(getattr(forward, "__code__", None), "co_filename", "")
-        is_torchs = isinstance(forward, types.MethodType) and torch_compile.is_skipped(path)
+        is_torchs = torch_compile.has_torchs_forward(module)
         call = entry_for(module if is_torchs else module.__call__, options, settings, needs_frame=is_torchs)
         self.__dict__.update(forward=call, _options=options, dynamo_ctx=Context(options))
         torch_compile.note_original(self, forward)

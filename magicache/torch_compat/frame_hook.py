@@ -31,6 +31,7 @@ _Action = _hook._FrameAction
 set_callback = _hook.set_eval_frame
 # Looked up here, so that a release of torch that lacks one is noticed before any call.
 _set_strategy, _Strategy = _hook.set_code_exec_strategy, _hook._FrameExecStrategy
+_cache_entries = _hook._debug_get_cache_entry_list
 _tracing_context, _is_jit_tracing = torch._guards.TracingContext.try_get, torch._C._is_tracing
 _is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 _RootGuardManager = torch._C._dynamo.guards.RootGuardManager
@@ -166,8 +167,14 @@ class Bound:
 
     def count(self, code: CodeType) -> int:
         """How many of them count against Dynamo's recompile limit, whatever the frame."""
-        managers = filter(None, (ref() for ref in self._managers.get(id(code), ())))
-        return sum(not (each.is_dropped or each.id_matched_objs) and each.original() is code for each in managers)
+        return sum(not manager.id_matched_objs for manager in self._kept(code))
+
+    def _kept(self, code: CodeType) -> list[_GuardManager]:
+        """Those that torch has or is about to add. One that `torch.compiler.reset()` has dropped may still be alive."""
+        if not (managers := [manager for ref in self._managers.get(id(code), ()) if (manager := ref())]):
+            return []
+        in_torch = {id(entry.guard_manager) for entry in _cache_entries(code)}
+        return [each for each in managers if each.original() is code and (id(each) in in_torch or each.is_new)]
 
     def again(self, frame: Frame) -> Answer | None:
         """The answer for this frame, if another thread has bound a variant that fits it while this thread waited.
@@ -175,8 +182,8 @@ class Bound:
         torch adds a cache entry for every answer, so that variant gets a second one. Dynamo's recompile limit counts
         only entries whose `id_matched_objs` fit the frame, so this one lists an object that no frame has.
         """
-        for first in filter(None, (ref() for ref in self._managers.get(id(frame.f_code), ()))):
-            if not first.is_dropped and first.original() is frame.f_code and first.check(frame.f_locals):
+        for first in self._kept(frame.f_code):
+            if first.check(frame.f_locals):
                 manager = _GuardManager(first.check, frame, first.code)
                 manager.id_matched_objs = {"magicache's copy": weakref.ref(Bound)}
                 return manager.answer(None)
@@ -199,6 +206,18 @@ def _register_pending() -> None:
                 sys.modules[_CONVERTER].input_codes.add(code)
 
 
+class _GuardedCode(Record):
+    code: CodeType
+    guard_manager: _GuardManager
+    compile_id: object
+
+    @property
+    def trace_annotation(self) -> str:
+        """torch reads this as it adds the entry. From 2.16 it gives no other sign of that."""
+        self.guard_manager.is_new = False
+        return "magicache"
+
+
 class _GuardManager:
     def __init__(self, recheck: Recheck, frame: Frame, code: CodeType) -> None:
         self.original, self.code = weakref.ref(frame.f_code), code
@@ -206,25 +225,14 @@ class _GuardManager:
         self.root = self.diff_guard_root = _RootGuardManager()
         self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
         self.global_scope = {"G": frame.f_globals}
-        self.extra_state = self.guard_fail_fn = self._entry = None
-        self.is_dropped = False
+        self.cache_entry = self.extra_state = self.guard_fail_fn = None
+        self.is_new = True  # torch has not added its entry yet
         self.closure_vars: dict[str, Any] = {}
         self.id_matched_objs: dict[str, Any] = {}
         self.diff_guard_sources: set[str] = set()
 
-    @property
-    def cache_entry(self) -> Any:
-        return self._entry
-
-    @cache_entry.setter
-    def cache_entry(self, entry: Any) -> None:
-        self._entry, self.is_dropped = entry, entry is None
-
     def answer(self, compile_id: object) -> Answer:
-        guarded = SimpleNamespace(
-            code=self.code, guard_manager=self, compile_id=compile_id, trace_annotation="magicache"
-        )
-        return Answer(strategy(_DEFAULT, _DEFAULT), guarded)
+        return Answer(strategy(_DEFAULT, _DEFAULT), _GuardedCode(self.code, self, compile_id))
 
     def check_verbose(self, local_values: dict[str, Any]) -> Any:
         # Dynamo asks this when it recompiles the code, for any backend, and then looks the entry up here.

@@ -46,6 +46,22 @@ def is_skipped(path: str) -> bool:
     return path.startswith(_TORCH_FOLDER) and not path.removeprefix(_TORCH_FOLDER).startswith(_TRACED)
 
 
+def has_torchs_forward(module: torch.nn.Module) -> bool:
+    path = getattr(getattr(module.forward, "__code__", None), "co_filename", "")
+    return isinstance(module.forward, types.MethodType) and is_skipped(path)
+
+
+def starts_under(call: object) -> bool:
+    """Whether `call` is that of a module, and Dynamo starts at the frames under it.
+
+    From torch 2.14, `Module.compile` of one of torch's own layers compiles the whole call. Before, it compiles nothing.
+    """
+    name, module = getattr(call, "__name__", ""), getattr(call, "__self__", None)
+    if name == MODULE_CALL and isinstance(module, torch.nn.Module) and torch.__version__ >= "2.14":
+        return not has_torchs_forward(module)
+    return name in CALLS_OF_A_MODULE
+
+
 def _wrappers(function: object, depth: int = 8) -> Iterator[types.FunctionType]:
     """`function`, and those that it wraps."""
     if isinstance(function, types.FunctionType):

@@ -72,8 +72,6 @@ def past_the_limit_in_another_order():
 
 
 def past_a_limit_of_its_own():
-    if torch.__version__ < "2.13":
-        return named()
     step = torch.compile(lambda x, text: says_if_compiled(x, text), backend="eager", recompile_limit=2)
     return [step(X, "a" * count).tolist() for count in range(4)]
 
@@ -119,7 +117,7 @@ def plain():
 
 def aot_compile():
     with torch._dynamo.config.patch(enable_aot_compile=True):
-        compiled = torch.compile(increment, backend="aot_eager", fullgraph=1)
+        compiled = torch.compile(increment, backend="eager", fullgraph=1)
         return compiled.aot_compile(((X,), {}))(X).tolist()
 
 

@@ -12,7 +12,9 @@ from magicache.torch_compat import demands, frame_hook, settings
 
 PROGRAM = Path(__file__).with_name("surface.py")
 DIRECT = ["filter_of_torchs", "filter_that_reads_a_global", "filters_over_blocks", "named", "past_the_limit"]
-DIRECT += ["past_a_limit_of_its_own", "changing_float"]
+DIRECT += ["changing_float"]
+if torch.__version__ >= "2.13":
+    DIRECT += ["past_a_limit_of_its_own"]
 HITS = [*DIRECT, "eager_then_compile", "aot_eager_then_compile", "plain"]
 # -> what the log gives as the reason
 LIKE_TORCH = {
@@ -105,18 +107,19 @@ def test_the_result_has_each_attribute_of_torchs(target):
     # By these Dynamo knows its own wrapper. It traces through ours as through any function.
     marks = {"_torchdynamo_inline", "_torchdynamo_wrapper_id", "_is_torch_compile", "_isolate_recompiles_id"}
     of_its_class = {"_forward", "_initialize", "_call_lazy_check", "_opt_mod_attributes", "_super_module_initialized"}
-    of_its_class.add("_load_aot_compiled_module")
+    of_its_class |= {"_load_aot_compiled_module", "_forward_has_skip_rule", "_should_wrap_module_call_impl"}
     theirs, ours = torch.compile(target, backend="eager"), installer._compile(target, backend="eager")
     assert {name for name in {*vars(theirs), *dir(type(theirs))} if not hasattr(ours, name)} <= marks | of_its_class
 
 
 def test_each_public_name_of_the_compiler_is_decided_on():
     in_the_key_or_a_premise = """config allow_in_graph assume_constant_result substitute_in_graph disable wrap_numpy
-    nested_compile_region set_default_backend is_compiling is_dynamo_compiling is_exporting"""
+    nested_compile_region set_default_backend is_compiling is_dynamo_compiling is_exporting nonstrict_trace"""
     honoured = """compile reset set_stance save_cache_artifacts load_cache_artifacts cudagraph_mark_step_begin
     keep_portable_guards_unsafe keep_tensor_guards_unsafe skip_all_guards_unsafe skip_guard_on_globals_unsafe
-    skip_guard_on_all_nn_modules_unsafe skip_guard_on_inbuilt_nn_modules_unsafe set_enable_guard_collectives"""
-    apart_from_the_cache = "list_backends get_default_backend load_compiled_function"
+    skip_guard_on_all_nn_modules_unsafe skip_guard_on_inbuilt_nn_modules_unsafe set_enable_guard_collectives
+    cudagraph_mark_warmup_incomplete"""
+    apart_from_the_cache = "list_backends get_default_backend load_compiled_function precompile PrecompileError"
     assert set(torch.compiler.__all__) <= set(f"{in_the_key_or_a_premise} {honoured} {apart_from_the_cache}".split())
 
 
@@ -135,6 +138,8 @@ def test_each_variable_that_the_frontend_reads_is_decided_on():
     names = {name for file in files for name in re.findall(r'"(TORCH[A-Z0-9_]+)"', file.read_text())}
     honoured = {*demands.DEBUG_VARIABLES, "TORCH_LOGS", "TORCH_BISECT_BACKEND"}
     honoured |= {"TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCH_COMPILE_FORCE_DISABLE_CACHES"}
+    honoured |= {"TORCH_PRECOMPILE_NO_COMPILATION"}  # torch itself then refuses the compile of a miss
+    honoured |= {"TORCHELASTIC_RUN_ID"}  # in the name of a log
     only_say_how = re.compile("TORCH_(LOGS|BISECT|TRACE)_|TORCH_COMPILE_JOB_ID|TORCH_CUDAGRAPH_GC|TORCHDYNAMO_VERBOSE")
     assert len(names) > 10
     assert [n for n in names - honoured if not (settings.is_relevant_variable(n) or only_say_how.match(n))] == []

@@ -71,7 +71,10 @@ def no_subject_left():
         "import functools\n@functools.singledispatch\ndef g(x): return 0\n"
         "g.register(int, lambda x: VALUE)\ndef f(): return g(0)",
         "K = VALUE\ndef f():\n try: 1 / 0\n except ZeroDivisionError: return K",
-        "K = VALUE\ndef f():\n class C: k = K\n return C.k",
+        pytest.param(
+            "K = VALUE\ndef f():\n class C: k = K\n return C.k",
+            marks=pytest.mark.skipif(sys.version_info >= (3, 13), reason="the body of a class holds its line number"),
+        ),
         "class C: k = VALUE\ndef f():\n match C:\n  case type(k=1): return 1",
         "K = VALUE\ndef f(): return [" + "".join(f"f.__name__ or a{i}, " for i in range(300)) + "K]",
         "class C:\n k = VALUE\n def __call__(self): return self.k\nf = C()",

@@ -122,3 +122,12 @@ def test_a_fault_met_while_handling_an_assertion_is_still_a_fault():
             raise OSError  # noqa: B904
     except OSError as error:
         assert not is_fatal(error)
+
+
+def test_after_each_reset_the_variant_is_loaded_anew():
+    """Python may still hold what torch has dropped."""
+    function, before = compiled(), magicache.stats()["hits"]
+    for _ in range(3):
+        torch.compiler.reset()
+        function(torch.ones(2))
+    assert magicache.stats()["hits"] == before + 2

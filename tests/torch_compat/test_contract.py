@@ -30,6 +30,7 @@ SPANS = {
 }
 ABSENT = {name for name, (first, last) in SPANS.items() if not (2, first) <= RELEASE <= (2, last)}
 ABSENT |= {"_backends", "_local_type", "_partition_spec", "_type2backend"}  # of spmd_types and einops
+ABSENT |= {"_get_dump"}  # of Python's abc
 ABSENT |= set() if torch.version.cuda else {"_FastCudaLauncher", "_StaticCudaLauncher"}
 
 PARTS_OF_NAMES = {"_custom_", "_dynamo_", "_global_", "_log_api_usage", "_marked_static", "_sdp", "_static_input_type"}

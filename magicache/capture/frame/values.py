@@ -139,8 +139,8 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
 def _require_member(table: TableBuilder, member: Any) -> None:
     """The fingerprint of its class has its value and its attributes, but of a dict or an object only the type."""
     of_class = table.locate(type(member))[0]
-    for name, value in vars(member).items():
-        if (name == "_value_" or not name.endswith("_")) and type(value) not in _LITERALS:
+    for name, value in {"value": member.value, **vars(member)}.items():
+        if not name.endswith("_") and type(value) not in _LITERALS:
             table.require(table.source(f"{{0}}.__members__[{member.name!r}].{name}", of_class), kinds.VALUE)
 
 
