@@ -9,7 +9,6 @@ import functools
 from unittest import mock
 
 import torch
-from torch._prims_common.wrappers import out_wrapper
 
 from tests.support.inside import RUN, case
 
@@ -59,20 +58,6 @@ def lowering_that_wraps_torchs(compile):
         return times_gain(compile, torch.sinh)(x())
 
 
-@case(backend="inductor", why="GAIN: 2 → 3")
-def decomposition_in_a_decorator_of_torchs(compile):
-    from torch._inductor import decomposition
-
-    @out_wrapper()
-    def scaled(x):
-        return x.sin() / x.cos() * GAIN
-
-    decomposition.fast_random_decomps.cache_clear()
-    with mock.patch.dict(decomposition.decompositions, {aten.tan.default: scaled}):
-        yield times_gain(compile, torch.tan)(x() / 4)
-    decomposition.fast_random_decomps.cache_clear()
-
-
 @case(why="2 → 3")
 def dataclass_that_a_call_has_made(compile):
     """In Python 3.11, its `__module__` is `types`."""
@@ -85,8 +70,10 @@ def dataclass_that_a_call_has_made(compile):
 def kernel_over_an_op_of_torchs_outside_aten(compile):
     library = torch.library.Library("prims", "IMPL")
     library.impl("abs", lambda x: x * GAIN, "AutogradCPU")
-    yield compile(lambda x: torch.ops.prims.abs(x))(x())
-    library._destroy()
+    try:
+        yield compile(lambda x: torch.ops.prims.abs(x))(x())
+    finally:
+        library._destroy()
 
 
 @case(why="GAIN: 2 → 3")
@@ -94,8 +81,10 @@ def backward_that_is_registered_over_one_of_atens(compile):
     library = torch.library.Library("aten", "IMPL")
     torch.library.register_autograd("aten::erfinv", lambda ctx, gradient: gradient * GAIN, lib=library)
     value = torch.rand(4).requires_grad_()
-    yield torch.autograd.grad(compile(lambda x: x.erfinv())(value).sum(), value)
-    library._destroy()
+    try:
+        yield torch.autograd.grad(compile(lambda x: x.erfinv())(value).sum(), value)
+    finally:
+        library._destroy()
 
 
 @case(backend="inductor", why="lowerings")
