@@ -181,8 +181,6 @@ class Reads(TableWriter):
             self.add_operator(value)
         elif isinstance(value, _HOLDERS):
             self.open(self.source(*path))
-        elif isinstance(value, BOUND_NATIVELY) and not isinstance(value.__self__, type | types.ModuleType | None):
-            self.read("{0}.__self__", self.source(*path))  # as after `lookup = TABLE.get`
         elif id(value) in self._paths:
             self.source(*path)  # so that it is required to be the same object
         elif not _is_of_the_compiler(value):
@@ -201,6 +199,8 @@ class Reads(TableWriter):
             is_wrapper = is_nameless_closure or is_programs(getattr(value, "__wrapped__", None))
             if is_wrapper and not is_programs(value):  # as a library's decorator makes
                 self.open(self.source(*path))
+        elif isinstance(value, BOUND_NATIVELY) and not isinstance(value.__self__, type | types.ModuleType | None):
+            self.read("{0}.__self__", self.source(*path))  # as after `lookup = TABLE.get`
         elif is_triton_kernel(value) or isinstance(value, functools._lru_cache_wrapper):
             self.open(self.source(*path))
         elif is_programs(type(value)):
