@@ -329,6 +329,8 @@ PROTOCOL = Kind(
     state=lambda c: (c.name, f"the code of {', '.join(c.before) or 'no special method'}"),
     traits=(OF_CLASS,),
 )
+# The fingerprint of a function or a class has this in it. Any other callable needs the premise.
+DIRECTED = Kind("directed", lambda v, a: f"a callable{values.directed(v)}", state=_as_it_is)
 REGISTERED = Kind(
     "registered",
     lambda v, a: registries.entry(v, a),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import dims, extent, readable, short_name, signature, split_layout, without_digests
-from magicache.store.records import ROOT, Table
+from magicache.store.records import MARKED, ROOT, Table
 
 __all__ = ["Code"]
 
@@ -62,6 +62,11 @@ def member(change: Change) -> Change:
 
 def of_value(change: Change) -> Reason:
     name, before, now = change.name, str(change.before), str(change.now)
+    (old, _, old_marks), (new, _, new_marks) = before.partition(MARKED), now.partition(MARKED)
+    if old == new and old_marks != new_marks:
+        return (Code.IS_NOW if new_marks else Code.IS_NO_LONGER)(
+            "code", name=name, trait=f"marked with {new_marks or old_marks}"
+        )
     is_code = before.startswith(("function ", "code #"))
     if is_code and without_digests(before) == without_digests(now):
         return _of_code(change, before.split()[1] if before.startswith("function ") else name.removesuffix(".__code__"))

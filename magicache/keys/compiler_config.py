@@ -14,7 +14,7 @@ from magicache.errors import Unportable
 from magicache.keys.contents import definition
 from magicache.keys.owners import has_programs_code
 from magicache.keys.values import describe, digest
-from magicache.torch_compat import distributed, operators, settings
+from magicache.torch_compat import distributed, operators, settings, tables
 from magicache.torch_compat.settings import is_relevant_setting, is_relevant_variable
 
 
@@ -35,7 +35,7 @@ def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str
         found = {name: value for name, value in found.items() if not settings.is_of_inductor(name)}
     else:
         found |= dict(_added_to_inductor())
-    for function, substitute in settings.substitutes().items():
+    for function, substitute in tables.substitutes().items():
         if has_programs_code(substitute):
             found[f"the substitute for {getattr(function, '__qualname__', 'a function')}"] = substitute
     found |= {
@@ -62,13 +62,13 @@ def fingerprints(values: dict[str, object]) -> tuple[dict[str, str], dict[str, o
 
 
 def _added_to_inductor() -> Iterator[tuple[str, object]]:
-    """Lowerings, decompositions, device passes and patterns. Those for a custom op are part of its definition."""
-    for name, table in settings.inductor_tables():
+    """Lowerings, decompositions, patterns and the like. Those for a custom op are part of its definition."""
+    for name, table in tables.inductor_tables().items():
         for target, code in list(table.items()):
             is_operator = isinstance(target, operators.OPERATORS)
             if has_programs_code(code) and not (is_operator and operators.is_custom(target)):
                 yield f"{name}[{target}]", code
-    for name, matcher in settings.pattern_passes():
+    for name, matcher in tables.pattern_passes():
         by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
         entries = (entry for _, entries in by_target for entry in entries)
         if added := [entry for entry in entries if any(map(has_programs_code, filter(callable, vars(entry).values())))]:
@@ -77,7 +77,7 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:
     if distributed.has_ranks():
-        for op, rule in settings.sharding_rules():
+        for op, rule in tables.sharding_rules():
             parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
             if added := list(filter(has_programs_code, parts)):
                 yield f"DTensor's rule for {op}", added

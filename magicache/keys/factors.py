@@ -19,7 +19,7 @@ from magicache.keys import compiler_config, cpu, devices, machine
 from magicache.keys.names import class_name, module_name
 from magicache.keys.values import code_digest, describe, digest
 from magicache.record import Record
-from magicache.torch_compat import distributed, private, settings, trampoline
+from magicache.torch_compat import directives, distributed, private, settings, trampoline
 from magicache.torch_compat.protocols import Frame
 
 # Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
@@ -82,6 +82,10 @@ def _software(frame: Frame, options: Options) -> Factors:
     return {"python": machine.python_build(), "torch": machine.torch_build(), **settings.backend_flags()}
 
 
+def _side_effects(frame: Frame, options: Options) -> Factors:
+    return {"aten ops with side effects": f"#{digest(directives.aten_ops_with_side_effects())}"}
+
+
 def _arguments(frame: Frame, options: Options) -> Factors:
     return {
         "mode": options.mode or "",
@@ -116,4 +120,12 @@ def _tensors(frame: Frame, options: Options) -> Factors:
     return factors
 
 
-_PARTS: tuple[Callable[[Any, Options], Factors], ...] = (_frame, _model, _software, _arguments, _buckets, _tensors)
+_PARTS: tuple[Callable[[Any, Options], Factors], ...] = (
+    _frame,
+    _model,
+    _software,
+    _side_effects,
+    _arguments,
+    _buckets,
+    _tensors,
+)

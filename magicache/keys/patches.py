@@ -21,7 +21,7 @@ from magicache.keys.contents import definition
 from magicache.keys.edits import edited_files
 from magicache.keys.names import home
 from magicache.keys.owners import LIBRARIES, Owner, has_programs_code, is_generated, owner_of
-from magicache.torch_compat import kernels, operators, settings
+from magicache.torch_compat import kernels, operators, tables
 from magicache.torch_compat.private import TORCH_FOLDER
 
 Listing = dict[str, dict[str, str]]  # module -> class, or "" for the module itself -> names, with spaces between
@@ -95,7 +95,7 @@ def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict
     """Where Inductor's tables differ from `shipped` for these ops. A table that is not imported has not changed."""
     return {
         f"aten.{op} in Inductor's {table}": rules.get(op, "none")
-        for table, rules in settings.inductor_rules(ops).items()
+        for table, rules in tables.inductor_rules(ops).items()
         for op in ops
         if rules.get(op) != shipped[table].get(op)
     }

@@ -22,7 +22,9 @@ from magicache.errors import Unportable
 from magicache.keys import devices
 from magicache.keys.names import class_name, home, is_immutable
 from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.store.records import MARKED
 from magicache.torch_compat import distributed, private
+from magicache.torch_compat.directives import directives, has_side_effect
 
 LONGEST_TEXT = 24  # longer strings may be secrets
 _LONGEST_LISTING = 160
@@ -145,7 +147,7 @@ def describe_class(cls: type) -> str:
     members = None
     if issubclass(cls, enum.Enum):
         members = [(name, _describe_member(member)) for name, member in cls.__members__.items()]
-    return f"{class_name(cls)} #{digest(shape, fields, members)}"
+    return f"{class_name(cls)} #{digest(shape, fields, members)}{directed(cls)}"
 
 
 def describe_function(function: types.FunctionType) -> str:
@@ -155,7 +157,16 @@ def describe_function(function: types.FunctionType) -> str:
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
-    return f"function {module}.{code.co_qualname} #{text_digest(f'{code_digest(code)}{optional}')}"
+    code_part = text_digest(f"{code_digest(code)}{optional}")
+    return f"function {module}.{code.co_qualname} #{code_part}{directed(function)}"
+
+
+def directed(subject: object) -> str:
+    """What the program has told the compiler about a callable, as the end of its fingerprint. Mostly empty."""
+    found = directives(subject, home(subject))
+    if type(subject) is types.FunctionType and has_side_effect(subject):
+        found.append("has_side_effect")
+    return MARKED + ", ".join(found) if found else ""
 
 
 def _describe_member(member: enum.Enum) -> str:

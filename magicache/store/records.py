@@ -107,6 +107,7 @@ class Event(Record):
 
 
 ROOT = -1  # the parent of a source that has none
+MARKED = ", marked with "  # in the fingerprint of a callable, before `allow_in_graph` or the like
 # Where to look: a Python expression in which `{0}` is the value of a parent source, and the index of that parent.
 SourceRow = tuple[str, int]
 

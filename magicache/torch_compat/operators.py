@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch._library import custom_ops, simple_registry
+from torch._subclasses import fake_impls
 
-from magicache.torch_compat import kernels, settings
+from magicache.torch_compat import kernels, tables
+from magicache.torch_compat.directives import has_side_effect
 from magicache.torch_compat.private import TORCH_FOLDER
 
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.CustomOpDef)
@@ -125,8 +127,9 @@ def _overloads(name: str) -> list[Any]:
 def _overload_definition(op: Any) -> list[object]:
     entry = simple_registry.singleton.find(op.name())
     parts: list[object] = [str(op._schema), sorted(map(str, op.tags))]
-    parts.append(str(getattr(getattr(entry, "effect", None), "effect", None)))
+    parts.append(str(entry.effect.effect or has_side_effect(op)))  # a trace marks an op that has an effect
     parts.append([torch._decomp.decomposition_table.get(op), {str(k): v for k, v in op.py_kernels.items()}])
+    parts.append(fake_impls.op_implementations_dict.get(op))
     parts += [list(op.python_key_table.items()), list(entry.torch_dispatch_rules._data.items())]
     if opdef := custom_ops.OPDEFS.get(op.name()):
         rules = {mode.__qualname__: rule for mode, rule in opdef._torch_dispatch_fns.items()}
@@ -140,7 +143,7 @@ def _overload_definition(op: Any) -> list[object]:
 
 def lowerings_of(name: str) -> list[object]:
     """What Inductor's tables have for the overloads of an op."""
-    return [table[op] for op in _overloads(name) for _, table in settings.inductor_tables() if op in table]
+    return [table[op] for op in _overloads(name) for table in tables.inductor_tables().values() if op in table]
 
 
 def fake_of(name: str) -> object:
@@ -210,6 +213,7 @@ def added_rules(names: list[str] | None, is_added: Callable[[object], bool]) -> 
     for op in _made_overloads(wanted):
         rules += [(op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items()]
         rules.append((op, "decomposition", torch._decomp.decomposition_table.get(op)))
+        rules.append((op, "fake tensors", fake_impls.op_implementations_dict.get(op)))
     for name in filter(is_wanted, list(simple_registry.singleton._data)):
         rule = [fake_of(name), list(simple_registry.singleton.find(name).torch_dispatch_rules._data.items())]
         rules += [(_overload(name), "fake tensors and subclasses", rule)] if is_added(rule) else []

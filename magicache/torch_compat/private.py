@@ -48,6 +48,12 @@ base_of = attrgetter("_base")
 codegen_of = attrgetter("graph._codegen")
 
 
+def if_imported(name: str) -> Any:
+    """The global with this dotted name. None if its module is not imported, or this release has no such global."""
+    module, _, attribute = name.rpartition(".")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+
+
 def is_dynamo(module: str) -> bool:
     return module.startswith("torch._dynamo")
 

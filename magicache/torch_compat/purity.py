@@ -11,9 +11,10 @@ import torch
 
 from magicache.errors import Unportable
 
-# Standard modules whose results follow from their arguments. The others may read files, clocks or chance.
+# Standard modules whose results follow from their arguments. The others may read files, clocks or chance, or as
+# `decimal` does, a context of the thread.
 _PURE = frozenset(
-    """abc ast bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum fractions
+    """abc ast bisect builtins cmath collections contextlib contextvars copy dataclasses enum fractions
     functools hashlib heapq inspect itertools json logging math numbers operator pprint re reprlib string struct
     textwrap threading thread tomllib traceback types unicodedata keyword typing warnings weakref __future__""".split()
 )

@@ -1,4 +1,4 @@
-"""The settings, variables and tables that change the code that torch's compiler makes, read without importing it.
+"""The settings and variables that change the code that torch's compiler makes, read without importing it.
 
 A program that changed one of them has imported its module, so a module that is not there has its defaults.
 """
@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch.utils import _config_module
 
+from magicache.torch_compat import private
+
 ARE_PER_THREAD = hasattr(_config_module, "ContextVar")  # not in torch 2.11
 MODULES = (
     "torch._dynamo.config",
@@ -32,20 +34,15 @@ COLLECTIVE = (
     *("compiler_collectives", "decision_cross_ranks", "across_all_distributed_ranks"),
     *("enable_overlap_scheduling", "distributed_max_autotune"),
 )
-_REGISTRIES = {
-    "torch._inductor.lowering": "lowerings",
-    "torch._inductor.decomposition": "decompositions",
-    "torch._inductor.codegen.common": "custom_backend_passes",
-}
-RULES_OF_INDUCTOR = ("torch._inductor.decomposition", "torch._inductor.lowering")
-_PASS_MODULES = ("split_cat", "pre_grad", "joint_graph", "post_grad", "freezing_patterns")  # each before its importers
-_SHARDING_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
+# What a context manager such as `error_on_graph_break` sets outside the configs. Each is off unless it is true.
+_SWITCHES = ("torch._dynamo.utils._error_on_graph_break", "torch._dynamo.utils._cudagraph_override")
 
 VARIABLE_PREFIXES = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TORCH_DYNAMO_", "TORCH_DISTRIBUTED_COMPILE"),
     *("PYTORCH_REORDER_", "PYTORCH_SINK_", "UNSAFE_SKIP_", "FAKE_ALLOW_", "CPP_FAKETENSOR"),
     *("CUTLASS_", "CUTEDSL_", "FLYDSL_", "ENABLE_PERSISTENT_TMA", "ENABLE_TEMPLATE_", "ENABLE_TMA_", "ENABLE_XPU_"),
     *("ENABLE_HOST_SIDE_TMA", "TORCH_CACHING_PRECOMPILE", "TORCH_STRICT_PRECOMPILE"),
+    *("TENSORIFY_PYTHON_SCALARS", "PYTORCH_SUM_", "TORCH_DISABLE_NATIVE_", "TORCH_PYTHON_NATIVE_"),
 )
 # Triton's are listed one by one, as other software has its prefix: Kubernetes sets TRITON_SERVICE_HOST, for one.
 TRITON_VARIABLES = frozenset(
@@ -107,12 +104,13 @@ def changed() -> dict[str, object]:
     # Where settings are not local to a thread, those of another thread's compile must not be taken for ours.
     dynamo = None if ARE_PER_THREAD else sys.modules.get("torch._dynamo.convert_frame")
     with getattr(dynamo, "compile_lock", contextlib.nullcontext()):
-        return dict(_differences_from_defaults())
+        switches = {name: private.if_imported(name) for name in _SWITCHES}
+        return dict(_differences_from_defaults()) | {name: value for name, value in switches.items() if value}
 
 
 def change(setting: str, value: object) -> None:
     """`setting` is named as `changed` names it."""
-    module = next(module for module in MODULES if setting.startswith(f"{module}."))
+    module = next((module for module in MODULES if setting.startswith(f"{module}.")), setting.rpartition(".")[0])
     setattr(importlib.import_module(module), setting.removeprefix(f"{module}."), value)
 
 
@@ -161,56 +159,8 @@ def _defaults_now(module_name: str, variables: tuple[tuple[str, str], ...]) -> d
     return found
 
 
-def inductor_tables() -> list[tuple[str, dict[Any, Any]]]:
-    return [(f"{module}.{name}", getattr(sys.modules.get(module), name, {})) for module, name in _REGISTRIES.items()]
-
-
-def inductor_rules(ops: list[str] | None) -> dict[str, dict[str, str]]:
-    """For each table that is imported, the names of its functions for these overloads of aten, or for all.
-
-    A fallback is left out, as Inductor itself adds one for each op that it meets without a lowering.
-    """
-    found = {}
-    for module in filter(sys.modules.__contains__, RULES_OF_INDUCTOR):
-        rules = getattr(sys.modules[module], _REGISTRIES[module], {}).items()
-        named = ((op._name.removeprefix("aten::"), rule) for op, rule in rules if type(op) is torch._ops.OpOverload)
-        found[_REGISTRIES[module]] = {
-            name: getattr(rule, "__name__", "a function")
-            for name, rule in named
-            if (ops is None or name in ops) and not hasattr(rule, "_is_fallback_handler")
-        }
-    return found
-
-
 def inductor_folder() -> str:
     return importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir()
-
-
-def substitutes() -> dict[Any, Any]:
-    """What `substitute_in_graph` has registered, by the function that it stands in for."""
-    variable = getattr(sys.modules.get("torch._dynamo.variables.functions"), "PolyfilledFunctionVariable", None)
-    handlers = variable._get_polyfill_handlers() if variable else {}
-    return {function: getattr(handler, "__torch_dynamo_polyfill__", handler) for function, handler in handlers.items()}
-
-
-def pattern_passes() -> list[tuple[str, Any]]:
-    """Inductor's own passes by name, to which `register_graph_pattern` and the like add."""
-    passes: dict[int, tuple[str, Any]] = {}
-    for module in _PASS_MODULES:
-        scope = getattr(sys.modules.get(f"torch._inductor.fx_passes.{module}"), "__dict__", {})
-        for name, value in list(scope.items()):
-            members = dict(enumerate(value)) if type(value) is list else value if type(value) is dict else {"": value}
-            for place, member in members.items():
-                if type(member).__name__ == "PatternMatcherPass":
-                    passes.setdefault(id(member), (f"{module}.{name}[{place}]".removesuffix("[]"), member))
-    return list(passes.values())
-
-
-def sharding_rules() -> list[tuple[Any, Any]]:
-    """Each op that DTensor has a rule for, as from `register_sharding`, and that rule. It decides the collectives."""
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    propagator = vars(dtensor._op_dispatcher.sharding_propagator) if dtensor else {}
-    return [item for table in _SHARDING_TABLES for item in propagator.get(table, {}).items()]
 
 
 def registered_backends() -> list[str]:
@@ -285,4 +235,5 @@ def backend_flags() -> dict[str, str]:
         "opt_einsum": (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
         "fill_uninitialized_memory": torch._C._get_deterministic_fill_uninitialized_memory(),
     }
-    return {f"torch.backends.{name}": str(value) for name, value in flags.items()}
+    reserved = {"GPU processors set aside": str(torch._C._get_sm_carveout_experimental() or "")}
+    return {f"torch.backends.{name}": str(value) for name, value in flags.items()} | reserved

@@ -71,15 +71,15 @@ def test_a_pass_is_keyed_by_its_code_and_state_and_its_effect_is_stored(passes, 
 
 
 @pytest.fixture(scope="module")
-def owners(new_project):
+def in_torch(new_project):
     project = new_project()
-    return [project.cases("owners", RUN=run) for run in (1, 2, 1)]
+    return [project.cases("owners,directives", RUN=run) for run in (1, 2, 1)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", names_in("owners"))
-def test_the_programs_code_is_not_taken_for_a_librarys(owners, name):
-    first, changed, back = (run[name] for run in owners)
+@pytest.mark.parametrize("name", names_in("owners") + names_in("directives"))
+def test_what_the_program_has_put_into_torch_is_not_taken_for_torchs(in_torch, name):
+    first, changed, back = (run[name] for run in in_torch)
     assert_stored(first)
     assert_right(changed)
     assert any(first["facts"]["why"] in line for line in changed["log"]), changed["log"]

@@ -173,6 +173,7 @@ def test_no_premise_spells_out_a_secret(monkeypatch):
         "import sys\ndef f(): sys.settrace(None)",
         "import time\ndef f(): return time.time()",
         "from random import random\ndef f(): return random()",
+        "from decimal import Decimal\ndef f(): return Decimal(1) / 3",
         "import itertools\nC = itertools.count()\ndef f(): return next(C)",
     ],
 )

@@ -13,7 +13,7 @@ import torch._dynamo
 
 from magicache.capture.frame import guards
 from magicache.keys import compiler_config
-from magicache.torch_compat import patches, settings, stand_ins
+from magicache.torch_compat import patches, settings, stand_ins, tables
 from tests.torch_compat import private_names
 
 TREES = private_names.trees(private_names.ROOM).values()
@@ -25,6 +25,9 @@ SPANS = {
     **dict.fromkeys(("_FastCudaLauncher", "_FlatLayout", "_defers_input_alignment"), (13, 99)),
     **dict.fromkeys(("_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking", "_make_fn", "_native"), (13, 99)),
     **dict.fromkeys(("_clear_modes_wrapper", "_tf_subclass_disabled_wrapper", "_is_fake_tensor"), (16, 99)),
+    **dict.fromkeys(("_HEURISTIC_REGISTRY", "_cudagraph_override"), (14, 99)),
+    "_registered_inductor_choices": (16, 99),
+    "_TEMPLATE_HEURISTIC_REGISTRY": (11, 13),
     "_tf_disabled_wrapper": (13, 14),
     "_default_backend": (13, 99),
 }
@@ -112,12 +115,18 @@ def test_every_variable_that_the_compiler_config_reads_is_in_the_key_or_known_to
     assert [n for n in names if not n.startswith(settings.VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
 
 
+@pytest.mark.parametrize("name", [name for name in tables.OF_INDUCTOR if name.rpartition(".")[2] not in ABSENT])
+def test_inductor_keeps_a_table_where_the_key_looks_for_it(name):
+    module, _, table = f"torch._inductor.{name}".rpartition(".")
+    assert hasattr(importlib.import_module(module), table)
+
+
 def test_dtensor_keeps_its_rules_where_the_key_looks_for_them(monkeypatch):
     monkeypatch.setattr(compiler_config.distributed, "has_ranks", lambda: True)
     propagator = pkgutil.resolve_name("torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator")
-    tables = {name for name, table in vars(propagator).items() if isinstance(table, dict)}
-    assert {name for name in tables if "rules" in name or "funcs" in name} == set(settings._SHARDING_TABLES)
-    assert settings.sharding_rules() and not any("DTensor" in name for name in compiler_config.overrides({}))
+    dicts = {name for name, table in vars(propagator).items() if isinstance(table, dict)}
+    assert {name for name in dicts if "rules" in name or "funcs" in name} == set(tables._SHARDING_TABLES)
+    assert tables.sharding_rules() and not any("DTensor" in name for name in compiler_config.overrides({}))
 
 
 @pytest.mark.parametrize("name", stand_ins.IN_BYTECODE)

@@ -188,6 +188,9 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     table.require_names(kinds.ATTRIBUTES, names, [source for source, value in objects if not isinstance(value, type)])
     table.require_names(kinds.DEFINITIONS, names, classes)
     _require_namespaces(table, trace, objects)
+    for source, value in table.instances(object):
+        if callable(value) and not isinstance(value, (*_DEFINITIONS, torch.nn.Module)):
+            table.require(source, kinds.DIRECTED)
 
 
 def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[int, object]]) -> None:

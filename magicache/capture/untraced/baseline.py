@@ -15,7 +15,7 @@ from pathlib import Path
 from magicache.errors import Unportable
 from magicache.keys import machine
 from magicache.keys.values import digest
-from magicache.torch_compat import settings, source_layout
+from magicache.torch_compat import settings, source_layout, tables
 
 Rules = dict[str, dict[str, str]]  # table -> op -> the name of its function
 _SECONDS = 300
@@ -24,10 +24,10 @@ _listers: dict[Path, subprocess.Popen[bytes]] = {}  # by the file that each writ
 
 
 def import_inductor() -> None:
-    is_untouched = sys.modules.keys().isdisjoint(settings.RULES_OF_INDUCTOR)
+    is_untouched = sys.modules.keys().isdisjoint(tables.RULES_OF_INDUCTOR)
     importlib.import_module(source_layout.INDUCTOR)
     if is_untouched:
-        _shipped.update(settings.inductor_rules(None))
+        _shipped.update(tables.inductor_rules(None))
     if not (_shipped or (path := _path()).exists() or path in _listers):
         script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as baseline; baseline.write(sys.argv[1])"
         command, nothing = [sys.executable, "-I", "-c", script, *map(str, [path, *sys.path])], subprocess.DEVNULL
@@ -52,5 +52,5 @@ def _path() -> Path:
 
 def write(path: str) -> None:
     importlib.import_module(source_layout.INDUCTOR)
-    Path(temporary := f"{path}.{os.getpid()}").write_text(json.dumps(settings.inductor_rules(None)))
+    Path(temporary := f"{path}.{os.getpid()}").write_text(json.dumps(tables.inductor_rules(None)))
     os.replace(temporary, path)
