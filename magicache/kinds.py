@@ -217,7 +217,7 @@ ATTRIBUTES = Kind(
 )
 NAMESPACE = Kind("namespace", lambda v, a: members.namespace(v), cause="structure", explain=ATTRIBUTES.explain)
 DEFINITIONS = Kind("definitions", lambda v, a: members.definitions(v, a), cause="structure", explain=ATTRIBUTES.explain)
-# The globals that hide builtins.
+# Which of these names are globals, and so hide any builtin.
 GLOBALS = Kind(
     "globals",
     lambda v, a: [name for name in a if name in v],

@@ -157,6 +157,8 @@ def describe_function(function: types.FunctionType) -> str:
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
+    if function.__defaults__ and is_library(function):  # it may be called untraced, as `F.layer_norm` is
+        optional += [repr(value) for value in function.__defaults__ if type(value) in _BY_REPR or type(value) is str]
     code_part = text_digest(f"{code_digest(code)}{optional}")
     return f"function {module}.{code.co_qualname} #{code_part}{directed(function)}"
 

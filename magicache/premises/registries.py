@@ -6,27 +6,19 @@ ask instead what each table says about the classes that the frame has met.
 
 from __future__ import annotations
 
-import sys
-from typing import Any
-
 from magicache.keys.contents import contents
-from magicache.torch_compat.private import PYTREE_NODES
+from magicache.torch_compat.private import PYTREE_NODES, if_imported
 
-_BY_CLASS = ("copyreg.dispatch_table", PYTREE_NODES)
+BY_CLASS = ("copyreg.dispatch_table", PYTREE_NODES)
 _BY_CLASS_NAME = ("transformers.utils.output_capturing._CAN_RECORD_REGISTRY",)
 
 
-def table(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    return getattr(sys.modules.get(module), attribute, None)
-
-
 def name_of(value: object) -> str | None:
-    names = (*_BY_CLASS, *_BY_CLASS_NAME) if isinstance(value, dict) else ()
-    return next((name for name in names if table(name) is value), None)
+    names = (*BY_CLASS, *_BY_CLASS_NAME) if isinstance(value, dict) else ()
+    return next((name for name in names if if_imported(name) is value), None)
 
 
 def entry(cls: type, name: str) -> str:
     if name in _BY_CLASS_NAME:  # Dynamo guards what it read of the entry
-        return "registered" if dict.__contains__(table(name), str(cls)) else "not registered"
-    return f"registered #{contents(table(name)[cls])}" if cls in table(name) else "not registered"
+        return "registered" if dict.__contains__(if_imported(name), str(cls)) else "not registered"
+    return f"registered #{contents(if_imported(name)[cls])}" if cls in if_imported(name) else "not registered"

@@ -14,7 +14,6 @@ from magicache.config import Settings
 from magicache.keys.devices import current_gpu
 from magicache.keys.names import load_module
 from magicache.keys.values import code_digest
-from magicache.premises import registries
 from magicache.replay import lines
 from magicache.replay.graph.load import load_graph
 from magicache.store import Store, Variant
@@ -44,7 +43,7 @@ def load_frame(
             case SourceGlobal(source):
                 installed[name] = values[source]
             case ModuleGlobal(module) if private.is_dynamo(module):
-                orders = {id(registries.table(registry)): keys for registry, keys in stored.orders.items()}
+                orders = {id(private.if_imported(registry)): keys for registry, keys in stored.orders.items()}
                 installed[name] = DynamoModule(module, stored.uses_streams, orders)
             case ModuleGlobal(module):
                 installed[name] = load_module(module)

@@ -48,6 +48,10 @@ def no_subject_left():
     "source",
     [
         "def f(): return VALUE",
+        "from collections.abc import Set\nclass C: pass\nVALUE > 1 and Set.register(C)\n"
+        "def f(): return issubclass(C, Set)",
+        "from torch.utils import _pytree as p\nclass C(list): pass\n"
+        "VALUE > 1 and p.register_pytree_node(C, list, list)\ndef f(): return p.tree_is_leaf(C())",
         "K = VALUE\ndef f(): return K",
         "def g(k=VALUE): return k\ndef f(): return g()",
         "def make(k): return lambda: k\nf = make(VALUE)",

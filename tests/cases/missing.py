@@ -1,7 +1,9 @@
 """Questions that Dynamo answers without a guard, mostly about something that was not there. The answer changes."""
 
 import argparse
+import builtins
 import collections
+import contextlib
 import functools
 import inspect
 import operator
@@ -19,6 +21,9 @@ from tests.support.inside import CHANGED, RUN, case
 ADDED = {"gain": 3} if CHANGED else {"other": 3}
 if CHANGED:
     LATE_GAIN = 3
+else:
+    EXTENSION = [1]
+    torch.library.define("missing::attend", "(Tensor x) -> Tensor")
 
 
 def x():
@@ -334,3 +339,75 @@ def annotation_changed(compile):
 @case(why="values[0]")
 def module_prints_differently(compile):
     return scaled_by(compile, lambda layer: len(str(layer)), nn.Linear(1, 10**RUN))
+
+
+def doubled_if_there(compile, fetch):
+    """What is fetched is not used, so Dynamo never looks at it."""
+
+    def gain():
+        try:
+            fetch()
+        except (ImportError, AttributeError, NameError):
+            return 1
+        return 2
+
+    return compile(lambda x: x.sin() * gain())(x())
+
+
+def package(**members):
+    module = types.ModuleType("fast_kernels")
+    vars(module).update(members)
+    return module
+
+
+@contextlib.contextmanager
+def installed(module):
+    sys.modules["fast_kernels"] = module
+    try:
+        yield
+    finally:
+        del sys.modules["fast_kernels"]
+
+
+@case(why="fast_kernels")
+def optional_package_is_gone(compile):
+    def fetch():
+        import fast_kernels  # noqa: F401
+
+    with installed(None if CHANGED else package()):
+        return doubled_if_there(compile, fetch)
+
+
+@case(why="fast_kernels.attend was removed")
+def member_of_an_optional_package_is_gone(compile):
+    def fetch():
+        from fast_kernels import attend  # noqa: F401
+
+    with installed(package() if CHANGED else package(attend=[1])):
+        return doubled_if_there(compile, fetch)
+
+
+@case(why="EXTENSION was removed")
+def unused_global_is_gone(compile):
+    return doubled_if_there(compile, lambda: EXTENSION)
+
+
+@case(why="attend was removed")
+def unused_op_is_gone(compile):
+    return doubled_if_there(compile, lambda: torch.ops.missing.attend)
+
+
+@case(why="1 → 2")
+def constant_that_is_put_among_the_builtins(compile):
+    with mock.patch.object(builtins, "GAIN_FOR_ALL", RUN, create=True):
+        return compile(lambda x: x * GAIN_FOR_ALL)(x())  # noqa: F821
+
+
+@case(why="leaky_relu", new_graph=True)
+def default_of_a_function_of_torchs(compile):
+    function = torch.nn.functional.leaky_relu
+    before, function.__defaults__ = function.__defaults__, (RUN / 10, False)
+    try:
+        return compile(lambda x: function(x))(x())
+    finally:
+        function.__defaults__ = before

@@ -10,8 +10,8 @@ from magicache.capture.graph import Graph
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, reference
 from magicache.keys.values import describe
-from magicache.premises import registries
 from magicache.torch_compat.compiler import dynamo
+from magicache.torch_compat.private import if_imported
 from magicache.torch_compat.protocols import Frame
 
 
@@ -37,7 +37,7 @@ def frame_blob(
         raise Unportable("it keeps the id() of an object")
     # Bytecode finds a key by its position, and no premise says where a registry's keys are.
     used = [name for name in guards.registries if {"dict_keys_getitem", name.rpartition(".")[2]} <= set(code.co_names)]
-    orders = {name: list(dict.keys(registries.table(name))) for name in used}
+    orders = {name: list(dict.keys(if_imported(name))) for name in used}
     if orders and "clear" in code.co_names:
         raise Unportable("it may rewrite a library's registry")
     codes = [code, *(record.code for record in installed.values() if isinstance(record, records.ResumeGlobal))]

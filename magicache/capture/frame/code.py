@@ -13,13 +13,13 @@ from magicache.capture.frame.builder import TableBuilder
 from magicache.capture.frame.guards import GuardTranslator
 from magicache.errors import Unportable
 from magicache.keys.names import captured, codes_in, functions_in, home, is_immutable, place_of, resolve
-from magicache.keys.owners import Owner, is_library, owner_of
+from magicache.keys.owners import Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import outline, tensor_digest
 from magicache.premises import objects
 from magicache.store.records import Table, escaped
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.private import is_dynamo_file
+from magicache.torch_compat.private import COMPILER_MODULES, is_dynamo_file
 from magicache.torch_compat.protocols import Frame
 
 _OF_STATE = frozenset({"state", "state_dict"})
@@ -59,7 +59,13 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Frame, regist
 
 
 def require_imports(table: TableBuilder, trace: Trace) -> None:
-    """An `import` never gives the script, though a search may take that for the module. See Note [The script]."""
+    """What the program's code imported must still be there, used or not: it may be in a `try`."""
+    for (name, *members), code in trace.reads.imports.items():
+        if not is_library(code) and owner_of_module(name) is not Owner.TORCH:
+            is_slow = (package := name.partition(".")[0]) in COMPILER_MODULES
+            call = f"module('importlib.util').find_spec({package!r})" if is_slow else f"imported{(name, *members)!r}"
+            table.require(table.source(call), kinds.FACT)
+    # An `import` never gives the script, though a search may take that for the module. See Note [The script].
     importing = (code for code in trace.code if dis.opmap["IMPORT_NAME"] in code.co_code[::2])
     names = {name.rpartition(".")[2] for code in importing for name in code.co_names}
     for source, module in table.instances(types.ModuleType):

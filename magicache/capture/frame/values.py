@@ -1,5 +1,6 @@
 """Premises for the values, attributes and keys that a trace read. See Note [What a trace reads]."""
 
+import builtins
 import enum
 import types
 from typing import Any
@@ -17,11 +18,12 @@ from magicache.keys.names import captured, home, is_immutable
 from magicache.keys.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
 from magicache.keys.values import outline
 from magicache.store.records import escaped
-from magicache.torch_compat import private, purity, trampoline
+from magicache.torch_compat import operators, private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.reads import (
     OF_A_FUNCTION,
     Attribute,
+    TraceReads,
     attributes_of,
     is_a,
     opened_by,
@@ -71,11 +73,21 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     if uses_order_of_own_set(reads, trace.code):
         with table.covering("a set that it makes"):
             table.require(table.source(purity.hash_seed()), kinds.FACT)
-    for scope, names in reads.builtins.values():
-        with table.covering(f"the builtin {min(names)}"):
+    _require_globals(table, reads)
+    trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
+
+
+def _require_globals(table: TableBuilder, reads: TraceReads) -> None:
+    """That no global hides a builtin, and that one is still there which the trace fetched and did not use."""
+    asked = [*reads.builtins.values()]
+    for name in sorted({name for _, names in asked for name in names}):
+        if not callable(getattr(builtins, name, id)):  # Dynamo gives only a callable one a source
+            table.require(table.source(f"B[{name!r}]"), kinds.VALUE)
+    asked += [(scope, {name}) for scope, name, found in reads.globals if not found.is_realized() and name[:2] != "__"]
+    for scope, names in asked:
+        with table.covering(f"the name {min(names)}"):
             if owner_of_module(scope.get("__name__") or "") not in LIBRARIES and scope is not vars(trampoline):
                 table.require(table.globals_source(scope), kinds.GLOBALS, sorted(names))
-    trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
 
 
 def _require_value(table: TableBuilder, source: int, value: object, variable: Variable) -> None:
@@ -104,6 +116,8 @@ def _summary(value: object) -> object:
 
 def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trace, attribute: Attribute) -> None:
     owner, name, result = realized(attribute.owner), attribute.name, attribute.result
+    if result is not None and _is_only_fetched(real_object(owner), result):
+        result = None
     if result is not None and (result.source in trace.reads.values or not result.is_realized()):
         return  # it is a value of its own, or was never looked at
     if name == "__dict__":
@@ -134,6 +148,13 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
             _require_value(table, own, table.values[own], result)
         elif not (is_member or owner.mutation_type or _is_machinery(holder) or _is_covered(trace, holder)):
             table.require(table.locate(holder)[0], kinds.CONSTANT, name)
+
+
+def _is_only_fetched(holder: object, result: Variable) -> bool:
+    """Whether nothing else may say that a module has an attribute, as after `try: flash.attend`."""
+    if isinstance(holder, private.OpNamespace):
+        return operators.is_custom_namespace(holder.name)
+    return isinstance(holder, types.ModuleType) and not result.is_realized()
 
 
 def _require_member(table: TableBuilder, member: Any) -> None:

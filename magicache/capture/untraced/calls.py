@@ -237,7 +237,8 @@ def _open(uses: Uses, made: Call) -> bool:
 def _subclass(uses: Uses, made: Call) -> None:
     """A class's fingerprint has its bases, but not what was registered with an ABC."""
     for cls in leaves(made.args[1:]):
-        if type(cls) is abc.ABCMeta and is_programs(cls) and uses.reads.has_path(made.args[0]):
+        is_open = type(cls) is abc.ABCMeta and (is_programs(cls) or is_programs(made.args[0]))
+        if is_open and uses.reads.has_path(made.args[0]):
             _repeat(uses, made._replace(args=[made.args[0], cls]))
 
 

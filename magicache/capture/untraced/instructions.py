@@ -12,7 +12,6 @@ from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable
 from magicache.keys.names import codes_in, functions_in, home, resolve
 from magicache.keys.owners import Owner, is_generated, is_library, is_programs, owner_of
-from magicache.premises import registries
 from magicache.torch_compat import interpreter, private
 from magicache.torch_compat.interpreter import NULL, Step
 
@@ -117,7 +116,7 @@ class Observer:
         """A function that torch calls though no root leads to it: a method, a rule for pytrees, or one with a name."""
         module, path = home(function), function.__code__.co_qualname
         self.reads.path_to(first_argument if isinstance(first_argument, type) else type(first_argument))
-        for cls, entry in list(registries.table(private.PYTREE_NODES).items()):
+        for cls, entry in list(private.if_imported(private.PYTREE_NODES).items()):
             if not is_library(cls) and any(function in functions_in(part) for part in entry):
                 self.reads.add_path(f"resolve(*{private.PYTREE_NODES.rpartition('.')[::2]})[{self.reads.spelt(cls)}]")
         if "<" not in path and module in sys.modules:

@@ -24,7 +24,7 @@ from magicache.keys.names import class_name, home, is_immutable, reference
 from magicache.keys.owners import is_programs
 from magicache.keys.values import LONGEST_TEXT, digest
 from magicache.keys.walk import BOUND_NATIVELY, is_triton_kernel
-from magicache.premises import lookups
+from magicache.premises import lookups, registries
 from magicache.premises.check import Checks, check, first_occurrences
 from magicache.premises.scope import Roots
 from magicache.store.records import ROOT, Premise, SourceRow, Table, escaped
@@ -194,6 +194,8 @@ class Reads(TableWriter):
         elif isinstance(value, type):
             if is_programs(value):
                 self.open(self.source(*path))
+                for registry in registries.BY_CLASS:  # which `copy` and `tree_map` ask, unobserved
+                    self.require(self.source(*path), kinds.REGISTERED, registry)
         elif isinstance(value, types.FunctionType):
             is_nameless_closure = value.__closure__ and not reference(value)
             is_wrapper = is_nameless_closure or is_programs(getattr(value, "__wrapped__", None))

@@ -1,4 +1,4 @@
-"""Record all that a trace takes from outside: values, attributes, builtins, dict keys and the results of calls.
+"""Record all that a trace takes from outside: values, attributes, names, imports, dict keys and the results of calls.
 
 Note [What a trace reads]
 Dynamo guards only what it expects to change within one process. A stored frame meets other processes:
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import collections
 import dis
+import importlib.util
 import os
 import sys
 import types
@@ -75,6 +76,8 @@ class TraceReads:
     opened: list[Variable] = field(default_factory=list)  # objects whose `__dict__` was asked for
     calls: list[TracedCall] = field(default_factory=list)
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
+    globals: list[tuple[dict[str, Any], str, Variable]] = field(default_factory=list)  # where, which, and what it gave
+    imports: dict[tuple[str, ...], types.CodeType] = field(default_factory=dict)  # a module and its members -> by whom
     whole_dicts: dict[Source, None] = field(default_factory=dict)
     keys: list[tuple[Source, Variable]] = field(default_factory=list)  # a dict, and a key that it lacked
     unpacked: list[Variable] = field(default_factory=list)  # as for `*names` or `a, b = names`
@@ -139,6 +142,23 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any
 
         return on_instruction
 
+    def watched_global(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_global(tx: Any, instruction: Any) -> None:
+            height = len(tx.stack)
+            run(tx, instruction)
+            current().globals += [(tx.f_globals, instruction.argval, found) for found in tx.stack[height:]]
+
+        return on_global
+
+    def watched_import(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def on_import(tx: Any, instruction: Any) -> None:
+            level, members = (variable.as_python_constant() for variable in tx.stack[-2:])
+            run(tx, instruction)
+            name = importlib.util.resolve_name("." * level + instruction.argval, level and tx.calc_package())
+            current().imports[name, *(members or ())] = tx.f_code
+
+        return on_import
+
     def watched_format(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def on_format(tx: Any, instruction: object) -> None:
             run(tx, instruction)
@@ -158,6 +178,7 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any
     def watched_table(table: list[Any]) -> list[Any]:
         watchers = dict.fromkeys(_INSTRUCTIONS, watched) | dict.fromkeys(_FORMATTING, watched_format)
         watchers |= dict.fromkeys(_UNPACKING, watched_unpacking)
+        watchers |= {"LOAD_GLOBAL": watched_global, "IMPORT_NAME": watched_import}
         return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
 
     def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
