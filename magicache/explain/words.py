@@ -144,6 +144,8 @@ def of_patch(change: Change) -> Reason:
     name = first_changed(change)
     if name.endswith(".py") or "." not in name:
         return Code.HIDDEN(name=name, trait="its source")
+    if name.endswith(".*"):
+        return Code.HIDDEN(name=name.removesuffix(".*"), trait="a default argument of one of its functions")
     was, is_now = (str(found.get(name)).startswith("patched") for found in (change.before, change.now))
     if was and is_now:
         return Code.HIDDEN(name=name, trait="the function patched over it")

@@ -31,9 +31,7 @@ def backend(given: object) -> object:
 def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str, object]:
     """What the program changed, custom passes included, and the options of this compile."""
     found = settings.changed() | dict(_sharding_rules())
-    if backend in ("aot_eager", "eager"):
-        found = {name: value for name, value in found.items() if not settings.is_of_inductor(name)}
-    else:
+    if backend not in ("aot_eager", "eager"):
         found |= dict(_added_to_inductor())
     for function, substitute in tables.substitutes().items():
         if has_programs_code(substitute):

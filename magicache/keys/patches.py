@@ -21,6 +21,7 @@ from magicache.keys.contents import definition
 from magicache.keys.edits import edited_files
 from magicache.keys.names import home
 from magicache.keys.owners import LIBRARIES, Owner, has_programs_code, is_generated, owner_of
+from magicache.keys.values import digest, outline
 from magicache.torch_compat import kernels, operators, tables
 from magicache.torch_compat.private import TORCH_FOLDER
 
@@ -48,13 +49,16 @@ def patches(library: str, listing: Listing) -> dict[str, str]:
 
 
 def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
-    """`names` is `*` for a public namespace. There, one of torch's functions in place of another counts too."""
+    """`names` is `*` for a public namespace. There, defaults count too, and one function of torch's for another."""
     found = {}
     for name in list(space) if names == "*" else names.split():
         if is_patch(value := space.get(name), module):
             found[f"{path}.{name}"] = f"patched #{definition([value]).digest}"
         elif names == "*" and type(value) in _ROUTINES and value.__name__ != name:
             found[f"{path}.{name}"] = value.__name__
+    if names == "*" and path != "torch":  # Dynamo wraps some of the functions there
+        defaults = [value.__defaults__ for value in list(space.values()) if type(value) is types.FunctionType]
+        found[f"{path}.*"] = f"#{digest([*map(outline, filter(None, defaults))])}"
     return found
 
 

@@ -147,7 +147,8 @@ def describe_class(cls: type) -> str:
     members = None
     if issubclass(cls, enum.Enum):
         members = [(name, _describe_member(member)) for name, member in cls.__members__.items()]
-    return f"{class_name(cls)} #{digest(shape, fields, members)}{directed(cls)}"
+    is_abstract = bool(vars(cls).get("__abstractmethods__"))
+    return f"{class_name(cls)} #{digest(shape, fields, members, is_abstract)}{directed(cls)}"
 
 
 def describe_function(function: types.FunctionType) -> str:
@@ -157,8 +158,6 @@ def describe_function(function: types.FunctionType) -> str:
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
     optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
-    if function.__defaults__ and is_library(function):  # it may be called untraced, as `F.layer_norm` is
-        optional += [repr(value) for value in function.__defaults__ if type(value) in _BY_REPR or type(value) is str]
     code_part = text_digest(f"{code_digest(code)}{optional}")
     return f"function {module}.{code.co_qualname} #{code_part}{directed(function)}"
 

@@ -176,11 +176,6 @@ def is_graph_pass(factor: str) -> bool:
     return bool(re.search(r"(pre_grad_custom|(post_grad|joint)_custom_(pre|post))_pass('])?$", factor))
 
 
-def is_of_inductor(setting: str) -> bool:
-    """Dynamo reads Inductor's `freezing` too."""
-    return setting.startswith("torch._inductor.") and "freezing" not in setting
-
-
 def inductor_options() -> list[str]:
     return importlib.import_module("torch._inductor").list_options()
 

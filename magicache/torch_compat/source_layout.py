@@ -17,7 +17,7 @@ _PREFIXES = tuple(f"torch.{name}." for name in COMPILING)
 # Module -> itself, or its classes. They hold native functions, and `import torch` imports them all.
 PUBLIC_NAMESPACES = {
     **{f"torch.{name}": ("",) for name in ("functional", "nn.functional", "nn._reduction", "fft", "linalg", "special")},
-    **{"torch": ("", "Tensor"), "torch._C._nn": ("",), "torch.nn.parameter": ("Parameter",)},
+    **{"torch": ("", "Tensor"), "torch._C._nn": ("",), "torch._VF": ("",), "torch.nn.parameter": ("Parameter",)},
 }
 # Their state belongs to the compile that is under way, or is in the key.
 _OF_THE_COMPILER = tuple(

@@ -1,5 +1,6 @@
 """Questions that Dynamo answers without a guard, mostly about something that was not there. The answer changes."""
 
+import abc
 import argparse
 import builtins
 import collections
@@ -347,7 +348,7 @@ def doubled_if_there(compile, fetch):
     def gain():
         try:
             fetch()
-        except (ImportError, AttributeError, NameError):
+        except (ImportError, AttributeError, NameError, TypeError):
             return 1
         return 2
 
@@ -403,11 +404,41 @@ def constant_that_is_put_among_the_builtins(compile):
         return compile(lambda x: x * GAIN_FOR_ALL)(x())  # noqa: F821
 
 
-@case(why="leaky_relu", new_graph=True)
-def default_of_a_function_of_torchs(compile):
-    function = torch.nn.functional.leaky_relu
-    before, function.__defaults__ = function.__defaults__, (RUN / 10, False)
+@case(why="torch.Tensor: a default argument", new_graph=True)
+def default_of_a_method_of_tensors(compile):
+    before, torch.Tensor.norm.__defaults__ = torch.Tensor.norm.__defaults__, (RUN, None, False, None)
     try:
-        return compile(lambda x: function(x))(x())
+        return compile(lambda x: x.norm())(x())
     finally:
-        function.__defaults__ = before
+        torch.Tensor.norm.__defaults__ = before
+
+
+@case(why="dir(")
+def name_comes_to_be_listed_by_a_module(compile):
+    with installed(module := package(**ADDED)):
+        return compile(lambda x: x * (3 if "gain" in dir(module) else 2))(x())
+
+
+class Plugin(abc.ABC):  # noqa: B024
+    def gain(self):
+        return 2
+
+    if CHANGED:
+        gain = abc.abstractmethod(gain)
+
+
+@case(why="Plugin")
+def class_becomes_abstract(compile):
+    return doubled_if_there(compile, lambda: Plugin())
+
+
+@case(why="co_firstlineno: 1 → 2")
+def line_of_a_function_is_used(compile):
+    function = eval("\n" * (RUN - 1) + "lambda: None")
+    return compile(lambda x: x * function.__code__.co_firstlineno)(x())
+
+
+@case(why="gain: 1 → 2")
+def attribute_that_is_put_on_a_function_of_torchs(compile):
+    with mock.patch.object(nn.functional.relu, "gain", RUN, create=True):
+        return compile(lambda x: x * nn.functional.relu.gain)(x())

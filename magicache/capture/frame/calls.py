@@ -74,6 +74,8 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: TracedCall
         _require_method(table, guards, realized(call.args[0]), function.__name__, call.result)
     elif function is isinstance or function is issubclass:
         _require_subclass(table, guards, call, function.__name__)
+    elif function is dir and call.args and isinstance(real_object(call.args[0]), types.ModuleType):
+        table.require(table.source("dir({0})", table.locate(real_object(call.args[0]))[0]), kinds.FACT)
     elif function is hash:
         table.require(table.source("hash('a string')"), kinds.FACT)
     elif any(function is other for other in _OF_REAL_OBJECTS):

@@ -43,6 +43,8 @@ _READ_BY_PARTS = frozenset(
     TorchFunctionModeVariable TorchScriptObjectVariable StreamVariable EventVariable
     LoggingLoggerVariable""".split()
 )
+_TAKEN_AS_CONSTANT = (variables.ConstantVariable, variables.GetAttrVariable)
+_LEFT_OUT_OF_CODE = ("co_name", "co_qualname", "co_filename", "co_firstlineno")  # of its fingerprint
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 
 
@@ -97,7 +99,7 @@ def _require_value(table: TableBuilder, source: int, value: object, variable: Va
         raise Unportable("it changed while it was compiled")
     if any(kinds.FIXES_VALUE in kind.traits for kind in known):
         return
-    is_dynamic = type(value) in _LITERALS and not is_a(variable, variables.ConstantVariable)
+    is_dynamic = type(value) in _LITERALS and not is_a(variable, _TAKEN_AS_CONSTANT)
     is_partly_read = not _READ_BY_PARTS.isdisjoint(cls.__name__ for cls in type(variable).__mro__)
     if is_dynamic or (is_partly_read and not isinstance(value, types.FunctionType | types.MethodType)):
         table.type_of(source)
@@ -138,6 +140,8 @@ def _require_attribute(table: TableBuilder, guards: GuardTranslator, trace: Trac
         require_tensor_fact(table, source, name, result)
     elif isinstance(holder, _DEFINITIONS):
         _require_definition(table, holder, name)
+    elif isinstance(holder, types.CodeType) and source is not None and name in _LEFT_OUT_OF_CODE:
+        table.require(table.source(f"{{0}}.{name}", source), kinds.FACT)
     elif holder is not _ABSENT and not is_a(owner, variables.ConstantVariable):
         if is_super or attribute.is_inherited or name not in attributes_of(holder):
             if not is_a(result, variables.UserMethodVariable):  # which has a premise for its code
@@ -178,7 +182,7 @@ def _require_presence(table: TableBuilder, source: int | None, holder: object, n
 
 def _require_definition(table: TableBuilder, holder: object, name: str) -> None:
     """Of a class, a function or a module whose attribute Dynamo took for a constant."""
-    defining = [cls for cls in getattr(holder, "__mro__", ()) if name in vars(cls)]
+    defining = [cls for cls in getattr(holder, "__mro__", [holder]) if name in vars(cls)]
     is_number = any(type(vars(cls)[name]) in (bool, int, float) for cls in defining)
     if is_number or not all(map(is_library, (holder, *defining))):  # FSDP2 and the like subclass the program's class
         table.require(table.locate(holder)[0], kinds.CONSTANT, name)

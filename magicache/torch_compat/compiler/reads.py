@@ -246,7 +246,7 @@ def realized(variable: Variable) -> Variable:
     return variable.unwrap()
 
 
-def is_a(variable: Variable, cls: type) -> bool:
+def is_a(variable: Variable, cls: type | tuple[type, ...]) -> bool:
     """`isinstance` would have Dynamo look at a lazy variable that the trace never needed."""
     return issubclass(type(realized(variable)), cls)
 
