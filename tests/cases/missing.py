@@ -413,23 +413,23 @@ def default_of_a_method_of_tensors(compile):
         torch.Tensor.norm.__defaults__ = before
 
 
-@case(why="dir(")
-def name_comes_to_be_listed_by_a_module(compile):
-    with installed(module := package(**ADDED)):
-        return compile(lambda x: x * (3 if "gain" in dir(module) else 2))(x())
+if torch.__version__ >= "2.13":  # 2.11 can trace neither
 
+    @case(why="dir(")
+    def name_comes_to_be_listed_by_a_module(compile):
+        with installed(module := package(**ADDED)):
+            return compile(lambda x: x * (3 if "gain" in dir(module) else 2))(x())
 
-class Plugin(abc.ABC):  # noqa: B024
-    def gain(self):
-        return 2
+    class Plugin(abc.ABC):  # noqa: B024
+        def gain(self):
+            return 2
 
-    if CHANGED:
-        gain = abc.abstractmethod(gain)
+        if CHANGED:
+            gain = abc.abstractmethod(gain)
 
-
-@case(why="Plugin")
-def class_becomes_abstract(compile):
-    return doubled_if_there(compile, lambda: Plugin())
+    @case(why="Plugin")
+    def class_becomes_abstract(compile):
+        return doubled_if_there(compile, lambda: Plugin())
 
 
 @case(why="co_firstlineno: 1 → 2")
