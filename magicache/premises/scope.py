@@ -14,7 +14,7 @@ from magicache.keys import hidden, names
 from magicache.keys.contents import definition
 from magicache.keys.patches import added_rules
 from magicache.keys.values import outline
-from magicache.premises import lookups
+from magicache.premises import lookups, process
 from magicache.record import Record
 from magicache.torch_compat import operators
 from magicache.torch_compat.protocols import Function
@@ -44,6 +44,7 @@ _HELPERS: dict[str, Any] = {
         read.__name__: read
         for read in (lookups.attribute, lookups.item, lookups.outcome, lookups.imported, lookups.file)
     },
+    **{read.__name__: read for read in (process.print_options, process.locale_settings, process.warning_errors)},
     "definition": definition,
     "operator": operators.find,
     "device_kernels": operators.device_kernels,

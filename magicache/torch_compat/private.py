@@ -28,6 +28,7 @@ MARKS_OF_DYNAMO = (
     *("_torchdynamo_orig_callable", "_torchdynamo_inline", "_torchdynamo_wrapper_id", "__dynamo_disable"),
 )
 
+TENSOR_PRINTING = torch._tensor_str.PRINT_OPTS
 OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
 TensorGuards = torch._C._dynamo.guards.TensorGuards

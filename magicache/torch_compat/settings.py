@@ -36,6 +36,7 @@ COLLECTIVE = (
 )
 # What a context manager such as `error_on_graph_break` sets outside the configs. Each is off unless it is true.
 _SWITCHES = ("torch._dynamo.utils._error_on_graph_break", "torch._dynamo.utils._cudagraph_override")
+_NUMPY_DTYPES = "torch._numpy._dtypes_impl._default_dtypes"
 
 VARIABLE_PREFIXES = (
     *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TORCH_DYNAMO_", "TORCH_DISTRIBUTED_COMPILE"),
@@ -105,7 +106,15 @@ def changed() -> dict[str, object]:
     dynamo = None if ARE_PER_THREAD else sys.modules.get("torch._dynamo.convert_frame")
     with getattr(dynamo, "compile_lock", contextlib.nullcontext()):
         switches = {name: private.if_imported(name) for name in _SWITCHES}
+        switches[_NUMPY_DTYPES] = _numpy_dtypes_unless_configured()
         return dict(_differences_from_defaults()) | {name: value for name, value in switches.items() if value}
+
+
+def _numpy_dtypes_unless_configured() -> object:
+    """The default dtypes of traced numpy. torch takes them from its config only once, and a program can set them."""
+    dtypes, config = private.if_imported(_NUMPY_DTYPES), sys.modules.get("torch._dynamo.config")
+    names = [getattr(config, f"numpy_default_{kind}", "") for kind in ("float", "complex", "int")]
+    return None if dtypes == tuple(getattr(torch, name, None) for name in names) else dtypes
 
 
 def change(setting: str, value: object) -> None:

@@ -1,11 +1,17 @@
 """The premises of observed code hold for equal code and state, and for no change that the code could see."""
 
+import contextlib
 import importlib.util
+import locale
 import subprocess
 import sys
 import types
+import warnings
+from unittest import mock
 
+import numpy
 import pytest
+import torch
 
 from magicache.capture.untraced.events import listening
 from magicache.capture.untraced.instructions import Observer
@@ -151,6 +157,57 @@ def test_a_named_environment_variable_counts_and_no_other(read, monkeypatch):
     assert not holds(reads, function)
 
 
+def fewer_digits_of_tensors():
+    return torch._tensor_str.printoptions(precision=1)
+
+
+def fewer_digits_of_arrays():
+    return numpy.printoptions(precision=1)
+
+
+def decimal_commas():
+    return mock.patch.object(locale, "localeconv", return_value=locale.localeconv() | {"decimal_point": ","})
+
+
+def another_encoding():
+    return mock.patch.object(locale, "getpreferredencoding", return_value="latin-1")
+
+
+def warnings_as_errors():
+    return warnings.catch_warnings(action="error")
+
+
+@pytest.mark.filterwarnings("ignore:slow path")
+@pytest.mark.parametrize(
+    ("expression", "setting", "counts"),
+    [
+        ("str(T)", fewer_digits_of_tensors, True),
+        ("f'{T * 2}'", fewer_digits_of_tensors, True),
+        ("'%s' % [T]", fewer_digits_of_tensors, True),
+        ("'{}'.format({'k': T})", fewer_digits_of_tensors, True),
+        ("[*map(repr, [T])]", fewer_digits_of_tensors, True),
+        ("T.__repr__()", fewer_digits_of_tensors, True),
+        ("pprint.pformat(T)", fewer_digits_of_tensors, True),
+        ("f'{A!r}'", fewer_digits_of_arrays, True),
+        ("numpy.array2string(A)", fewer_digits_of_arrays, True),
+        ("f'{0.5:n}'", decimal_commas, True),
+        ("open(FILE).read()", another_encoding, True),
+        ("warnings.warn('slow path')", warnings_as_errors, True),
+        ("T % 2", fewer_digits_of_tensors, False),
+        ("f'{T.shape} {T.dtype}'", fewer_digits_of_tensors, False),
+        ("print(T)", fewer_digits_of_tensors, False),
+        ("str(T)", contextlib.nullcontext, False),
+        ("T * 2", warnings_as_errors, False),
+    ],
+)
+def test_a_setting_of_the_process_counts_where_the_code_depends_on_it(expression, setting, counts):
+    source = f"import numpy, pprint, torch, warnings\nT, A, FILE = torch.ones(1) / 3, numpy.ones(1) / 3, {__file__!r}\n"
+    reads = observed(function := load(f"{source}def f(): return {expression}"))
+    assert holds(reads, function)
+    with setting():
+        assert holds(reads, function) is not counts
+
+
 def test_no_premise_spells_out_a_secret(monkeypatch):
     monkeypatch.setenv("TOKEN", "dummysecret")
     source = "import os\nCOPY = os.environ['TOKEN']\nT = {COPY: 1, 'x' + COPY: 2}\n"
@@ -178,6 +235,7 @@ def test_no_premise_spells_out_a_secret(monkeypatch):
         "import time\ndef f(): return time.time()",
         "from random import random\ndef f(): return random()",
         "from decimal import Decimal\ndef f(): return Decimal(1) / 3",
+        "import warnings\ndef f():\n with warnings.catch_warnings(record=True) as seen: return len(seen)",
         "import itertools\nC = itertools.count()\ndef f(): return next(C)",
     ],
 )

@@ -8,8 +8,10 @@ import functools
 import types
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._dynamo
+import torch._numpy
 from torch import nn
 
 from tests.support.inside import CHANGED, RUN, case
@@ -168,6 +170,14 @@ def fake_of_an_op_of_atens_is_replaced(compile):
     with mock.patch.dict(torch._subclasses.fake_impls.op_implementations_dict, fakes):
         size = 7 if CHANGED else 3
         return or_eager(compile, lambda x: x + len(torch.linalg.cross(x, x)), lambda x: x + size)(torch.ones(3))
+
+
+@case(why="numpy")
+def default_dtype_of_traced_numpy_is_set(compile):
+    with mock.patch.object(torch._numpy._dtypes_impl, "_default_dtypes", None):
+        torch._numpy.set_default_dtype("numpy" if CHANGED else "pytorch")
+        scaled = or_eager(compile, lambda x: x * torch.from_numpy(np.ones(4)), lambda x: x.double() if CHANGED else x)
+        return scaled(x())
 
 
 def sine(compile, expected):

@@ -48,6 +48,9 @@ Rule = Callable[[Uses, Call], bool | None]
 _CONTAINERS = (*DICTS, list, tuple, set, frozenset, collections.deque)
 _ADDING = ("append", "appendleft", "add", "extend", "update")
 _TAKING_APART = ("vars", "dir", "__dir__", "format", "format_map", "__getstate__", "__reduce__", "__reduce_ex__")
+_MAKING_TEXT = frozenset(
+    "str repr ascii format format_map pformat __str__ __repr__ __format__ array2string array_repr array_str".split()
+)
 _SHOWING = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "write", "writelines", "flush")
 
 
@@ -130,6 +133,8 @@ def _library(uses: Uses, made: Call) -> bool | None:
         return _variable(uses, made._replace(args=made.args[1:]))
     if isinstance(first, logging.Logger | logging.LoggerAdapter | io.IOBase) and hasattr(type(first), name):
         return _of_output(uses, made, name)
+    if name in _MAKING_TEXT or (function is map and module_and_name(first)[1] in _MAKING_TEXT):
+        uses.make_text(made.args[1:] if function is map else made.values)
     if owner_of_module(module) in (Owner.TORCH, Owner.DEPENDENCY):
         return _of_torch(uses, made, module, name)
     if module == "logging" and name in _SHOWING:
@@ -231,7 +236,19 @@ def _open(uses: Uses, made: Call) -> bool:
         if not isinstance(path, str | pathlib.Path) or (os.path.exists(path) and not os.path.isfile(path)):
             raise Unportable("it reads from something that is not a plain file")
         uses.reads.read(f"file({uses.reads.spelt(os.fspath(path), may_be_long=True)})")
+        uses.reads.read("locale_settings()")
     return True
+
+
+def _warn(uses: Uses, made: Call) -> bool:
+    uses.reads.read("warning_errors()")
+    return True
+
+
+def _catch_warnings(uses: Uses, made: Call) -> bool | None:
+    if made.kwargs.get("record"):
+        raise Unportable("it records warnings, which depend on the filters and on what was shown before")
+    return _library(uses, made)
 
 
 def _subclass(uses: Uses, made: Call) -> None:
@@ -271,9 +288,9 @@ _RULES: dict[int, Rule] = {
     **_by_id(_introspect, typing.get_type_hints, dataclasses.fields),
     **_by_id(_variable, os.getenv),
     **_by_id(_open, open, _Path.open, _Path.read_text, _Path.read_bytes),
-    **_by_id(
-        lambda uses, made: True, print, warnings.warn, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes
-    ),
+    **_by_id(lambda uses, made: True, print, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes),
+    **_by_id(_warn, warnings.warn),
+    **_by_id(_catch_warnings, warnings.catch_warnings),
     **_by_id(_repeat, os.path.exists, os.path.isfile, os.path.isdir),
     **_by_id(_repeat, _Path.exists, _Path.is_file, _Path.is_dir),
     **_by_id(_repeat, importlib.util.find_spec, importlib.metadata.version, logging.getLogger, sys.getrecursionlimit),

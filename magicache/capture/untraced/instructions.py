@@ -222,7 +222,10 @@ class Observer:
 
     def look_into(self, frame: types.FrameType, step: Step) -> None:
         count = 1 + step.argument[1] if step.name == "FORMAT_VALUE" else _DEEP.get(step.name, 3)
-        self.uses.hand_over(interpreter.operands(frame, step, count), opens_instances=step.name == "MATCH_CLASS")
+        values = interpreter.operands(frame, step, count)
+        self.uses.hand_over(values, opens_instances=step.name == "MATCH_CLASS")
+        if step.name.startswith(("FORMAT_", "CONVERT_VALUE")) or (step.name == "BINARY_OP" and type(values[0]) is str):
+            self.uses.make_text(values)
 
 
 _RULES: dict[str, Rule] = {

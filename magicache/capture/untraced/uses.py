@@ -21,10 +21,10 @@ from typing import Any
 import torch
 
 from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, module_and_name
+from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, leaves, module_and_name
 from magicache.errors import Unportable
 from magicache.keys.names import home
-from magicache.keys.owners import LIBRARIES, Owner, is_programs, owner_of_module
+from magicache.keys.owners import LIBRARIES, Owner, is_programs, owner_of, owner_of_module
 from magicache.premises import lookups
 from magicache.store.records import escaped
 from magicache.torch_compat import operators, private, purity, source_layout
@@ -244,6 +244,11 @@ class Uses:
                 is_opened = opens_instances and not issubclass(cls, torch.Tensor)
                 pending += [*getattr(value, "__dict__", {}).values(), cls] if is_opened else ()
 
+    def make_text(self, values: Iterable[object]) -> None:
+        self.reads.read("locale_settings()")
+        if any(map(_may_show_an_array, leaves(values))):
+            self.reads.read("print_options()")
+
     def _members(self, owner: object) -> list[Any]:
         """Of a class or a module of the program's."""
         if not is_programs(owner):
@@ -285,6 +290,12 @@ def _is_opaque(value: object) -> bool:
     """Whether operators on it run code that is not observed."""
     is_definition = isinstance(value, type | types.FunctionType | types.ModuleType)
     return not is_definition and (has_library_state(type(value)) or not is_programs(type(value)))
+
+
+def _may_show_an_array(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not isinstance(value, private.FakeTensor)
+    return type(value) not in CONSTANTS and owner_of(type(value)) is not Owner.TORCH
 
 
 def _is_own_attribute(owner: object, name: str) -> bool:
