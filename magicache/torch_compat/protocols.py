@@ -30,38 +30,3 @@ class Frame(Protocol):
     f_globals: dict[str, Any]
     f_builtins: dict[str, Any]
     closure: tuple[CellType, ...] | None
-
-
-class Source(Protocol):
-    """Where Dynamo found a value. Its `name` is an expression, such as `L['self'].weight`."""
-
-    name: str
-    base: Source  # only of one that goes on from another
-    member: str  # only of an attribute
-    guard_source: Any  # an enum that says what it starts from
-
-    def is_dict_key(self) -> bool: ...
-
-
-class Guard(Protocol):
-    name: str
-    originating_source: Source
-    create_fn: Any
-    code_list: list[str] | None
-
-    def create_fn_name(self) -> str:
-        """Its kind, such as TENSOR_MATCH."""
-
-
-class Variable(Protocol):
-    """Stands for a value during a trace. Asking a lazy one for more than `unwrap` makes Dynamo add guards."""
-
-    source: Source | None  # None for one that the trace made
-    mutation_type: object
-    value: Any  # only of a constant, or of one that holds its object
-
-    def unwrap(self) -> Variable: ...
-    def is_realized(self) -> bool: ...
-    def is_python_constant(self) -> bool: ...
-    def as_python_constant(self) -> Any: ...
-    def python_type(self) -> type: ...

@@ -117,6 +117,12 @@ def _numpy_dtypes_unless_configured() -> object:
     return None if dtypes == tuple(getattr(torch, name, None) for name in names) else dtypes
 
 
+def names() -> set[str]:
+    """Of the settings in every config of torch's that is imported."""
+    configs = (module for module in list(sys.modules.values()) if issubclass(type(module), _config_module.ConfigModule))
+    return {name for config in configs for name in config._config}
+
+
 def change(setting: str, value: object) -> None:
     """`setting` is named as `changed` names it."""
     module = next((module for module in MODULES if setting.startswith(f"{module}.")), setting.rpartition(".")[0])

@@ -262,6 +262,14 @@ def compiler_setting_changed(compile):
         return compile(lambda x: x + 1)(x())
 
 
+@case(why="verbose")
+def setting_that_is_not_in_the_key_is_read(compile):
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(verbose=CHANGED):
+        return compile(lambda x: x * (2 if torch._dynamo.config.verbose else 3))(x())
+
+
 def _opaque_scale(x):
     return helper.scale(x)
 

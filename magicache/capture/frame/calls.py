@@ -11,7 +11,6 @@ import operator
 import re
 import sys
 import types
-from typing import Any
 
 import torch
 
@@ -24,9 +23,9 @@ from magicache.keys.owners import Owner, is_library, owner_of_module
 from magicache.store.records import escaped
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import constant_fold_functions, variables
+from magicache.torch_compat.compiler.protocols import Variable
 from magicache.torch_compat.compiler.reads import Attribute, TracedCall, is_a, native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.protocols import Variable
 from magicache.torch_compat.purity import ABOUT_THE_GPU, ASKED_OF_TENSOR, PURE_IN_TORCH, PURE_OF_TENSOR, is_pure
 
 # Their answers may differ between processes, and asking changes nothing. So are those that Dynamo lists as foldable.
@@ -111,13 +110,13 @@ def _calls_back(call: TracedCall, function: object) -> bool:
     return has_function and owner is not None and home(owner).partition(".")[0] not in _ONLY_LOOK_AT_FUNCTIONS
 
 
-def _is_folded(result: Any) -> bool:
+def _is_folded(result: Variable | None) -> bool:
     """Whether a result has a constant in it. A call that gives None is there for its effect, which the graph has."""
-    constants = (realized(item) for item in _items(result))
+    constants = (realized(item) for item in (_items(result) if result is not None else ()))
     return any(is_a(item, variables.ConstantVariable) and item.value is not None for item in constants)
 
 
-def _items(variable: Variable) -> list[Any]:
+def _items(variable: Variable) -> list[Variable]:
     items = vars(realized(variable)).get("items")
     return [leaf for item in items for leaf in _items(item)] if isinstance(items, list) else [variable]
 
@@ -143,6 +142,7 @@ def _repeat(table: TableBuilder, guards: GuardTranslator, call: TracedCall, func
     arguments = [guards.literal(argument.as_python_constant()) for argument in call.args]
     arguments += [f"{name}={guards.literal(value.as_python_constant())}" for name, value in call.kwargs.items()]
     source = table.source(f"{{0}}({', '.join(arguments)})", callee)
+    assert call.result is not None
     then = realized(call.result)
     is_plain = is_a(then, variables.ConstantVariable) and type(then.value) in (bool, int, str)
     if is_plain and then.value != table.values[source]:
@@ -189,7 +189,9 @@ def _require_subclass(table: TableBuilder, guards: GuardTranslator, call: Traced
         table.require(source, kinds.FACT)
 
 
-def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, name: str, result: Any) -> None:
+def _require_method(
+    table: TableBuilder, guards: GuardTranslator, owner: Variable, name: str, result: Variable | None
+) -> None:
     """A method that is not written in Python."""
     source = guards.source(owner.source) if owner.source and guards.is_outside(owner.source) else None
     if is_a(owner, variables.TensorVariable):
@@ -201,7 +203,7 @@ def _require_method(table: TableBuilder, guards: GuardTranslator, owner: Any, na
             table.require(source, kinds.VALUE)
 
 
-def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: object) -> None:
+def require_tensor_fact(table: TableBuilder, source: int | None, name: str, result: Variable | None) -> None:
     """For an attribute or a method of a tensor. One without a source may have its answer from any input."""
     if name in PURE_OF_TENSOR or not hasattr(torch.Tensor, name):
         return

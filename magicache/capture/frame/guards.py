@@ -31,9 +31,10 @@ from magicache.store.records import ROOT, escaped
 from magicache.torch_compat import distributed, launchers
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.compiler.dynamo import ChainedSource, keywords_of
+from magicache.torch_compat.compiler.protocols import Guard, Source
 from magicache.torch_compat.compiler.reads import ENVIRONMENT
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.protocols import Frame, Guard, Source
+from magicache.torch_compat.protocols import Frame
 from magicache.torch_compat.tensors import HOOK_TABLES, dim_marks
 
 # The table's state covers these.
@@ -92,6 +93,8 @@ class GuardTranslator:
 
     def is_in_dynamo(self, source: Source) -> bool:
         """Such a source needs no premise: the key has torch's build and settings. A check would import Dynamo."""
+        if dynamo.is_setting_outside_the_key(source):
+            return False
         if dynamo.IN_DYNAMO.search(source.name):
             return True
         while dynamo.ITS_NAME_IN_TORCH in source.name and isinstance(source, ChainedSource):

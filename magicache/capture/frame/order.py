@@ -15,6 +15,7 @@ import torch
 
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import variables
+from magicache.torch_compat.compiler.protocols import Source, Variable
 from magicache.torch_compat.compiler.reads import (
     TracedCall,
     TraceReads,
@@ -25,7 +26,6 @@ from magicache.torch_compat.compiler.reads import (
     realized,
     sets_in,
 )
-from magicache.torch_compat.protocols import Variable
 
 # What they make of a set does not depend on its order, unless a `key=` ranks two members alike.
 _BLIND = (
@@ -40,7 +40,7 @@ _ONE_LEVEL_DEEP = frozenset(map(id, (list, tuple, iter, next, reversed, enumerat
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
-def ordered_sets(reads: TraceReads) -> list[Any]:
+def ordered_sets(reads: TraceReads) -> list[Source]:
     """Their sources, each once."""
     given = (variable for call in reads.calls if not call.is_traced for variable in _read_in_order(call))
     sets = filter(is_set, map(realized, (*given, *reads.unpacked)))
@@ -54,10 +54,9 @@ def uses_order_of_own_set(reads: TraceReads, codes: list[CodeType]) -> bool:
     """
     real: list[Any] = [value for value, _ in reads.values.values() if type(value) in (set, frozenset)]
     real += [value for code in codes for value in code.co_consts if type(value) is frozenset]
-    natives = [call for call in reads.calls if not call.is_traced and call.result is not None]
-    real += [
-        _members(call.result) for call in natives if is_set(call.result) and [*sets_in([*call.args, *_owner(call)])]
-    ]
+    natives = [call for call in reads.calls if not call.is_traced]
+    made = [(call, call.result) for call in natives if call.result is not None and is_set(call.result)]
+    real += [_members(result) for call, result in made if [*sets_in([*call.args, *_owner(call)])]]
     unordered = {member for members in real for member in members}
     given = [(variable, True) for variable in reads.unpacked]
     for call in (call for call in reads.calls if not private.is_dynamo(call.caller)):  # not within its polyfills
@@ -77,16 +76,16 @@ def _members(variable: Variable) -> list[object]:
     return [member for member in members if type(member) not in (bool, int, float) and isinstance(member, Hashable)]
 
 
-def _owner(call: TracedCall) -> list[Any]:
+def _owner(call: TracedCall) -> list[Variable]:
     return [*(native_method(call) or ())[:1]]
 
 
-def _read_in_order(call: TracedCall) -> Iterable[Any]:
+def _read_in_order(call: TracedCall) -> Iterable[Variable]:
     """A call that is not known here may go through any set in its arguments, as `dict([pair])` does."""
     function, (owner, name) = real_object(call.callee), native_method(call) or (None, "")
     arguments = (*call.args, *call.kwargs.values())
     is_unbound = owner is not None and any(real_object(owner) is cls for cls in (set, frozenset))
-    if is_unbound or (owner is not None and is_set(owner)):
+    if owner is not None and (is_unbound or is_set(owner)):
         return (call.args[:1] if is_unbound else [owner]) if name in ("pop", "__iter__", "__repr__") else ()
     if name in _PASSING_ON and owner is not None and _is_builtin_container(owner):
         return ()

@@ -15,9 +15,9 @@ from magicache.keys.names import codes_in, home
 from magicache.keys.owners import is_library
 from magicache.store.records import Table
 from magicache.torch_compat import distributed
+from magicache.torch_compat.compiler.protocols import Variable
 from magicache.torch_compat.compiler.reads import native_method, real_object, realized
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.protocols import Variable
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
@@ -99,7 +99,7 @@ def _reads_an_index(trace: Trace) -> bool:
     for call in trace.reads.calls:
         function, result = real_object(call.callee), real_object(call.result) if call.result is not None else None
         owner, method = native_method(call) or (call.callee, getattr(function, "__name__", ""))
-        if method == "get_device" or (function is torch.device and result is not None and _is_gpu(call.result)):
+        if method == "get_device" or (function is torch.device and call.result is not None and _is_gpu(call.result)):
             return True
         may_hold_index = not call.is_traced and type(result) in (int, str) and result != "cuda"
         if may_hold_index and any(map(_is_gpu, (owner, *call.args, *call.kwargs.values()))):

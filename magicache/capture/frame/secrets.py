@@ -13,6 +13,7 @@ from magicache.keys.names import codes_in
 from magicache.keys.owners import Owner, owner_of
 from magicache.keys.values import LONGEST_TEXT
 from magicache.premises import registries
+from magicache.torch_compat import settings
 from magicache.torch_compat.compiler.reads import ENVIRONMENT
 from magicache.torch_compat.compiler.trace import Trace
 from magicache.torch_compat.tensors import MEMBER_TABLES
@@ -25,6 +26,7 @@ class Secrets:
         reads = trace.reads
         codes = [code for traced in trace.code for code in codes_in(traced)]
         self._public = {text for code in codes for text in _texts(code.co_consts)} | set(sys.modules)
+        self._public |= settings.names()
         self._names = {name for code in codes for name in (*code.co_names, *code.co_varnames, *code.co_cellvars)}
         keys: set[str] = set()
         for value, copy in reads.copies.values():

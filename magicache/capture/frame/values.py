@@ -20,6 +20,7 @@ from magicache.keys.values import outline
 from magicache.store.records import escaped
 from magicache.torch_compat import operators, private, purity, trampoline
 from magicache.torch_compat.compiler.dynamo import variables
+from magicache.torch_compat.compiler.protocols import Variable
 from magicache.torch_compat.compiler.reads import (
     OF_A_FUNCTION,
     Attribute,
@@ -31,7 +32,6 @@ from magicache.torch_compat.compiler.reads import (
     realized,
 )
 from magicache.torch_compat.compiler.trace import Trace
-from magicache.torch_compat.protocols import Variable
 
 _ABSENT = object()
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))

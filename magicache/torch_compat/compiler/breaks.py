@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
+from magicache.torch_compat.compiler.protocols import Translator
 from magicache.torch_compat.compiler.reads import real_object, realized
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function
@@ -20,7 +20,7 @@ Input = tuple[torch.Tensor, bool]  # of the graph, and whether it is a local var
 def on_read_of_values(action: Callable[[list[Input], str], None]) -> AbstractContextManager[None]:
     """`action` gets the inputs that the tensor is computed from, and the file and line."""
 
-    def hook(end_graph: Function, output: object, tx: Any, reason: object, stack_pops: int = 0) -> Any:
+    def hook(end_graph: Function, output: object, tx: Translator, reason: object, stack_pops: int = 0) -> object:
         operands = [realized(each) for each in tx.stack[len(tx.stack) - stack_pops :]]
         names = {vars(each).get("name") or getattr(real_object(each), "__name__", "") for each in operands}
         if "JUMP" in tx.current_instruction.opname or names & _READ_VALUES:

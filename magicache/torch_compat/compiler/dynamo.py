@@ -24,8 +24,10 @@ from torch._guards import ChainedSource, Source
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from magicache.errors import Unportable
+from magicache.torch_compat.compiler import protocols
 from magicache.torch_compat.private import CUDA_GRAPH_TREES
-from magicache.torch_compat.protocols import DynamosState, Guard
+from magicache.torch_compat.protocols import DynamosState
+from magicache.torch_compat.settings import is_relevant_setting
 
 # How the names of the globals start that Dynamo installs for a frame.
 GRAPH, RESUME, IMPORT, OPTIMIZER = "__compiled_fn", "__resume_at", "__import_", "__optimizer_"
@@ -33,6 +35,7 @@ BUILTINS, RANDOM_VALUES, OTHER = "__builtins_dict__", "__gen_rand_values", "___"
 IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo")  # the source of a guard
 ITS_NAME_IN_TORCH = "_dynamo"
 STREAM_MODULES = (graph_bytecode_inputs.__name__, "torch._dynamo.variables.streams")
+_SETTING = re.compile(r"config(?:'])?\.(?:_config\[')?(\w+)")  # from torch 2.14, a config's `__getattr__` is traced
 _WRAPPERS = {
     "_tf_disabled_wrapper": "subclasses",
     "_tf_subclass_disabled_wrapper": "subclasses",
@@ -64,11 +67,11 @@ def has_dispatch_modes() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
-def keywords_of(guard: Guard) -> dict[str, Any]:
+def keywords_of(guard: protocols.Guard) -> dict[str, Any]:
     return getattr(guard.create_fn, "keywords", {})
 
 
-def attribute_asked_for(guard: Guard) -> tuple[Any, str]:
+def attribute_asked_for(guard: protocols.Guard) -> tuple[protocols.Source, str]:
     """The source of the owner, and the name, that a HASATTR guard is about. torch 2.11 has the name in the source."""
     source, name = guard.originating_source, keywords_of(guard).get("attr")
     while name is None and not hasattr(source, "member"):
@@ -76,15 +79,19 @@ def attribute_asked_for(guard: Guard) -> tuple[Any, str]:
     return (source, name) if name else (source.base, source.member)
 
 
+def is_setting_outside_the_key(source: protocols.Source) -> bool:
+    return not all(map(is_relevant_setting, _SETTING.findall(source.name)))
+
+
 def has_guard_function(opaque_class: type) -> bool:
     return bool(getattr(torch._library.opaque_object.get_opaque_obj_info(opaque_class), "guard_fn", None))
 
 
-def source_of(placeholder: torch.fx.Node) -> Any:
+def source_of(placeholder: torch.fx.Node) -> protocols.Source | None:
     return getattr(placeholder, "_dynamo_source", None)
 
 
-def sources_of_attributes(module: torch.fx.GraphModule) -> dict[str, Any]:
+def sources_of_attributes(module: torch.fx.GraphModule) -> dict[str, protocols.Source]:
     return getattr(module, "_param_name_to_source", None) or {}
 
 

@@ -26,7 +26,8 @@ from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 
-from magicache.torch_compat.protocols import Function, Source, Variable
+from magicache.torch_compat.compiler.protocols import Instruction, Source, Translator, Variable, VariableBuilder
+from magicache.torch_compat.protocols import Function
 
 ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
@@ -49,6 +50,7 @@ _OF_ONE_KEY = frozenset(
     is_python_constant __init__ setitem delitem getitem contains getitem_or_default""".split()
 )
 
+Handler = Callable[[Translator, Instruction], None]  # Dynamo's, for one opcode
 Meet = Callable[[object], None]  # is told of each real object that the trace gets hold of
 
 
@@ -63,7 +65,7 @@ class TracedCall(NamedTuple):
     callee: Variable
     args: list[Variable]
     kwargs: dict[str, Variable]
-    result: Any  # a Variable, or None if it raised AttributeError
+    result: Variable | None  # None if it raised AttributeError
     is_traced: bool  # whether Dynamo traced Python code to answer it
     caller: str  # the module whose code made the call
 
@@ -105,13 +107,13 @@ def attributes_of(value: object) -> dict[str, Any]:
     return own
 
 
-def hooks_for(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any]:
+def hooks_for(current: Callable[[], TraceReads], meet: Meet) -> dict[str, object]:
     """For the patches `reads` and `dict reads`. They record into whatever `current` gives."""
     return _value_hooks(current, meet) | _dict_hooks(current)
 
 
-def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any]:
-    def on_value(wrap: Function, builder: Any, value: object) -> Any:
+def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, object]:
+    def on_value(wrap: Function, builder: VariableBuilder, value: object) -> Variable:
         reads = current()
         reads.copy(value)
         meet(value)
@@ -119,12 +121,12 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any
         reads.values[builder.source] = (reads.values.get(builder.source, [value])[0], variable)
         return variable
 
-    def on_builtin(load_builtin: Function, tx: Any, name: str) -> Any:
+    def on_builtin(load_builtin: Function, tx: Translator, name: str) -> object:
         current().builtins.setdefault(id(tx.f_globals), (tx.f_globals, set()))[1].add(name)
         return load_builtin(tx, name)
 
-    def watched(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_instruction(tx: Any, instruction: Any) -> None:
+    def watched(run: Handler) -> Handler:
+        def on_instruction(tx: Translator, instruction: Instruction) -> None:
             before, reads = tx.stack[-4:], current()
             inlined, is_inherited = reads.inlined, instruction.opname == "LOAD_SUPER_ATTR"
             if instruction.argval == "__dict__":
@@ -142,47 +144,47 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any
 
         return on_instruction
 
-    def watched_global(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_global(tx: Any, instruction: Any) -> None:
+    def watched_global(run: Handler) -> Handler:
+        def on_global(tx: Translator, instruction: Instruction) -> None:
             height = len(tx.stack)
             run(tx, instruction)
             current().globals += [(tx.f_globals, instruction.argval, found) for found in tx.stack[height:]]
 
         return on_global
 
-    def watched_import(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_import(tx: Any, instruction: Any) -> None:
+    def watched_import(run: Handler) -> Handler:
+        def on_import(tx: Translator, instruction: Instruction) -> None:
             level, members = (variable.as_python_constant() for variable in tx.stack[-2:])
             run(tx, instruction)
-            name = importlib.util.resolve_name("." * level + instruction.argval, level and tx.calc_package())
+            name = importlib.util.resolve_name("." * level + instruction.argval, tx.calc_package() if level else None)
             current().imports[name, *(members or ())] = tx.f_code
 
         return on_import
 
-    def watched_format(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_format(tx: Any, instruction: object) -> None:
+    def watched_format(run: Handler) -> Handler:
+        def on_format(tx: Translator, instruction: Instruction) -> None:
             run(tx, instruction)
             if tx.stack and type(text := real_object(tx.stack[-1])) is str:
                 current().texts.add(text)
 
         return on_format
 
-    def watched_unpacking(run: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-        def on_unpack(tx: Any, instruction: Any) -> None:
+    def watched_unpacking(run: Handler) -> Handler:
+        def on_unpack(tx: Translator, instruction: Instruction) -> None:
             if instruction.opname != "STORE_SUBSCR" or is_a(tx.stack[-1], SliceVariable):
                 current().unpacked += tx.stack[_UNPACKING[instruction.opname]]
             run(tx, instruction)
 
         return on_unpack
 
-    def watched_table(table: list[Any]) -> list[Any]:
+    def watched_table(table: list[Handler]) -> list[Handler]:
         watchers = dict.fromkeys(_INSTRUCTIONS, watched) | dict.fromkeys(_FORMATTING, watched_format)
         watchers |= dict.fromkeys(_UNPACKING, watched_unpacking)
         watchers |= {"LOAD_GLOBAL": watched_global, "IMPORT_NAME": watched_import}
         return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
 
-    def watched_call(call: Callable[..., Any]) -> Callable[..., Any]:
-        def on_call(callee: Variable, tx: Any, args: Any, kwargs: Any) -> Any:
+    def watched_call(call: Function) -> Function:
+        def on_call(callee: Variable, tx: Translator, args: list[Variable], kwargs: dict[str, Variable]) -> object:
             reads, args = current(), list(args)
             inlined, caller = reads.inlined, tx.f_globals.get("__name__") or ""
             try:
@@ -201,10 +203,10 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, Any
     return {**hooks, "dispatch_table": watched_table, "call_function": watched_call}
 
 
-def _dict_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
+def _dict_hooks(current: Callable[[], TraceReads]) -> dict[str, object]:
     """In torch 2.11 these see sets too, and skip them: Dynamo guards every member of a set."""
 
-    def get_items(variable: Variable) -> Any:
+    def get_items(variable: Variable) -> object:
         reader = sys._getframe(1)
         while reader.f_code.co_name in ("__getattr__", "<genexpr>", "<listcomp>", "<dictcomp>") and reader.f_back:
             reader = reader.f_back
@@ -213,7 +215,7 @@ def _dict_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
             current().whole_dicts[variable.source] = None
         return vars(variable)["items"]
 
-    def on_contains(contains: Function, variable: Variable, key: Any) -> bool:
+    def on_contains(contains: Function, variable: Variable, key: Variable) -> bool:
         found = contains(variable, key)
         if not found and variable.source and not is_set(variable):
             current().keys.append((variable.source, key))
@@ -224,7 +226,7 @@ def _dict_hooks(current: Callable[[], TraceReads]) -> dict[str, Any]:
         key = asked[0] if isinstance(asked, list | tuple) else asked.vt  # the second from torch 2.16
         ConstDictVariable.__contains__(variable, key)  # which `on_contains` sees
 
-    def on_get(get: Function, variable: Variable, tx: Any, key: Any) -> Any:
+    def on_get(get: Function, variable: Variable, tx: Translator, key: Variable) -> Variable:
         # Dynamo gives no global of `os` a source, so the environment is known by its identity.
         if tx.output.side_effects.id_to_variable.get(id(ENVIRONMENT)) is variable:
             name = key.as_python_constant()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -12,16 +12,25 @@ from torch._dynamo.exc import ObservedException
 from torch._dynamo.guards import convert_to_concrete_values
 from torch._dynamo.variables import UserFunctionVariable
 
+from magicache.torch_compat.compiler.protocols import (
+    Guard,
+    GuardBuilder,
+    GuardManager,
+    OutputGraph,
+    Source,
+    Translator,
+    Variable,
+)
 from magicache.torch_compat.compiler.reads import Meet, TraceReads, hooks_for
 from magicache.torch_compat.patches import patched
-from magicache.torch_compat.protocols import Function, Guard, Source
+from magicache.torch_compat.protocols import Function
 
 
 class ConstantCall(NamedTuple):
     """One call of an `assume_constant_result` function."""
 
-    function: Any
-    arguments: list[tuple[str, Any]] | None  # each with its keyword, if it has one; None unless all are constants
+    function: Function
+    arguments: list[tuple[str, object]] | None  # each with its keyword, if it has one; None unless all are constants
     problem: str  # why it must not be called again
     result: object
 
@@ -43,7 +52,7 @@ class Trace:
     names: set[str] = field(default_factory=set)  # of attributes that were looked up, perhaps spelt in no code
     constant_calls: list[ConstantCall] = field(default_factory=list)
 
-    def keep(self, output: Any, guards: Any) -> None:
+    def keep(self, output: OutputGraph, guards: Collection[Guard]) -> None:
         self.guards, kept = list(guards), set(map(id, guards))
         self.dropped = [guard for guard in output.guards if id(guard) not in kept]
         self.ordered = sorted(output.guard_on_key_order, key=lambda source: source.name)
@@ -65,13 +74,18 @@ def observing(
     trace = Trace()
 
     def on_guards(
-        finish_guards: Function, self: Any, builder: Any, guards: Any, *args: object, **kwargs: object
-    ) -> Any:
+        finish_guards: Function,
+        self: GuardManager,
+        builder: GuardBuilder,
+        guards: list[Guard],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if builder.f_code is code:
             trace.keep(self.output_graph, guards)
         return finish_guards(self, builder, guards, *args, **kwargs)
 
-    def on_translate(translate: Function, self: Any) -> Any:
+    def on_translate(translate: Function, self: Translator) -> object:
         if self.f_code is not code:
             return translate(self)
         try:
@@ -90,7 +104,7 @@ def observing(
             trace.keep(self.output, self.output.guards)
             raise
 
-    def on_inline(inline: Function, parent: Any, function: Any, *args: object, **kwargs: object) -> Any:
+    def on_inline(inline: Function, parent: Translator, function: Any, *args: object, **kwargs: object) -> Translator:
         """Dynamo lists a callee only if it returns: not one that raises, or whose arguments do not fit."""
         trace.reads.inlined += 1
         try:
@@ -105,19 +119,26 @@ def observing(
             trace.closures.add(function.fn)
         return callee
 
-    def on_constant_call(call_once: Function, tx: object, function: object, name: str, args: Any, kwargs: Any) -> Any:
+    def on_constant_call(
+        call_once: Function,
+        tx: object,
+        function: Function,
+        name: str,
+        args: list[Variable],
+        kwargs: dict[str, Variable],
+    ) -> Variable:
         given = [*(("", argument) for argument in args), *kwargs.items()]
         constant = all(argument.is_python_constant() for _, argument in given)
         arguments = [(keyword, argument.as_python_constant()) for keyword, argument in given] if constant else None
 
-        def recorded(*values: object, **keywords: object) -> Any:
+        def recorded(*values: object, **keywords: object) -> object:
             result, problem = run_constant(function, values, keywords)
             trace.constant_calls.append(ConstantCall(function, arguments, problem, result))
             return result
 
         return call_once(tx, recorded, name, args, kwargs)
 
-    hooks: dict[str, Any] = {"compile_check_fn": on_guards, "run": on_translate, "build_inline_tracer": on_inline}
+    hooks: dict[str, object] = {"compile_check_fn": on_guards, "run": on_translate, "build_inline_tracer": on_inline}
     hooks |= {"invoke_and_store_as_constant": on_constant_call, **hooks_for(lambda: trace.reads, meet)}
     with patched("trace", "reads", "dict reads", **hooks):
         yield trace
