@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 
 import torch
+import torch._opaque_base
 from torch import nn
 
 from tests.support.inside import CHANGED, case

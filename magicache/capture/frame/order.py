@@ -8,7 +8,7 @@ import functools
 import operator
 import typing
 from collections.abc import Hashable, Iterable
-from types import CodeType
+from types import CodeType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ _BLIND = (
 _BLIND_TO_ORDER = frozenset(map(id, _BLIND))
 # They go through a set, but leave one within a list as it is.
 _ONE_LEVEL_DEEP = frozenset(map(id, (list, tuple, iter, next, reversed, enumerate, zip, operator.add)))
+_IN_ORDER = ("pop", "__iter__", "__repr__")  # the methods of a set that show its order
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
 
@@ -84,9 +85,13 @@ def _read_in_order(call: TracedCall) -> Iterable[Variable]:
     """A call that is not known here may go through any set in its arguments, as `dict([pair])` does."""
     function, (owner, name) = real_object(call.callee), native_method(call) or (None, "")
     arguments = (*call.args, *call.kwargs.values())
-    is_unbound = owner is not None and any(real_object(owner) is cls for cls in (set, frozenset))
-    if owner is not None and (is_unbound or is_set(owner)):
-        return (call.args[:1] if is_unbound else [owner]) if name in ("pop", "__iter__", "__repr__") else ()
+    holder = real_object(owner) if owner is not None else None
+    if type(function) is MethodDescriptorType:
+        holder, name = function.__objclass__, function.__name__
+    if holder is set or holder is frozenset:
+        return call.args[:1] if name in _IN_ORDER else ()
+    if owner is not None and is_set(owner):
+        return [owner] if name in _IN_ORDER else ()
     if name in _PASSING_ON and owner is not None and _is_builtin_container(owner):
         return ()
     if not call.kwargs and id(function) in _BLIND_TO_ORDER:

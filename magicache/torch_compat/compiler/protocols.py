@@ -44,6 +44,7 @@ class Variable(Protocol):
 
 class Instruction(Protocol):
     opname: str
+    arg: int
     argval: str  # only of one that names something
 
 

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
+from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.dicts import ConstDictVariable
 
 from magicache.torch_compat.compiler.protocols import Instruction, Source, Translator, Variable, VariableBuilder
@@ -33,6 +34,13 @@ ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # Each finds its owner on top of the stack, and names the attribute itself.
 _INSTRUCTIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR")
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BINARY_OP")
+# Each does the work of a builtin, which Dynamo no longer calls for it from torch 2.14.
+_AS_CALLS: dict[str, object] = {
+    "GET_ITER": iter,
+    "GET_YIELD_FROM_ITER": iter,
+    "FORMAT_VALUE": str,
+    "FORMAT_SIMPLE": str,
+}
 # Each goes through an object on the stack with no call, and finds it at one of these places.
 _UNPACKING = {
     **dict.fromkeys(("LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX"), slice(-1, None)),
@@ -177,11 +185,27 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, obj
 
         return on_unpack
 
+    def watched_as_call(run: Handler) -> Handler:
+        def on_builtins_work(tx: Translator, instruction: Instruction) -> None:
+            flags = instruction.arg if instruction.opname == "FORMAT_VALUE" else 0
+            if flags & 3:  # a conversion such as `!r`, which is a call
+                return run(tx, instruction)
+            reads, operand = current(), tx.stack[-2 if flags else -1]
+            inlined, callee = reads.inlined, VariableTracker.build(tx, _AS_CALLS[instruction.opname])
+            run(tx, instruction)
+            caller = tx.f_globals.get("__name__") or ""
+            for result in tx.stack[-1:]:  # a graph break may leave none
+                reads.calls.append(TracedCall(callee, [operand], {}, result, reads.inlined != inlined, caller))
+
+        return on_builtins_work
+
     def watched_table(table: list[Handler]) -> list[Handler]:
         watchers = dict.fromkeys(_INSTRUCTIONS, watched) | dict.fromkeys(_FORMATTING, watched_format)
         watchers |= dict.fromkeys(_UNPACKING, watched_unpacking)
         watchers |= {"LOAD_GLOBAL": watched_global, "IMPORT_NAME": watched_import}
-        return [watchers.get(dis.opname[opcode], lambda same: same)(run) for opcode, run in enumerate(table)]
+        named = zip(dis.opname, table, strict=False)
+        as_calls = [(name, watched_as_call(run) if name in _AS_CALLS else run) for name, run in named]
+        return [watchers[name](run) if name in watchers else run for name, run in as_calls]
 
     def watched_call(call: Function) -> Function:
         def on_call(callee: Variable, tx: Translator, args: list[Variable], kwargs: dict[str, Variable]) -> object:
@@ -278,6 +302,8 @@ def real_object(variable: Variable, default: object = None) -> Any:
         return variable.as_python_constant()
     if type(variable) is GetAttrVariable and isinstance(owner := real_object(vars(variable)["obj"]), type):
         return getattr(owner, vars(variable)["name"], default)  # a read that Dynamo has put off
+    if type(variable).__name__ == "MethodDescriptorVariable":  # such as `set.difference`
+        return vars(variable)["descriptor"]
     return vars(variable).get("value", vars(variable).get("fn", default))
 
 
