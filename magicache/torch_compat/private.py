@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, TensorB
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_map
 
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "sympy", "triton")
 CUDA_GRAPH_TREES = "torch._inductor.cudagraph_trees"  # the runtime of CUDA graphs
@@ -83,6 +83,12 @@ def computes_for_real(arguments: list[Any]) -> bool:
 
 def wrapped_by_dynamo(function: object) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def function_in_spec(value: object) -> object:
+    """Else the value itself. torch 2.11 puts a `nonstrict_trace` or a leaf function into a graph inside a TreeSpec."""
+    is_packed = isinstance(value, TreeSpec) and getattr(value.type, "__name__", "") == "_ConstantFunction"
+    return value.context.value.func if is_packed else value  # type: ignore[attr-defined]
 
 
 def name_of_code(code: CodeType) -> str:

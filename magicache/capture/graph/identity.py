@@ -180,6 +180,7 @@ class _Reader:
 
     def object(self, value: object) -> str:
         value = getattr(value, "real_obj", value)  # behind a fake process group or mesh
+        value = private.function_in_spec(value)
         if id(value) not in self._objects:
             is_collective = isinstance(value, operators.OPERATORS) and "c10d" in operators.name_of(value)
             self.knows_ranks |= is_collective or distributed.knows_ranks(home(value))

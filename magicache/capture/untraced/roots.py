@@ -173,7 +173,7 @@ class Watch:
     def _on_node(self, run: Function, tracer: object, node: Any, args: object, kwargs: object, module: object) -> Any:
         """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
         parts: list[Any] = []
-        for value in leaves([node.target, args, kwargs]):
+        for value in map(private.function_in_spec, leaves([node.target, args, kwargs])):
             if isinstance(value, torch.Tensor):
                 parts += _subclasses_in(value)
             elif callable(value):
