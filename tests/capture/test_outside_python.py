@@ -90,7 +90,7 @@ def test_the_order_of_a_set_that_traced_code_makes_is_that_of_this_process(proje
         return x
 
     functions = [lambda x: fold(x, {"a", "b", "c", "d", "e", "f"}), lambda x: fold(x, LETTERS - {"a"})]
-    functions += [lambda x: fold(x, f"{set(LETTERS)}"), lambda x: fold(x, set.difference(LETTERS, "b"))]
+    functions += [lambda x: fold(x, f"{LETTERS}"), lambda x: fold(x, set.difference(LETTERS, "b"))]
     report(values=[compiled(function)(torch.ones(1)).item() for function in functions])
     """
     project.write("main.py", HEAD + script)

@@ -153,7 +153,8 @@ class TableBuilder(TableWriter):
             value = self.values[source]
             _, as_it_was_read = self._copies.get(id(value), (value, value))
             if kinds.OF_CONTAINER in kind.traits and type(as_it_was_read) is type(value):
-                value = as_it_was_read
+                is_same_set = type(value) is set and value == as_it_was_read  # whose copy may have another order
+                value = value if is_same_set else as_it_was_read
             observed = kind.observe(value, argument) if observed is None else observed
             if (written := self._as_written([argument, observed])) != [argument, observed]:
                 raise Unportable(f"{argument!r} cannot be written down")
