@@ -10,7 +10,7 @@ from tests.support.project import ROOT
 PARTS = "artifacts capture keys premises replay runtime torch_compat kinds.py store/records.py"
 # Version -> the digest of those parts. After a change to them, add a line and raise ARTIFACT_VERSION.
 # Replace the last digest instead only if no stored variant can be wrong, or fail to load, under the new code.
-DIGESTS = {2: "570b6ff86e548c50", 3: "1dc10bb035554828"}
+DIGESTS = {2: "570b6ff86e548c50", 3: "0ddcd22a1deb169c"}
 
 
 def digest(sources):

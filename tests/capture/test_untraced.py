@@ -16,6 +16,7 @@ import torch
 from magicache.capture.untraced.events import listening
 from magicache.capture.untraced.instructions import Observer
 from magicache.capture.untraced.reads import Reads, named_roots
+from magicache.capture.untraced.roots import Watch
 from magicache.keys.contents import definition
 from magicache.premises.check import Checks, check
 from magicache.premises.scope import Roots
@@ -282,3 +283,17 @@ def test_a_wrapper_around_subprocess_counts_only_where_the_program_calls_it(monk
         switch(False)
     assert by_the_compiler == [] and "no name leads to it" in reads.problems[0]
     assert observed(load("import subprocess\ndef f(): return subprocess.run(['true']).returncode")).problems
+
+
+def test_a_trace_is_not_observed_for_methods_that_it_cannot_have_run():
+    mode, output = load(
+        "import enum\nclass Mode(enum.Enum):\n A = 1\n @classmethod\n def _missing_(cls, value): return cls.A\n"
+        "class Meta(type):\n def __setattr__(cls, *args): pass\nf = Mode, Meta('Output', (), {})"
+    )
+    watch = Watch({})
+    with watch.observing(sys._getframe()):
+        watch.meet(mode.A)
+        watch.meet(output, is_called=True)
+        before = watch._is_on
+        watch.meet(mode, is_called=True)
+        assert (before, watch._is_on) == (False, True)

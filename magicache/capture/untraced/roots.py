@@ -27,6 +27,10 @@ from magicache.torch_compat import operators, private, settings, source_layout
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function
 
+# On Python 3.11 an observed trace takes several times as long, and models from transformers meet such methods.
+_ONLY_IN_A_CALL = ("_missing_",)
+_GIVE_NO_VALUE = ("__setattr__", "__delattr__")
+
 
 class Watch:
     """Observes one frame's compile. `trace` has what was read while Dynamo traced."""
@@ -47,7 +51,7 @@ class Watch:
         self._switch: Switch
         self._states = [False]  # whether to observe, for each `_switched` block. The second is that of the whole trace
         self._is_on = False
-        self._met: dict[int, type] = {}  # by id
+        self._met: dict[tuple[int, bool], type] = {}  # by id, and whether it was called
         self._uses: list[Uses] = []
         self.trace = self._observer.reads
 
@@ -68,14 +72,15 @@ class Watch:
         self.trace = self._observer.reads
         self._uses.append(self._observer.uses)
 
-    def meet(self, value: object) -> None:
+    def meet(self, value: object, is_called: bool = False) -> None:
         """The trace has got hold of `value`. If Dynamo may run its methods for real, the rest of it is observed."""
         cls = value if issubclass(type(value), type) else type(value)
-        if id(cls) in self._met or not (cls is value or issubclass(cls, enum.Enum)):  # type: ignore[arg-type]
+        if (id(cls), is_called) in self._met or not (cls is value or issubclass(cls, enum.Enum)):  # type: ignore[arg-type]
             return
-        self._met[id(cls)] = cls  # type: ignore[assignment]
-        if methods := _methods_that_dynamo_may_run(cls):
-            self._observer.roots_once_called |= dict.fromkeys(map(id, methods), cls)
+        self._met[id(cls), is_called] = cls  # type: ignore[assignment]
+        methods = _methods_that_dynamo_may_run(cls)
+        self._observer.roots_once_called |= dict.fromkeys(map(id, methods), cls)
+        if any(is_called or method.__name__ not in _ONLY_IN_A_CALL for method in methods):
             self._states[1] = True
             self._follow_state()
 
@@ -251,7 +256,8 @@ class Watch:
 def _methods_that_dynamo_may_run(cls: Any) -> list[FunctionType]:
     """To Dynamo a class is a constant, and so is the member of an enum. It does not trace `Mode("fast")` or `C[0]`."""
     owners = (*type(cls).__mro__, *cls.__mro__) if issubclass(cls, enum.Enum) else type(cls).__mro__
-    members = [member for owner in owners if is_programs(owner) for member in vars(owner).values()]
+    spaces = (vars(owner) for owner in owners if is_programs(owner))
+    members = [member for space in spaces for name, member in space.items() if name not in _GIVE_NO_VALUE]
     members += [vars(base).get("__class_getitem__") for base in cls.__mro__]
     return [function for member in members for function in functions_in(member) if is_programs(function)]
 

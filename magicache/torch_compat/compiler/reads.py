@@ -20,7 +20,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.variables import FrozensetVariable, GetAttrVariable, SetVariable, SliceVariable, UserMethodVariable
@@ -59,7 +59,11 @@ _OF_ONE_KEY = frozenset(
 )
 
 Handler = Callable[[Translator, Instruction], None]  # Dynamo's, for one opcode
-Meet = Callable[[object], None]  # is told of each real object that the trace gets hold of
+
+
+class Meet(Protocol):
+    def __call__(self, value: object, is_called: bool = False) -> None:
+        """Is told of each real object that the trace gets hold of, and again before it calls one."""
 
 
 class Attribute(NamedTuple):
@@ -211,6 +215,7 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, obj
         def on_call(callee: Variable, tx: Translator, args: list[Variable], kwargs: dict[str, Variable]) -> object:
             reads, args = current(), list(args)
             inlined, caller = reads.inlined, tx.f_globals.get("__name__") or ""
+            meet(vars(callee).get("value"), is_called=True)
             try:
                 result = call(callee, tx, args, kwargs)
             except ObservedAttributeError:
