@@ -12,13 +12,14 @@ CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 QUICK := -m "not slow and not long and not zoo and not distributed and not trainers and not gpu"
-# The oldest and the newest release of torch that magicache supports.
-RELEASES := 2.11.0 2.16.0
+# The oldest and the newest release of torch that magicache supports. The newest runs on a Python with `sys.monitoring`.
+OLDEST := TORCH=2.11.0
+NEWEST := TORCH=2.16.0 PYTHON=$(firstword $(wildcard $(CURDIR)/.servers/python/bin/python3.13) python3.13)
 # The store and the command line import no torch, but `magicache run` hooks into its import.
 TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) tests/cli/test_run.py
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz soak demo
-.PHONY: test-with-torch test-releases $(RELEASES:%=test-torch%) test-long test-samples test-hugging-face release-envs
+.PHONY: test-with-torch test-releases test-oldest test-newest test-long test-samples test-hugging-face release-envs
 .PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
@@ -27,10 +28,13 @@ test: $(VENV)/.ready
 test-with-torch: $(VENV)/.ready
 	$(PYTEST) $(QUICK) $(TESTS_WITH_TORCH)
 
-test-releases: $(RELEASES:%=test-torch%)
+test-releases: test-oldest test-newest
 
-$(RELEASES:%=test-torch%): test-torch%:
-	$(MAKE) test-with-torch TORCH=$*
+test-oldest:
+	$(MAKE) test-with-torch $(OLDEST)
+
+test-newest:
+	$(MAKE) test-with-torch $(NEWEST) TESTS_WITH_TORCH="$(TESTS_WITH_TORCH) $(ALSO_ON_NEWEST)"
 
 test-samples: $(VENV)/.ready
 	$(BIN)/python -m tests.replay.samples
@@ -109,6 +113,7 @@ fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
 	$(BIN)/python -m tests.capture.fuzz
 	$(BIN)/python -m tests.runtime.fuzz
+	$(BIN)/python -m tests.distributed.fuzz
 	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py tests/api/test_install.py -m "slow or long"
 
 soak: $(VENV)/.ready
@@ -129,7 +134,8 @@ bench-all: $(VENV)/.models
 env: $(VENV)/.ready
 
 release-envs:
-	for release in $(RELEASES); do $(MAKE) env TORCH=$$release || exit; done
+	$(MAKE) env $(OLDEST)
+	$(MAKE) env $(NEWEST)
 
 cuda-env:
 	$(MAKE) env TORCH=$(CUDA_TORCH)

@@ -2,17 +2,23 @@
 
 Times the store's part of a hit (variants, 20 reads, used, note) in new processes, alternating between
 a store of 10 variants and one of 10,000. Also times what does grow: a sweep, and `magicache ls`.
+
+With `--large`, it checks the marks for a store of 100,000 variants instead: see `MARKS`.
 """
 
 import argparse
+import fcntl
+import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 
 from magicache.config import Settings
-from magicache.store import Store, blob_id, eviction
+from magicache.store import Event, Store, blob_id, eviction, format, trust
 from tests.store.samples import KEY, environment, noise, put, sample
 
 HIT = f"""
@@ -50,17 +56,101 @@ def fill(folder: str, count: int) -> Store:
     return store
 
 
-def python(store: Store, *arguments: str) -> str:
+def environment_of(store: Store) -> dict[str, str]:
     # With bytecode cached, as in an installed package.
     cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{store.settings.dir}-bytecode"}
-    env = environment(dir=store.settings.dir) | cached
-    return subprocess.check_output([sys.executable, *arguments], env=env, text=True)
+    return environment(dir=store.settings.dir) | cached
+
+
+def python(store: Store, *arguments: str) -> str:
+    return subprocess.check_output([sys.executable, *arguments], env=environment_of(store), text=True)
+
+
+MARKS = {"explain": 1.0, "ls": 3.0, "stats": 3.0, "a write that starts a sweep": 0.1}  # seconds
+MAX_MEGABYTES = 200
+
+WRITE = """
+import subprocess, time  # torch has imported these
+from magicache.config import Settings
+from magicache.store import open_store
+from tests.store.samples import put
+store = open_store(Settings.from_environment())
+began = time.perf_counter()
+put(store, 2)
+print(time.perf_counter() - began)
+"""
+
+
+def fill_large(folder: str, count: int) -> Store:
+    """Each variant has a key and a blob of its own, and five blobs that all share. The last one has just missed."""
+    store = Store(Settings(dir=folder))
+    shared = {role: role.encode() for role in ("checks", "frame", "graph", "summary")} | {"premises": b"{}"}
+    for number in range(count):
+        contents = shared | {"history": b"%d" % number * 50}
+        key = blob_id(b"%d" % number)[:32]
+        variant, blobs = sample(number, key=key, tag=f"model{number % 50}", contents=contents, **RECORD)
+        files = {format.record_name(key, variant.id): format.encode_record(variant, ())}
+        for sha256, content in blobs.items():
+            files[format.blob_name(sha256)] = format.encode_blob(sha256, content, (), compress_from=1 << 20)
+        for name, stored in files.items():
+            if not os.path.exists(path := store.local.folder.path(name)):
+                store.local.folder.make(os.path.dirname(name))
+                with open(path, "wb") as file:
+                    file.write(stored)
+    store.note(Event("miss", variant.tag, "its code changed", "code", key, variant.id))
+    return store
+
+
+def measure(store: Store, *arguments: str) -> tuple[float, float, float]:
+    """Run Python, and return its seconds, CPU seconds and peak megabytes."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *arguments], env=environment_of(store), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{arguments} failed")
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+
+
+def write_with_a_sweep_due(store: Store) -> float:
+    store.local.folder.put("usage", b"swept 1000\n1\n")
+    python(store, "-c", WRITE.replace("put(store, 2)", ""))  # caches the bytecode
+    seconds = float(python(store, "-c", WRITE))
+    with store.local.folder.open_for_append("locks/sweep") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the sweeper holds it until it ends
+    return seconds
+
+
+def large(count: int) -> bool:
+    """Print the figures, and say whether all are within their marks."""
+    is_met = True
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        store = fill_large(f"{folder}/store", count)
+        stack.callback(shutil.rmtree, trust.temporary_folder(store.settings.dir), ignore_errors=True)
+        time.sleep(2)  # newer files are not indexed
+        sweep = ("-m", "magicache.store.sweeper", store.settings.dir, "0", str(store.settings.max_size))
+        jobs = [("ls, with no index", ("-m", "magicache", "ls"), 1), ("the sweeper, with no index", sweep, 1)]
+        jobs += [(verb, ("-m", "magicache", verb), 3) for verb in ("explain", "ls", "stats")]
+        jobs += [("the sweeper", sweep, 1)]
+        print(f"{count:,} variants")
+        for name, arguments, runs in jobs:
+            figures = [measure(store, *arguments) for _ in range(runs)]
+            seconds, cpu, megabytes = map(statistics.median, zip(*figures, strict=True))
+            is_met &= seconds <= MARKS.get(name, seconds) and megabytes <= MAX_MEGABYTES
+            print(f"{name:28} {seconds:6.2f} s {cpu:6.2f} CPU s {megabytes:5.0f} MB", flush=True)
+        name, seconds = "a write that starts a sweep", write_with_a_sweep_due(store)
+        print(f"{name:28} {seconds:6.3f} s")
+    return is_met and seconds <= MARKS[name]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=41)
-    runs = parser.parse_args().runs
+    parser.add_argument("--large", type=int, nargs="?", const=100_000, metavar="VARIANTS")
+    arguments = parser.parse_args()
+    if arguments.large:
+        sys.exit(not large(arguments.large))
+    runs = arguments.runs
     with tempfile.TemporaryDirectory() as folder:
         stores = {count: fill(f"{folder}/{count}", count) for count in (10, 10_000)}
         times: dict[int, list[list[float]]] = {count: [] for count in stores}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from magicache.store.counters import stats
     from magicache.store.prometheus import metrics
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "NeedsWeightsError"]
 __all__ += ["compile", "install", "magi_compile", "metrics", "stats", "without_weights"]
 
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> Any:
     if not _HOMES[name].startswith("store."):
         # Under `magicache run`, importing torch calls `install`, which must not find our modules half imported.
         importlib.import_module("torch")
-    from magicache.torch_compat.undo import collector_paused
+    from magicache.cpython.undo import collector_paused
 
     with collector_paused():
         globals()[name] = getattr(importlib.import_module(f"magicache.{_HOMES[name]}"), name)

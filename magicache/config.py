@@ -99,16 +99,18 @@ class Options(Record):
 
 
 def is_tested(torch_version: str) -> bool:
-    return TESTED_TORCH[0] <= tuple(map(int, re.findall(r"\d+", torch_version)[:2])) <= TESTED_TORCH[1]
+    """Say whether whole frames are stored under this release of torch."""
+    release = tuple(map(int, re.findall(r"\d+", torch_version)[:2]))
+    return TESTED_TORCH[0] <= release <= TESTED_TORCH[1]
 
 
 def variables() -> dict[str, str]:
-    """The name of each variable, and the field of Settings that it sets."""
+    """Return the name of each variable, and the field of Settings that it sets."""
     return {name: field_name for name, (field_name, _) in _SETTINGS.items()}
 
 
 def review(environ: Mapping[str, str]) -> dict[str, Any]:
-    """Each variable that is set, with its value or with the ConfigError that it causes."""
+    """Return each variable that is set, with its value or with the ConfigError that it causes."""
     found = {}
     for name, text in _given(environ).items():
         try:
@@ -119,6 +121,7 @@ def review(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _given(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the text of each setting that is set, and warn of variables that only look like settings."""
     given = {}
     for name in environ:
         if name in _SETTINGS:
@@ -212,17 +215,19 @@ def _folder(text: str) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `10GB`, `10 GiB`, `1.5g` or `4096`."""
+    """Return the number of bytes in a size such as `10GB`, `10 GiB`, `1.5g` or `4096`."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", text.lower().replace("_", ""))
     if match:
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        base = 1024 if match[3] else 1000
+        exponent = " kmgt".index(match[2] or " ")
+        size = int(float(match[1]) * base**exponent)
         if size > 0:
             return size
     raise ValueError("a size above zero, such as 10GB, 1.5 GiB or 500MB")
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `30`, `1.5s`, `500 ms`, `10min`, `2h` or `7 days`."""
+    """Return the number of seconds in a time such as `30`, `1.5s`, `500 ms`, `10min`, `2h` or `7 days`."""
     units = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
     units |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400, "w": 604800, "week": 604800}
     match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*([a-z]*)", text.lower())
@@ -244,14 +249,31 @@ def _keys(text: str) -> tuple[bytes, ...]:
 
 
 def _key_file(text: str) -> tuple[bytes, ...]:
+    """Read the keys in a file. Refuse what a shell or an editor would have taken off, since it makes another key."""
+    longest = 1 << 16
     try:
-        with open(_path(text), encoding="utf-8-sig") as file:
-            lines = file.read(1 << 16).splitlines()
+        with open(_path(text), encoding="utf-8") as file:
+            content = file.read(longest + 1)
     except OSError as error:
         raise ValueError(f"a file that can be read ({error.strerror})") from None
     except UnicodeError:
         raise ValueError("a text file in UTF-8, and this one is not; save it again as UTF-8") from None
-    return _keys("\n".join(re.split(r"(?:^|\s)#", line)[0] for line in lines))
+    if len(content) > longest:
+        raise ValueError(f"a file of at most {longest:,} characters")
+    quotes = "\"'`\u2018\u2019\u201c\u201d"
+    words: list[str] = []
+    for number, line in enumerate(content.splitlines(), 1):
+        line = line.replace("\ufeff", " ")  # files from Windows that were joined have a byte order mark each
+        line = re.split(r"(?:^|\s)#", line)[0]
+        for word in re.findall(r"[^,\s]+", line):
+            if re.match(r"MAGICACHE_|[A-Za-z_][\w.-]*(=+[^=]|:$)", word):  # base64 has `=` only at its end
+                raise ValueError(f"keys alone, and line {number} has a name before its key; remove the name")
+            if word != word.strip(quotes):
+                raise ValueError(f"keys alone, and line {number} has quotes around its key; remove them")
+            if not word.isprintable():
+                raise ValueError(f"keys alone, and line {number} has an invisible character; save it again as UTF-8")
+            words.append(word)
+    return _keys(" ".join(words))
 
 
 def _remote(text: str) -> str:

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
 
 log = logging.getLogger("magicache")
 _warned: dict[str, object] = {}
@@ -19,7 +20,7 @@ class MagicacheError(Exception):
 
 
 class ConfigError(MagicacheError, ValueError):
-    """A wrong argument or setting."""
+    """An argument or a setting is wrong."""
 
 
 class CacheMissError(MagicacheError, RuntimeError):
@@ -39,21 +40,13 @@ class Unportable(MagicacheError):
 
 
 def is_fatal(error: BaseException) -> bool:
-    """Whether `error` is, or wraps, a failed assertion, a lack of memory or an interrupt."""
-    seen: set[int] = set()
-    pending: list[object] = [error]
-    while pending:
-        link = pending.pop()
-        if not isinstance(link, BaseException) or id(link) in seen:
-            continue
-        seen.add(id(link))
-        if not isinstance(link, Exception) or isinstance(link, AssertionError | MemoryError | CacheMissError):
-            return True
-        if _is_out_of_memory(link):
-            return True
-        # Not __context__: a fault met while the user handles an AssertionError is still only a fault.
-        pending += [link.__cause__, getattr(link, "inner_exception", None)]
-    return False
+    """Say whether `error` is, or wraps, a failed assertion, a refused miss, a lack of memory or an interrupt."""
+    return is_emergency(error) or any(isinstance(link, AssertionError | CacheMissError) for link in _causes(error))
+
+
+def is_emergency(error: BaseException) -> bool:
+    """Say whether `error` is, or wraps, a lack of memory or an interrupt. Such an error says nothing about the code."""
+    return any(not isinstance(link, Exception) or _is_out_of_memory(link) for link in _causes(error))
 
 
 def raise_if_fatal(error: BaseException) -> None:
@@ -61,8 +54,32 @@ def raise_if_fatal(error: BaseException) -> None:
         raise error
 
 
+def raise_if_emergency(error: BaseException) -> None:
+    """Raise `error` if it is a lack of memory or an interrupt.
+
+    This is for code that repeats a read of the program's, where a failed assertion is an answer like any other.
+    """
+    if is_emergency(error):
+        raise error
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield the error and all that it wraps.
+
+    `__context__` is left out: a fault met while the user handles an AssertionError is still only a fault.
+    """
+    seen: set[int] = set()
+    pending: list[object] = [error]
+    while pending:
+        link = pending.pop()
+        if isinstance(link, BaseException) and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += [link.__cause__, getattr(link, "inner_exception", None)]
+
+
 def _is_out_of_memory(error: Exception) -> bool:
-    if any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
+    if isinstance(error, MemoryError) or any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
         return True
     return isinstance(error, RuntimeError) and any(
         words in str(error) for words in ("out of memory", "can't allocate memory", "OutOfMemoryError")
@@ -74,7 +91,8 @@ def warn_once(message: str, *, topic: str | None = None, is_counted: bool = Fals
 
     With `is_counted`, one line at exit says how often such warnings were held back.
     """
-    if _warned.setdefault(topic or message, mine := object()) is mine:  # setdefault is atomic, so no lock is needed
+    mine = object()
+    if _warned.setdefault(topic or message, mine) is mine:  # setdefault is atomic, so no lock is needed
         log.warning("%s", message)
     elif is_counted:
         _repeats[os.getpid()] += 1

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Record:
-    """Its annotated names are its fields. Their defaults may be plain, or made with `dataclasses.field`."""
+    """A base class whose annotated names are its fields. Defaults may be plain, or made with `dataclasses.field`."""
 
     __match_args__: ClassVar[tuple[str, ...]]
     _special: ClassVar[dict[str, Field[Any]]]

@@ -7,10 +7,10 @@ from magicache.keys.factors import ARTIFACT_VERSION
 from tests.support.project import ROOT
 
 # These decide what a variant holds, how it is loaded, and what is checked before that.
-PARTS = "artifacts capture keys premises replay runtime torch_compat kinds.py store/records.py"
+PARTS = "artifacts capture cpython fingerprint keys premises replay runtime state torch_compat store/records.py"
 # Version -> the digest of those parts. After a change to them, add a line and raise ARTIFACT_VERSION.
 # Replace the last digest instead only if no stored variant can be wrong, or fail to load, under the new code.
-DIGESTS = {2: "570b6ff86e548c50", 3: "0ddcd22a1deb169c"}
+DIGESTS = {2: "570b6ff86e548c50", 3: "0ddcd22a1deb169c", 4: "c3672b157adeb5f5"}
 
 
 def digest(sources):

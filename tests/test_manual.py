@@ -12,7 +12,9 @@ from tests.support.project import ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/editing.md", "docs/serving.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/editing.md", "docs/serving.md", "docs/how-it-works.md"]
+)
 def test_the_first_example_runs_and_then_hits(project, page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     project.write("example.py", f"{example}\nfrom tests.support.inside import report\nreport()\n")

@@ -1,4 +1,4 @@
-"""The arguments of `compile`, checked."""
+"""Check the arguments of `compile`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 
 
 def require(name: str, value: object, holds: bool, wanted: str) -> None:
+    """Raise a ConfigError that says what the argument `name` must be, unless the condition `holds`."""
     if not holds:
         raise ConfigError(f"magicache.compile: {name} must be {wanted}, not {value!r}")
 
@@ -33,6 +34,7 @@ def checked_options(
     name: Any = None,
     recompile_limit: Any = None,
 ) -> Options:
+    """Return the keywords of `compile` as Options. Raise ConfigError if one of them is wrong."""
     require("backend", backend, isinstance(backend, str) or callable(backend), "a backend's name or a callable")
     require("mode", mode, mode is None or isinstance(mode, str), "a string")
     require("mode", mode, backend != "inductor" or mode in (None, *_MODES), f"one of {', '.join(_MODES)}")
@@ -44,20 +46,21 @@ def checked_options(
     guard_filter = options.pop("guard_filter_fn", None)
     require("guard_filter_fn", guard_filter, guard_filter is None or callable(guard_filter), "a callable")
     require("recompile_limit", recompile_limit, recompile_limit is None or type(recompile_limit) is int, "an integer")
-    with contextlib.suppress(*MISSING_NAME):  # then torch checks them, when it compiles
+    with contextlib.suppress(*MISSING_NAME):  # if torch lacks a name for this, it checks them when it compiles
         _check_known_to_torch(backend, options)
     for keyword, value in (("dynamic", dynamic), ("aot", aot), ("split_blocks", split_blocks)):
         require(keyword, value, value is None or isinstance(value, bool), "True, False or None")
     require("fullgraph", fullgraph, isinstance(fullgraph, bool), "True or False")
     for keyword, value in (("extra_key", extra_key), ("model_tag", model_tag), ("name", name)):
         require(keyword, value, value is None or isinstance(value, str), "a string")
-    mode, dims = None if mode == "default" else mode, _checked_dims(dynamic_arg_dims)
+    mode = None if mode == "default" else mode
+    dims = _checked_dims(dynamic_arg_dims)
     ours = (dims, aot, extra_key or "", model_tag or name or "", split_blocks)
     return Options(backend, mode, options, dynamic, fullgraph, *ours, name, recompile_limit, guard_filter)
 
 
 def _check_known_to_torch(backend: object, options: Mapping[str, object]) -> None:
-    from magicache.torch_compat import settings
+    from magicache.state import settings
 
     if isinstance(backend, str) and backend not in STORED_BACKENDS:
         wanted = f"{', '.join(STORED_BACKENDS)} or another registered backend"

@@ -1,4 +1,4 @@
-"""What `torch.compiler.save_cache_artifacts` holds after `install`: a bundle of the frames that this process called."""
+"""After `install`, make `torch.compiler.save_cache_artifacts` hold a bundle of the frames that this process called."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from magicache.runtime.call import searched_keys
 from magicache.runtime.limit import key_beside
 from magicache.store import open_store
 from magicache.store.bundle import import_bundle, write_bundle
-from magicache.store.inventory import take_inventory
+from magicache.store.inventory import indexed_inventory
 
 
 def save() -> bytes:
+    """Return a bundle of the variants of each key that this process has searched for, or no bytes if there are none."""
     settings, file = Settings.from_environment(), io.BytesIO()
     keys = {each.digest for key in map(Key, searched_keys.values()) for each in (key, key_beside(key))}
-    inventory = take_inventory(open_store(settings).local)
-    if chosen := inventory.with_graphs([entry for entry in inventory.entries if entry.variant.key in keys]):
+    inventory = indexed_inventory(open_store(settings).local, quick=True)
+    if chosen := inventory.with_graphs([entry for entry in inventory.entries if entry.key in keys]):
         write_bundle(settings, [entry.variant for entry in chosen], file)
     return file.getvalue()
 
 
 def load(bundle: bytes) -> None:
+    """Add the variants in a bundle to the store. If that fails, warn and go on."""
     settings = Settings.from_environment()
     try:
         if not Policy.of(settings).may_write:

@@ -16,12 +16,13 @@ from magicache.torch_compat.torch_compile import REPLICATE
 
 
 class Rebindable:
-    """An attribute that belongs to the object `__self__`."""
+    """Marks an attribute that belongs to the object `__self__`, so that a copy of that object gets one of its own."""
 
     __self__: Any
 
 
 def watch_for_copies(owner: object) -> None:
+    """Make `copy.copy` and `nn.DataParallel` bind the compiled methods of `owner` to each copy that they make."""
     vars(owner)["__reduce_ex__"] = functools.partial(_reduce, owner)
     if hasattr(type(owner), REPLICATE):
         vars(owner)[REPLICATE] = functools.partial(_replicate, owner)
@@ -43,7 +44,8 @@ def _rebound(twin: object, owner: object) -> Any:
         if isinstance(value, Rebindable) and value.__self__ is owner:
             own = vars(twin)[name] = object.__new__(type(value))
             vars(own).update(vars(value), __self__=twin)
-        elif isinstance(value, MethodType) and value.__self__ is owner:  # as a pickle gives in eager mode
+        # under MAGICACHE_MODE=eager, unpickling gives a plain method
+        elif isinstance(value, MethodType) and value.__self__ is owner:
             vars(twin)[name] = MethodType(value.__func__, twin)
     watch_for_copies(twin)
     return twin

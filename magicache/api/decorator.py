@@ -117,6 +117,7 @@ magi_compile = compile
 
 
 def _apply(target: object, method_name: str | None, options: Options, settings: Settings) -> Any:
+    """Compile a function, a method, a class or an instance, and return what the user is to call from now on."""
     is_routine = inspect.isroutine(target) or isinstance(target, _ROUTINES)
     named = target if (is_routine and hasattr(target, "__qualname__")) or isinstance(target, type) else type(target)
     if isinstance(target, CompiledMethod):
@@ -166,7 +167,10 @@ def _is_unwritten_forward(method: object) -> bool:
 
 
 def _compile_through_class(target: object, name: str, options: Options, settings: Settings) -> Any:
-    """Give this one object a subclass of its own, where an attribute will not do: Python finds `__call__` there."""
+    """Give this one object a subclass of its own, with the compiled method.
+
+    This is for cases where an attribute of the instance will not do: Python looks for `__call__` on the class.
+    """
     base: Any = getattr(type(target), "_magicache_base", type(target))
 
     def reduce(self: object, protocol: object) -> tuple[Any, ...]:
@@ -189,6 +193,7 @@ def _compile_through_class(target: object, name: str, options: Options, settings
 
 
 def _blank(base: Any, name: str, fields: dict[str, Any]) -> Any:
+    """Make the empty object that a pickle or a copy then fills, with its method compiled again."""
     target, settings = base.__new__(base), Settings.from_environment()
     is_compiled = Policy.of(settings).is_compiled
     return _compile_through_class(target, name, Options(**fields), settings) if is_compiled else target

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from magicache.errors import ConfigError
+from magicache.state.arguments import leaves_of
 
 
 def check_names(function: Callable[..., Any], declared: Mapping[str, object]) -> None:
+    """Raise ConfigError if `dynamic_arg_dims` names an argument that the function does not take."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
@@ -24,7 +26,10 @@ def check_names(function: Callable[..., Any], declared: Mapping[str, object]) ->
 def declared_dims(
     function: Callable[..., Any], declared: Mapping[str, tuple[int, ...]], args: Any, kwargs: Any
 ) -> list[tuple[torch.Tensor, int]]:
-    """An optional argument that is left out or None has no dims."""
+    """Return each tensor and dim of this call that is declared dynamic.
+
+    An argument that is left out or None has none.
+    """
     arguments = {**kwargs, **inspect.signature(function).bind_partial(*args, **kwargs).arguments}
     found = []
     for path, dims in declared.items():
@@ -57,8 +62,9 @@ def _step(value: Any, step: str, path: str) -> Any:
 
 
 def _tensors(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+    """Yield the tensors in an argument, also through a mapping that is no dict, such as a tokenizer's output."""
+    for _, leaf in leaves_of(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif isinstance(leaf, Mapping):
+            yield from _tensors(list(leaf.values()))

@@ -1,4 +1,4 @@
-"""What stands in place of a compiled function or method."""
+"""The entry points that take the place of a compiled function or method."""
 
 from __future__ import annotations
 
@@ -13,24 +13,26 @@ import torch
 from magicache.api.copies import Rebindable, watch_for_copies
 from magicache.api.dynamic_dims import check_names, declared_dims
 from magicache.config import Options, Settings
+from magicache.cpython.trampoline import trampoline
 from magicache.policy import Policy
 from magicache.runtime import unsupported
-from magicache.torch_compat import demands, tensors, torch_compile
+from magicache.state import demands
+from magicache.torch_compat import tensors, torch_compile
 from magicache.torch_compat.protocols import Function
-from magicache.torch_compat.trampoline import trampoline
 
 missing_from_torch: Exception | None = None
 try:
-    from magicache.keys.owners import Owner, is_library, owner_of
     from magicache.runtime.call import dispatcher_for
     from magicache.runtime.weightless import builds
+    from magicache.state import as_if_imported
+    from magicache.state.owners import Owner, is_library, is_programs, owner_of
     from magicache.torch_compat import frame_hook
 except unsupported.MISSING_NAME as error:
     missing_from_torch = error
 
 
 def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
-    """A function that calls `function` through the cache."""
+    """Return a function that calls `function` through the cache."""
     function = original_of(function)
     if options.dynamic_arg_dims:
         check_names(function, options.dynamic_arg_dims)
@@ -38,12 +40,30 @@ def compiled_function(function: Callable[..., Any], options: Options, settings: 
 
 
 def original_of(function: Any) -> Any:
+    """Return what an entry point calls. Any other callable is returned as it is."""
     is_entry = isinstance(function, types.FunctionType) and function.__globals__ is globals()
     return function._magicache_original if is_entry else function
 
 
+def forwarding_to(call: Callable[..., Any]) -> Any:
+    """Return a function that calls `call`. Pickled by value, it needs nothing of magicache but what `call` needs."""
+
+    def compile_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    compile_wrapper.__code__ = without_our_path(compile_wrapper.__code__)
+    frame_hook.shield(compile_wrapper.__code__)
+    return compile_wrapper
+
+
+@functools.cache
+def without_our_path(code: types.CodeType) -> types.CodeType:
+    """Return a copy of the code that names no file. What torch saves has the files of the code that it traced."""
+    return code.replace(co_filename=torch_compile.WRAPPER_FILE)
+
+
 def is_traced_from_the_top(target: object) -> bool:
-    """Whether Dynamo would start at this frame. Else it needs a trampoline to call it from."""
+    """Say whether Dynamo would start tracing at the target's own frame. If not, a trampoline has to call it."""
     function = target.__func__ if isinstance(target, types.MethodType) else target
     if missing_from_torch or not isinstance(function, types.FunctionType):
         return False
@@ -52,31 +72,38 @@ def is_traced_from_the_top(target: object) -> bool:
 
 
 def name_of(target: object) -> str:
-    """The call of a module is known by the module's class."""
+    """Return the qualified name of a target. The call of a module is named after the module's class."""
     is_call = getattr(target, "__name__", "") in torch_compile.CALLS_OF_A_MODULE and hasattr(target, "__self__")
     named = type(target.__self__) if is_call else target  # type: ignore[attr-defined]
     return getattr(named, "__qualname__", type(target).__qualname__)
 
 
 def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
-    """If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument."""
+    """Return the entry point that takes the place of `function`.
+
+    If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument.
+    """
     policy = Policy.of(settings)
-    if demand := policy.is_cached and demands.of_torchs_wrapper():
+    demand = policy.is_cached and demands.of_torchs_wrapper()
+    if demand:
         unsupported.leave_to_torch(demand, policy)
     if not policy.is_cached or missing_from_torch or demand:
         entry = _plain_entry(function, options, policy)
     else:
+        as_if_imported.prepare_process(is_programs)
         entry = _cached_entry(function, options, settings, needs_frame, is_method)
     if not missing_from_torch:
         frame_hook.shield(entry.__code__)
-    functools.update_wrapper(entry, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ())
+    updated = ("__dict__",) if isinstance(function, types.FunctionType) else ()
+    functools.update_wrapper(entry, function, updated=updated)
     entry._magicache_original = function
     return entry
 
 
 def _cached_entry(function: Function, options: Options, settings: Settings, needs_frame: bool, is_method: bool) -> Any:
     start, first = (trampoline(name_of(function), is_method), (function,)) if needs_frame else (function, ())
-    declared, extra_key, run = options.dynamic_arg_dims, options.extra_key, dispatcher_for(options, settings).run
+    declared, extra_key = options.dynamic_arg_dims, options.extra_key
+    run = dispatcher_for(options, settings).run
     if code := getattr(start, "__code__", None):
         frame_hook.entry_codes[id(code)] = code
     undeclared = frame_hook.EntryCall(options.tag, list)
@@ -101,6 +128,7 @@ def _cached_entry(function: Function, options: Options, settings: Settings, need
 
 
 def _plain_entry(function: Function, options: Options, policy: Policy) -> Any:
+    """Return an entry point that bypasses the cache. It calls torch.compile's wrapper, or the function uncompiled."""
     is_eager = not policy.is_compiled
     if missing_from_torch and policy.is_cached:
         unsupported.report(missing_from_torch, policy)

@@ -12,13 +12,15 @@ import torch
 
 from magicache.api import entries
 from magicache.api.arguments import checked_options
-from magicache.api.entries import entry_for, is_traced_from_the_top, name_of, original_of
-from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Options, Settings
+from magicache.api.wrappers import CompiledModule, Context
+from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.errors import warn_once
 from magicache.policy import Policy
-from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, plain_compile, report
-from magicache.torch_compat import demands, torch_compile
+from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report
+from magicache.state import demands
+from magicache.torch_compat import torch_compile
 
+__all__ = ["CompiledModule", "install"]  # models that release 0.2.1 pickled name the class by this module
 _CACHED_KEYWORDS = ("backend", "mode", "options", "dynamic", "fullgraph", "name", "recompile_limit")
 
 
@@ -53,7 +55,7 @@ def _load_artifact(content: bytes) -> None:
 
 
 def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any:
-    """`keywords` are those of torch.compile, which has more of them with each release."""
+    """Do the work of torch.compile after `install`. `keywords` are torch's, which has more with each release."""
     if torch.compiler.is_dynamo_compiling():
         return torch_compile.original(model, **keywords)
     if caller := torch_compile.caller_in_torch():
@@ -72,107 +74,18 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
     if why := _uncached(given) or (demands.of_torchs_wrapper() if policy.is_cached else ""):
         leave_to_torch(why, policy)
         return torch_compile.original(model, **keywords)
-    return Context(checked_options(**{name: given[name] for name in _CACHED_KEYWORDS if name in given}))(model)
+    cached_keywords = {name: given[name] for name in _CACHED_KEYWORDS if name in given}
+    return Context(checked_options(**cached_keywords))(model)
 
 
 def _uncached(keywords: dict[str, Any]) -> str:
-    """A keyword that this release of torch lacks counts too, so that torch says so."""
+    """Return why these keywords rule out the cache, or an empty string.
+
+    A keyword that this release of torch lacks counts too, so that torch gets to report it.
+    """
     cached = torch_compile.KEYWORDS.intersection(_CACHED_KEYWORDS)
     names = [name for name, value in keywords.items() if name not in cached and value is not False]
-    names += ["use_aoti"] if isinstance(options := keywords.get("options"), dict) and "use_aoti" in options else []
+    options = keywords.get("options")
+    if isinstance(options, dict) and "use_aoti" in options:
+        names.append("use_aoti")
     return f"{names[0]} is given" if names else ""
-
-
-class Context:
-    """Stands for torch's `dynamo_ctx`, with which Lightning compiles further methods of a compiled model."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-
-    def __call__(self, target: object) -> Any:
-        if isinstance(target, torch.nn.Module):
-            module = target._orig_mod if type(target) is CompiledModule else target
-            return CompiledModule(module, self._tagged(type(module).__qualname__))
-        if isinstance(target, type):
-            is_module = issubclass(target, torch.nn.Module)
-            for name in ("__call__", torch_compile.MODULE_CALL) if is_module else ("__call__",):
-                setattr(target, name, self._function(getattr(target, name), target.__qualname__))
-            return target
-        if not callable(target):
-            raise RuntimeError(f"torch.compile needs something to call, not a {type(target).__qualname__}")
-        return self._function(original_of(target), name_of(original_of(target)))
-
-    def _function(self, function: Callable[..., Any], tag: str) -> Any:
-        is_first = is_traced_from_the_top(function) or torch_compile.starts_under(function)
-        options = self._tagged(tag)
-        entry = entry_for(function, options, Settings.from_environment(), needs_frame=not is_first)
-        entry.get_compiler_config = lambda: plain_compile(function, options).get_compiler_config()
-        entry.aot_compile = lambda *args, **kwargs: plain_compile(function, options).aot_compile(*args, **kwargs)
-        torch_compile.note_original(entry, function)
-        return entry
-
-    def _tagged(self, tag: str) -> Options:
-        return self.options.replace(tag=self.options.name or tag)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "options":
-            raise AttributeError(name)
-        return getattr(plain_compile(torch.nn.Identity(), self.options).dynamo_ctx, name)
-
-
-class CompiledModule(torch.nn.Module):  # type: ignore[misc]
-    """Acts as torch's OptimizedModule, which cannot be had without importing the compiler.
-
-    The module is its child `_orig_mod`, so that checkpoints keep the keys they have under torch.compile.
-    """
-
-    forward: Callable[..., Any]
-
-    def __init__(self, module: torch.nn.Module, options: Options) -> None:
-        super().__init__()
-        torch_compile.children(self)["_orig_mod"] = module
-        del self.__dict__["training"]
-        # Around a `forward` of torch's own, the first frame is the whole call. Else each hook is a frame of its own.
-        forward, settings = module.forward, Settings.from_environment()
-        is_torchs = torch_compile.has_torchs_forward(module)
-        call = entry_for(module if is_torchs else module.__call__, options, settings, needs_frame=is_torchs)
-        self.__dict__.update(forward=call, _options=options, dynamo_ctx=Context(options))
-        torch_compile.note_original(self, forward)
-
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        torch_compile.initialize_if_lazy(self._orig_mod, args, kwargs)
-        return super().__call__(*args, **kwargs)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Libraries find a compiled model with isinstance, in order to unwrap it."""
-        return torch_compile.optimized_module_class() or CompiledModule
-
-    def __getattr__(self, name: str) -> Any:
-        module = torch_compile.children(self)["_orig_mod"]
-        if torch_compile.is_only_of_torchs_wrapper(name):
-            module = plain_compile(module, self._options)
-        return module if name == "_orig_mod" else getattr(module, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "_orig_mod":
-            CompiledModule.__init__(self, value, self._options)
-        elif name in self.__dict__ or hasattr(CompiledModule, name):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._orig_mod, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self._orig_mod, name)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*dir(self._orig_mod), *super().__dir__()})
-
-    def __len__(self) -> int:
-        return len(self._orig_mod)
-
-    def __bool__(self) -> bool:
-        return bool(self._orig_mod)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._orig_mod, self._options)

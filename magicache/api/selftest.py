@@ -1,4 +1,4 @@
-"""One process of `magicache doctor --device`: a training step of a small model, compiled and then eager."""
+"""Run a training step of a small model, compiled and then eager, as one process of `magicache doctor --device`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def _step(device: str, is_compiled: bool) -> list[torch.Tensor]:
 
 
 def main(device: str) -> None:
+    """Print, as JSON, the cache's counters, which compiler modules were imported, and the difference from eager."""
     got = _step(device, is_compiled=True)
     imported = [name for name in COMPILER_MODULES if name in sys.modules]
     pairs = zip(got, _step(device, is_compiled=False), strict=True)

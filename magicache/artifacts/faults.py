@@ -28,7 +28,10 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EAGA
 
 @contextlib.contextmanager
 def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[list[Reason]]:
-    """Gives a list that holds the reason afterwards. See Note [Kinds of fault]."""
+    """Turn an error in the block into a warning, and yield a list that holds its reason afterwards.
+
+    `variant` is the one that is being loaded, or None for a save. See Note [Kinds of fault].
+    """
     faults: list[Reason] = []
     try:
         yield faults
@@ -36,21 +39,28 @@ def faults_caught(store: Store, variant: Variant | None, tag: str) -> Iterator[l
         raise_if_fatal(error)
         from magicache.explain.reasons import Code
 
-        code = Code.NOT_STORED if variant is None else Code.DAMAGED if is_damage(error) else Code.NOT_LOADED
-        faults.append(
-            code("damaged", variant=variant and variant.public_id[:8], error=f"{type(error).__name__}: {error}")
-        )
+        if variant is None:
+            code = Code.NOT_STORED
+        elif is_damage(error):
+            code = Code.DAMAGED
+        else:
+            code = Code.NOT_LOADED
+        short_id = variant and variant.public_id[:8]
+        faults.append(code("damaged", variant=short_id, error=f"{type(error).__name__}: {error}"))
         log.debug("cache fault", exc_info=True)
         warn_once(f"{tag}: {faults[0].text}", topic=f"{store.settings.dir} {code.name} {type(error)}", is_counted=True)
         store.note(faults[0]._replace(cause="damaged" if variant else "save").event("error", tag))
         if variant and is_damage(error):
             store.discard(variant)
-        elif variant and not _may_pass(error):
+        elif variant and not may_pass(error):
             store.reject(variant)
 
 
-def _may_pass(error: BaseException | None) -> bool:
-    """A library that cannot be opened gives an ImportError, with the system's error only in its words."""
+def may_pass(error: BaseException | None) -> bool:
+    """Say whether the system refused something just now, so that another try may succeed.
+
+    A library that cannot be opened gives an ImportError, with the system's error only in its words.
+    """
     while error is not None:
         if isinstance(error, OSError) or any(os.strerror(code) in str(error) for code in _SHORTAGES):
             return True

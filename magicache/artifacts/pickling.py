@@ -1,4 +1,4 @@
-"""Pickle for what compiled code refers to: operators, modules, FX graphs and code objects."""
+"""Pickle what compiled code refers to: operators, modules, FX graphs and code objects."""
 
 from __future__ import annotations
 
@@ -9,44 +9,45 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx
 
-from magicache.artifacts.unpickling import NodeName, new_cell, new_function, rebuild_code, rebuild_graph
+from magicache.artifacts.unpickling import HASHED, NodeName, last, new_cell, new_function, rebuild_code, rebuild_graph
+from magicache.cpython.names import class_name, home, load_module, reference
+from magicache.cpython.wrappers import cell_values
 from magicache.errors import Unportable, is_fatal
-from magicache.keys import devices, hidden
-from magicache.keys.names import cell_values, class_name, load_module, reference
-from magicache.keys.owners import Owner, owner_of
-from magicache.keys.values import digest
-from magicache.torch_compat import distributed, operators, private
+from magicache.fingerprint import hidden
+from magicache.fingerprint.hidden import Text
+from magicache.state import devices, distributed, dtensor, operators
+from magicache.state.owners import Owner, owner_of
+from magicache.torch_compat import private
 
 
-def dumps(
-    value: object, own_globals: dict[str, Any] | None = None, secrets: Container[str] = (), **known: object
-) -> bytes:
-    """`own_globals` is stored as a placeholder, for the dict that is given to `loads`, and `secrets` as hashes.
-
-    `live` tensors are stored by their names, and `packed` ones as the calls that make them.
-    """
-    return Pickler(own_globals, secrets, **known).dumps(value)
+def dumps(value: object) -> bytes:
+    return Pickler(None).dumps(value)
 
 
 def module_of(value: object) -> str | None:
-    """The name of the module whose globals `value` is."""
+    """Return the name of the module whose globals are `value`, or None if there is no such module."""
     name = value.get("__name__") if type(value) is dict else None
     return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value else None
 
 
 class Pickler(pickle.Pickler):
-    def __init__(self, own_globals: dict[Any, Any] | None, secrets: Container[str] = (), **known: Any) -> None:
+    def __init__(self, own_globals: dict[Any, Any] | None, secrets: Collection[str] = (), **known: Any) -> None:
+        """Make a pickler that stores `secrets` as hashes, and `own_globals` as a placeholder that `loads` fills.
+
+        `live` tensors are stored by their names, and `packed` ones as the calls that make them.
+        """
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
         self.live, self.packed = known.get("live", {}), known.get("packed", {})
         self.own_globals, self.secrets = own_globals, secrets
+        self.hashed: set[Text] = set()  # the secrets that it has met, which a load has to recall
 
     def dumps(self, value: object) -> bytes:
         try:
@@ -57,10 +58,20 @@ class Pickler(pickle.Pickler):
             raise Unportable(f"it refers to something that cannot be stored ({error})") from error
         return self.file.getvalue()
 
-    def persistent_id(self, value: Any) -> str | None:
-        if self.secrets and type(value) in (str, bytes) and os.fsdecode(value) in self.secrets:
-            return f"#{digest(value)}"
+    def persistent_id(self, value: Any) -> Any:
+        if self.secrets and type(value) in (str, bytes):
+            return self._hidden(value)
         return "" if value is self.own_globals and value is not None else module_of(value)
+
+    def _hidden(self, text: Text) -> Any:
+        """Return the hash of a secret, or the pieces of source code that quotes one. See Note [Hidden text]."""
+        if os.fsdecode(text) in self.secrets:
+            self.hashed.add(text)
+            return HASHED + hidden.hash_of(text)
+        for secret in sorted(self.secrets) if isinstance(text, str) else ():
+            if repr(secret) in text:
+                return [secret, *text.split(repr(secret))]  # type: ignore[arg-type]
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
@@ -82,19 +93,28 @@ class Pickler(pickle.Pickler):
             raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
         if isinstance(value, types.FunctionType) and not reference(value):
             return self._nameless(value)
+        if (real := distributed.real_mesh_or_group(value)) is not None and real is not value:
+            return last, (real,)
         if distributed.is_group(value):
             return distributed.group_of, (distributed.labels()[value.group_name],)
         if distributed.is_mesh(value):
             make, arguments, state = value.__reduce_ex__(5)[:3]
-            return make, arguments, distributed.with_group_names(state, _labelled)
+            return make, arguments, distributed.portable_mesh_state(state, _labelled)
+        if dtensor.is_tensor_meta(value):
+            return type(value), dtensor.with_example_sizes(value)
         if type(value) is torch.device and devices.is_current_gpu(value):
             return devices.current_or, (value.index,)
         return self._tensor(value) if isinstance(value, torch.Tensor) else NotImplemented
 
     def _nameless(self, function: types.FunctionType) -> Any:
-        """The program's own is found again, and one that torch has made around it is made again."""
+        """Reduce a function that cannot be imported by name.
+
+        One of the program's own is found again at load. A closure that torch has made around it is rebuilt.
+        """
         if name := next((name for name, live in self.live.items() if live is function), None):
             return hidden.recall_object, (name,)
+        if private.is_dynamo(home(function)) and _does_nothing(function.__code__):
+            return type, (None,)  # Dynamo's bytecode calls such a function to take a NULL off the stack
         if not (function.__closure__ and owner_of(function) is Owner.TORCH):
             return NotImplemented
         return copy_of_function(function, function.__globals__)
@@ -115,8 +135,23 @@ class Pickler(pickle.Pickler):
         return NotImplemented
 
 
+def _does_nothing(code: types.CodeType) -> bool:
+    nothing = (lambda: None).__code__
+    return (code.co_code, code.co_consts, code.co_argcount) == (nothing.co_code, nothing.co_consts, 0)
+
+
+class LoadedAfter:
+    """Pickles as `value`. Reading it first imports the modules and finds the operators that are `needed`."""
+
+    def __init__(self, needed: list[object], value: object) -> None:
+        self.needed, self.value = needed, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return last, (*self.needed, self.value)
+
+
 class _GroupName:
-    """See Note [Group labels]."""
+    """Pickles as the name that a process group has in the process that loads it. See Note [Group labels]."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -147,14 +182,30 @@ class FunctionByValue:
 
 
 def copy_of_function(function: types.FunctionType, scope: object, attributes: object = None) -> tuple[Any, ...]:
-    """For pickle. An FX graph calls a function by its module and its name."""
+    """Return the value of `__reduce__` that copies a function.
+
+    The copy keeps its module and its name, since an FX graph calls a function by those.
+    """
     parts = (function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     slots = {"__kwdefaults__": function.__kwdefaults__, "__module__": function.__module__}
     return new_function, parts, (attributes or None, slots)
 
 
+def node_names(graph: fx.Graph) -> dict[fx.Node, str]:
+    """Return the name to store for each node. Dynamo names an input after its source, whose keys may be secrets."""
+    names = {node: node.name for node in graph.nodes}
+    for number, node in enumerate(graph.find_nodes(op="placeholder")):
+        if "val" not in node.meta:  # a node with "val" was named by AOTAutograd
+            names[node] = f"graph_input_{number}"
+    return names
+
+
 def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
-    nodes = [(node.name, node.op, node.target, *_arguments(node)) for node in module.graph.nodes]
+    names = node_names(module.graph)
+    nodes = []
+    for node, name in names.items():
+        args, kwargs = fx.map_arg(_arguments(node), lambda used: NodeName(names[used]))
+        nodes.append((name, node.op, name if node.op == "placeholder" else node.target, args, kwargs))
     attributes = {path: attrgetter(path)(module) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
     meta = {name: value for name, value in module.meta.items() if name == private.CHECKPOINT_CONTEXT}
     return nodes, attributes, type(private.codegen_of(module)), meta

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from magicache.artifacts.backward import BackwardGraph
 from magicache.record import Record
 
 FORMS = ("graph", "torch graph")  # the roles of a graph as it loads quickest, and as it loads through torch
@@ -16,17 +17,19 @@ FORMS = ("graph", "torch graph")  # the roles of a graph as it loads quickest, a
 
 
 def kernel_role(name: str) -> str:
-    """The role of the blob that holds a kernel's machine code."""
+    """Return the role of the blob that holds a kernel's machine code."""
     return f"kernel-{name}"
 
 
 def piece_role(role: str, number: int) -> str | None:
-    """The role under which a frame holds this blob of one of its pieces, if it needs it."""
-    return f"{role} of piece {number}" if role in FORMS else role if role.startswith(kernel_role("")) else None
+    """Return the role under which a frame holds this blob of one of its pieces, or None if it does not need it."""
+    if role in FORMS:
+        return f"{role} of piece {number}"
+    return role if role.startswith(kernel_role("")) else None
 
 
 class Launch(Record):
-    """How to start one cubin with torch's static launcher."""
+    """Says how to start one cubin with torch's static launcher."""
 
     cubin: str  # its SHA-256
     function: str
@@ -51,14 +54,15 @@ class TritonKernel(Record):
     source: str
     gpu: int | None  # the one that was current, whose index the source may have
     first: Choice  # the first of its candidates
-    needs_tuning: bool  # else `first` is the only one
+    needs_tuning: bool  # if false, `first` is its only candidate
+    always_sets_allocator: bool  # if false, it does so only at its first run. See Note [What Inductor leaves behind]
 
 
 # Graphs
 
 
 class CudaGraph(Record):
-    """What torch's runtime has to know of a function, to record it."""
+    """Holds what torch's runtime has to know of a function to record it as a CUDA graph."""
 
     static: list[int]  # inputs whose addresses stay the same
     device: torch.device
@@ -68,8 +72,8 @@ class CudaGraph(Record):
 
 class CudaGraphs(Record):
     graphs: list[CudaGraph]
-    are_partitions: bool  # there is one for each partition of the wrapper, in order. Else one for all of it
-    ends_step_on: torch.device | None  # for a backward that has none, of a forward that has
+    are_partitions: bool  # true if each partition of the wrapper has a graph, in order; false if one covers it all
+    ends_step_on: torch.device | None  # set for a backward without CUDA graphs whose forward has them
     defaults: dict[str, object]  # of the settings that the runtime reads
 
 
@@ -90,7 +94,10 @@ class Wrapper(Record):
 
 
 class Plan(Record):
-    """The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs."""
+    """Says what has to run around a lowered graph, in place of AOTAutograd's runtime wrappers.
+
+    The forward graph returns new values of inputs, the outputs, bases of views, and what backward needs.
+    """
 
     written_in_graph: list[int]  # inputs whose version counters are to be raised
     written_after: list[tuple[int, bool, bool, bool]]  # input, its data changes, its shape changes, it is a leaf
@@ -105,6 +112,8 @@ class Plan(Record):
 
 
 class Training(Record):
+    """Says how the forward and the backward of a graph become one autograd function."""
+
     detached: list[int]  # inputs that get no gradient
     returns: int
     saved: slice
@@ -118,20 +127,21 @@ class Training(Record):
     tangents: list[tuple[int, Any, Any, Any]]  # return, and the memory format or size and stride of its gradient
     deterministic: bool | None
     backward_writes_inputs: bool
-    always_refuses_double_backward: bool  # else only if an input of the backward requires grad
+    always_refuses_double_backward: bool  # if false, it refuses only when an input of the backward requires grad
     generators: list[int]  # the CUDA device of each random op that backward recomputes
 
 
 class DirectGraph(Record):
-    """Runs on magicache's own runtime."""
+    """A graph that runs on magicache's own runtime."""
 
     plan: Plan
     forward: Wrapper | fx.GraphModule | FxGraph
     backward: Wrapper | fx.GraphModule | FxGraph | None
+    backward_graph: BackwardGraph | None  # see Note [Compiled autograd]
 
 
 class TorchGraph(Record):
-    """Runs on torch's runtime."""
+    """A graph that runs on torch's runtime."""
 
     entry: Any  # AOTAutograd's bundled cache entry
     cudagraphs: bool
@@ -140,14 +150,17 @@ class TorchGraph(Record):
 
 
 class FxGraph(Record):
-    """Runs as Python. That of the backend `eager` has no pieces. Others call DDP's buckets, or Inductor's regions."""
+    """A graph that runs as Python.
+
+    That of the backend `eager` has no pieces. Others call DDP's buckets, or Inductor's regions.
+    """
 
     module: fx.GraphModule
     pieces: dict[str, tuple[Form, bool]]  # by the name that it calls, and whether each has one output
 
 
 class BackendsGraph(Record):
-    """See Note [A backend's own result]."""
+    """What a custom backend returned, pickled with the graphs that it calls. See Note [A backend's own result]."""
 
     pickled: bytes
     pieces: list[Form]
@@ -157,7 +170,7 @@ Form = DirectGraph | TorchGraph | FxGraph | BackendsGraph
 
 
 class JoinedGraph(Record):
-    """Calls pieces that are stored as graphs of their own."""
+    """A graph that calls pieces, each of which is stored as a graph of its own."""
 
     module: fx.GraphModule
     pieces: dict[str, int]  # the name that it calls -> the number in `piece_role`
@@ -165,7 +178,7 @@ class JoinedGraph(Record):
 
 
 class StoredGraph(Record):
-    """The blob `graph`. Where its form is direct, the blob `torch graph` has the same for torch's runtime."""
+    """The content of the blob `graph`. If its form is direct, the blob `torch graph` has it for torch's runtime."""
 
     form: Form
     cpp_kernels: dict[str, str]  # kernel -> its entry point
@@ -181,12 +194,13 @@ class GraphGlobal(Record):
 
 
 class ResumeGlobal(Record):
-    """The rest of a function, after a graph break."""
+    """A resume function, which runs the rest of a function after a graph break."""
 
     code: CodeType
     form: str  # the bytecode wants `code`, a `function`, or a `factory` that takes the closure
     scope: dict[str, Any]
     imports: dict[str, str]
+    is_skipped: bool = False  # Python runs it, as it does a comprehension that has a graph break in it
 
 
 class ModuleGlobal(Record):
@@ -205,7 +219,7 @@ Global = GraphGlobal | ResumeGlobal | ModuleGlobal | SourceGlobal | ObjectGlobal
 
 
 class Lines(Record):
-    """Where the instructions of a traced function were in its file."""
+    """Says where the instructions of a traced function were in its file."""
 
     source: int | None  # that leads to the function or its code; None for the frame's own
     file: str
@@ -213,7 +227,7 @@ class Lines(Record):
 
 
 class StoredFrame(Record):
-    """The blob `frame`."""
+    """The content of the blob `frame`: Dynamo's bytecode, and the globals that it needs."""
 
     code: CodeType
     globals: dict[str, Global]

@@ -20,14 +20,14 @@ import pickle
 import time
 from typing import Any
 
-from magicache.artifacts import kernels, pickling
+from magicache.artifacts import kernel_records, pickling
 from magicache.artifacts.faults import faults_caught
 from magicache.artifacts.records import Choice, Launch, kernel_role
 from magicache.errors import Unportable
-from magicache.keys.values import digest
+from magicache.fingerprint.values import digest
 from magicache.store import Store, Variant, blob_id, by_id
 
-Tuners = dict[str, Any]  # Inductor's, by their source
+Tuners = dict[str, Any]  # Inductor's autotuners, by the source of their kernels
 
 
 def tuning_key(graph: Variant) -> str:
@@ -35,8 +35,11 @@ def tuning_key(graph: Variant) -> str:
 
 
 def first_choice(tuner: Any, cubins: dict[str, bytes], gpu: int | None, *caches: str) -> tuple[Choice, str]:
-    """A tuner's first candidate, and why only Triton can launch it, if so. Its cubin is added to `cubins`."""
-    from magicache.torch_compat.compiler.triton import launch_of
+    """Return an autotuner's first candidate, and the reason if only Triton can launch it.
+
+    The candidate's cubin is added to `cubins`.
+    """
+    from magicache.artifacts.triton_tuners import launch_of
 
     config = pickle.dumps(tuner.launchers[0].config)
     try:
@@ -50,7 +53,10 @@ def first_choice(tuner: Any, cubins: dict[str, bytes], gpu: int | None, *caches:
 
 
 def save_choices(tuners: Tuners, store: Store, graph: Variant, gpu: int | None, *caches: str) -> None:
-    """Store what the tuners have chosen, and take those out. One in a branch that was not taken stays."""
+    """Store what the autotuners have chosen, and remove those from `tuners`.
+
+    One whose kernel is in a branch that was not taken has not chosen yet, and stays.
+    """
     done = {source: tuner for source, tuner in list(tuners.items()) if len(tuner.launchers) == 1}
     if not done:
         return
@@ -65,4 +71,4 @@ def save_choices(tuners: Tuners, store: Store, graph: Variant, gpu: int | None, 
         name = digest(sorted(choices))
         store.publish(Variant(tuning_key(graph), name, "graph", graph.tag, graph.frame, time.time(), {}, roles), blobs)
         for source, tuner in done.items():
-            kernels.publish_triton(store, graph, source, tuner, True, *caches)
+            kernel_records.publish_triton(store, graph, source, tuner, True, *caches)

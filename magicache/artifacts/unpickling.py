@@ -10,13 +10,15 @@ from typing import Any
 
 from torch import fx
 
-from magicache.keys import hidden
-from magicache.keys.names import load_module, script_as_module
+from magicache.cpython.names import load_module, script_as_module
+from magicache.fingerprint import hidden
 
+HASHED = "#"  # before the hash of a string. See Note [Hidden text]
 KEPT = "="  # before the name of an object that a premise has found
 
 
 def loads(data: bytes, own_globals: dict[Any, Any] | None = None) -> Any:
+    """Unpickle `data`, with `own_globals` in place of the globals that were stored as a placeholder."""
     return _Unpickler(io.BytesIO(data), own_globals).load()
 
 
@@ -28,12 +30,19 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class("__main__" if module == script_as_module() else module, name)
 
-    def persistent_load(self, name: str) -> Any:
-        if name.startswith("#"):
+    def persistent_load(self, name: str | list[str]) -> Any:
+        if isinstance(name, list):  # a secret, and the pieces of source code between its quotations
+            return repr(name[0]).join(name[1:])
+        if name.startswith(HASHED):
             return hidden.recall(name[1:])
         if name.startswith(KEPT):
             return hidden.recall_object(name[1:])
         return vars(load_module(name)) if name else self.own_globals
+
+
+def last(*values: Any) -> Any:
+    """Return the last argument. A pickle passes the others only so that they are loaded first."""
+    return values[-1]
 
 
 def new_function(*parts: Any) -> types.FunctionType:
@@ -49,6 +58,7 @@ class NodeName(str):
 
 
 def rebuild_graph(nodes: list[Any], attributes: dict[str, Any], codegen: type, meta: dict[str, Any]) -> Any:
+    """Make a GraphModule from the parts that `pickling` took from one."""
     graph = fx.Graph()
     graph.set_codegen(codegen())
     made: dict[str, fx.Node] = {}

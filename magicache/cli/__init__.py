@@ -1,4 +1,4 @@
-"""The `magicache` command: one module for each verb. Imports no torch."""
+"""Define the `magicache` command, which imports a verb's module only when it is used, and never imports torch."""
 
 import gc
 import importlib
@@ -12,26 +12,27 @@ from magicache import __version__
 from magicache.cli import failures
 from magicache.errors import ConfigError, Damaged, MagicacheError
 
-_VERBS = (
-    *("ls", "show", "explain", "diff", "stats"),
-    *("verify", "prune", "rm", "clear"),
-    *("export", "import", "push", "pull"),
-    *("run", "compare", "doctor"),
-)
+# Each verb with its module, in the order in which `--help` lists them.
+_MODULE_OF_VERB = {
+    **{verb: verb for verb in ("ls", "show", "explain", "diff", "stats", "verify")},
+    **dict.fromkeys(("prune", "rm", "clear"), "removing"),
+    **dict.fromkeys(("export", "import"), "bundles"),
+    **dict.fromkeys(("push", "pull"), "copying"),
+    **{verb: verb for verb in ("run", "compare", "doctor")},
+}
 
 
 class _Verbs(click.Group):
     """Imports only the verb that is asked for, and turns our errors into one line."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_VERBS)
+        return list(_MODULE_OF_VERB)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _VERBS:
+        if cmd_name not in _MODULE_OF_VERB:
             return None
-        name = "import_" if cmd_name == "import" else cmd_name
-        module = "copying" if name in ("push", "pull") else name
-        return getattr(importlib.import_module(f"magicache.cli.{module}"), name)
+        module = importlib.import_module(f"magicache.cli.{_MODULE_OF_VERB[cmd_name]}")
+        return getattr(module, "import_" if cmd_name == "import" else cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,4 +1,6 @@
-"""`magicache diff`: what separates two variants."""
+"""`magicache diff`: show what separates two variants."""
+
+from typing import Any
 
 import click
 
@@ -21,9 +23,10 @@ def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
     Each is an ID, or a tag, which stands for its latest variant.
     """
     view = selection.open_view()
-    a, b = view.one(first).variant, view.one(second).variant
+    a, b = view.single(first).variant, view.single(second).variant
     with contents.understood(a, b):
-        found, compiled = differences.between(view.local, a, b), _compiled(view, a, b)
+        found = differences.between(view.local, a, b)
+        compiled = _differences_in_compiled_code(view, a, b)
     parts = {
         "factors": ("Key", [reason.text for reason in found.factors]),
         "premises": ("Premises", [reason.text for reason in found.premises]),
@@ -41,10 +44,12 @@ def diff(first: str, second: str, everything: bool, as_json: bool) -> None:
             display.heading(title)
             display.listing(list(map(with_short_digests, lines)), None if everything else _MAX_LINES, "; see --all")
     if not any(lines for _, lines in parts.values()):
-        display.heading("They are the same variant." if a is b else "Nothing that is recorded differs.")
+        display.heading(
+            "They are the same variant." if a.public_id == b.public_id else "Nothing that is recorded differs."
+        )
 
 
-def _compiled(view: selection.View, a: Variant, b: Variant) -> list[str]:
+def _differences_in_compiled_code(view: selection.View, a: Variant, b: Variant) -> list[str]:
     lines = [f"mode: {contents.mode_of(a)} → {contents.mode_of(b)}"] if a.kind != b.kind else []
     graphs = [contents.graphs_of(view.local, variant) for variant in (a, b)]
     for direction in ("forward", "backward"):
@@ -54,14 +59,22 @@ def _compiled(view: selection.View, a: Variant, b: Variant) -> list[str]:
         elif old["nodes"] != new["nodes"]:
             changed = sum(x != y for x, y in zip(old["nodes"], new["nodes"], strict=True))
             lines.append(f"{direction}: other code or annotations in {changed} of {len(new['nodes'])} nodes")
-        before, now = ([f"{c['op'].split('.')[1]} over {c['ranks']}" for c in g["collectives"]] for g in (old, new))
+        before, now = _collectives_of(old), _collectives_of(new)
         if before != now:
-            lines.append(f"collectives in {direction}: {_tally(before)} → {_tally(now)}")
-    kernels = [{sha256 for role, sha256 in v.blobs.items() if role.startswith("kernel-")} for v in (a, b)]
-    if kernels[0] != kernels[1]:
-        lines.append(f"kernels: {len(kernels[0])} → {len(kernels[1])}, {len(kernels[0] & kernels[1])} in common")
+            lines.append(f"collectives in {direction}: {_count_each(before)} → {_count_each(now)}")
+    of_a, of_b = _kernels_of(a), _kernels_of(b)
+    if of_a != of_b:
+        lines.append(f"kernels: {len(of_a)} → {len(of_b)}, {len(of_a & of_b)} in common")
     return lines
 
 
-def _tally(collectives: list[str]) -> str:
+def _collectives_of(graph: dict[str, Any]) -> list[str]:
+    return [f"{collective['op'].split('.')[1]} over {collective['ranks']}" for collective in graph["collectives"]]
+
+
+def _kernels_of(variant: Variant) -> set[str]:
+    return {sha256 for role, sha256 in variant.blobs.items() if role.startswith("kernel-")}
+
+
+def _count_each(collectives: list[str]) -> str:
     return ", ".join(f"{collectives.count(name)} {name}" for name in dict.fromkeys(collectives)) or "none"

@@ -1,4 +1,4 @@
-"""Sizes, times and tables as people read them, and JSON for programs."""
+"""Print sizes, times and tables for people, and JSON for programs."""
 
 import json
 import shutil
@@ -46,11 +46,12 @@ def age(when: float) -> str:
 
 
 def count(number: float, noun: str, plural: str = "") -> str:
+    """Put a number before its noun, in the singular or the plural."""
     return f"{number:,.0f} {noun if number == 1 else plural or noun + 's'}"
 
 
 def line(text: str = "", *, indent: int = 0, hang: int = 0, bold: bool = False) -> None:
-    """Wrapped for a terminal, with later lines `hang` further in; whole for a pipe."""
+    """Print one line. A terminal gets it wrapped, with later lines indented by `hang` more; a pipe gets it whole."""
     text = " " * indent + plain(text)
     if sys.stdout.isatty():
         width = shutil.get_terminal_size().columns
@@ -64,7 +65,7 @@ def heading(text: str) -> None:
 
 
 def fields(pairs: Iterable[tuple[str, object]], *, indent: int = 2) -> None:
-    """Names and values in two columns. Empty values are left out."""
+    """Print names and values in two columns, leaving out empty values."""
     shown = [(plain(name), str(value)) for name, value in pairs if value != ""]
     width = max((len(name) for name, _ in shown if len(name) <= _WIDEST_NAME), default=0) + 2
     for name, value in shown:
@@ -74,7 +75,7 @@ def fields(pairs: Iterable[tuple[str, object]], *, indent: int = 2) -> None:
 def table(
     headings: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[str] = (), fold: Collection[str] = ()
 ) -> None:
-    """Fit the terminal by folding the columns in `fold`; into a pipe, write one whole line a row."""
+    """Print a table. In a terminal the columns in `fold` wrap to fit; in a pipe each row is one whole line."""
     rows = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     if not sys.stdout.isatty():
@@ -89,7 +90,8 @@ def table(
     from rich.text import Text
 
     console = Console()
-    least = sum(2 + (min(w, _NARROWEST_FOLD) if name in fold else w) for name, w in zip(headings, widths, strict=True))
+    columns = zip(headings, widths, strict=True)
+    least = sum(2 + (min(width, _NARROWEST_FOLD) if name in fold else width) for name, width in columns)
     drawn = Table(box=None, pad_edge=False)
     for name in headings:
         whole = name not in fold and least - 2 <= console.width  # else fold them all, rather than cut any
@@ -100,7 +102,7 @@ def table(
 
 
 def progress(items: Collection[T], what: str) -> Iterator[T]:
-    """The items. A terminal gets a bar on stderr once they have taken half a second."""
+    """Yield the items. Once they have taken half a second, show a progress bar if stderr is a terminal."""
     rest, began = iter(items), time.monotonic()
     for done, item in enumerate(rest, 1):
         yield item
@@ -112,7 +114,8 @@ def progress(items: Collection[T], what: str) -> Iterator[T]:
             yield from track(rest, what, total=len(items), completed=done, console=console, transient=True)
 
 
-def some(names: Sequence[str], most: int) -> str:
+def first_few(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names, and say how many more there are."""
     return ", ".join(names) if len(names) <= most else f"{', '.join(names[:most])} and {len(names) - most:,} more"
 
 

@@ -1,4 +1,4 @@
-"""How a verb fails: one line, and one of the exit codes that docs/cli.md lists."""
+"""End a verb with one line of error, and with one of the exit codes that docs/cli.md lists."""
 
 import click
 

@@ -17,13 +17,15 @@ from magicache.store.folder import Folder
 from magicache.store.journal import RUN_LOG_VARIABLE
 from magicache.store.records import Event
 
-_HOOK = os.path.dirname(os.path.abspath(startup.__file__))
-_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SITECUSTOMIZE_FOLDER = os.path.dirname(os.path.abspath(startup.__file__))
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
+_SIGNALS_PASSED_ON = (*_KEYBOARD_SIGNALS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a command ended, and what the cache did in its processes."""
+
     code: int  # negative for the signal that ended it
     seconds: float
     counts: counters.ModelStats
@@ -36,11 +38,11 @@ def launch(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes]
     with tempfile.TemporaryDirectory(prefix="magicache-run-", ignore_cleanup_errors=True) as log:
         ours = {
             "MAGI_COMPILE_AOT": environ.get("MAGI_COMPILE_AOT", "").strip() or "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, (_HOOK, environ.get("PYTHONPATH")))),
+            "PYTHONPATH": os.pathsep.join(filter(None, (_SITECUSTOMIZE_FOLDER, environ.get("PYTHONPATH")))),
             RUN_LOG_VARIABLE: log,
         }
         began = time.monotonic()
-        code, signalled = _call(lambda: _start(command, {**environ, **ours}, output))
+        code, signalled = _wait_passing_signals_on(lambda: _start(command, {**environ, **ours}, output))
         seconds = time.monotonic() - began
         models, events = EventLog(Folder(log, shared=False)).read()
     return Outcome(code, seconds, counters.total(models.values()), [event for _, event in events], signalled)
@@ -56,8 +58,11 @@ def _start(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes]
         raise failures.Failure(f"{command[0]}: {error.strerror}{hint}", failures.CANNOT_EXECUTE) from None
 
 
-def _call(start: Callable[[], subprocess.Popen[bytes]]) -> tuple[int, bool]:
-    """The child's exit code, and whether a signal came. One that comes while it starts is passed on afterwards."""
+def _wait_passing_signals_on(start: Callable[[], subprocess.Popen[bytes]]) -> tuple[int, bool]:
+    """Start the child and wait for it. Returns its exit code, and whether we were sent a signal.
+
+    A signal that comes while the child starts is passed on afterwards.
+    """
     child = None
     early: list[int] = []
     signalled = False
@@ -68,11 +73,11 @@ def _call(start: Callable[[], subprocess.Popen[bytes]]) -> tuple[int, bool]:
         if child is None:
             early.append(number)
         # The terminal sends Ctrl-C to the child too, and a second one would cut its clean-up short.
-        elif not (number in _FROM_THE_KEYBOARD and _in_the_foreground()):
+        elif not (number in _KEYBOARD_SIGNALS and _in_the_foreground()):
             child.send_signal(number)
 
     # What is ignored, as under nohup, must stay so for the child.
-    before = {n: signal.signal(n, pass_on) for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN}
+    before = {n: signal.signal(n, pass_on) for n in _SIGNALS_PASSED_ON if signal.getsignal(n) != signal.SIG_IGN}
     try:
         child = start()
         for number in early:

@@ -1,4 +1,4 @@
-"""`magicache ls`: what is cached."""
+"""`magicache ls`: list what is cached."""
 
 import re
 from collections import defaultdict
@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import click
 
 from magicache.cli import display, selection
-from magicache.explain import contents
 from magicache.explain.spelling import split_layout
-from magicache.store.inventory import Entry, Inventory
+from magicache.store.entries import Entry
+from magicache.store.inventory import Inventory
 
 
 @dataclass(frozen=True)
 class _Row:
-    """An entry point, or with --variants one record."""
+    """One row of the table: all variants of a tag, or with --variants a single one."""
 
     tag: str
     variants: int
@@ -60,11 +60,11 @@ def ls(
     """
     view = selection.open_view(remote=remote)
     chosen = selection.filtered(view.named(names), torch=torch, older_than=older_than)
-    chosen = [entry for entry in chosen if mode in (None, entry.variant.kind)]
+    chosen = [entry for entry in chosen if mode in (None, entry.kind)]
     groups = defaultdict(list)
     for entry in chosen:
         if entry.is_frame or not variants:
-            groups[entry.variant.public_id if variants else entry.variant.tag].append(entry)
+            groups[entry.public_id if variants else entry.tag].append(entry)
     rows = [(_summarize(entries, view.inventory), entries[0]) for entries in groups.values()]
     rows.sort(key=lambda pair: (_ORDERS[sort](pair[0]), pair[0].tag))
 
@@ -72,7 +72,7 @@ def ls(
     if as_json:
         display.print_json([_variant_data(row, entry) if variants else vars(row) for row, entry in rows])
     elif not rows:
-        display.line("Nothing that is cached matches." if view.entries else view.empty_line())
+        display.line("Nothing that is cached matches." if view.entries else view.empty_message())
     elif variants:
         headings = ("ID", "TAG", "MODE", "SIZE", when, "COMPILED BECAUSE")
         display.table(headings, [_variant_cells(*pair) for pair in rows], right=["SIZE"], fold=["TAG", headings[-1]])
@@ -84,17 +84,18 @@ def ls(
 
 
 def _summarize(entries: list[Entry], inventory: Inventory) -> _Row:
-    frames = [entry.variant for entry in entries if entry.is_frame]
-    graphs = [entry.variant for entry in entries if entry.variant.kind == "graph"]
-    layouts = {text for frame in frames for name, text in frame.factors.items() if name.endswith(": placements")}
+    frames = [entry for entry in entries if entry.is_frame]
+    graphs = [entry for entry in entries if entry.kind == "graph"]
+    modes = {frame.kind.upper() for frame in frames}
+    layouts = {layout for frame in frames if frame.layouts for layout in frame.layouts.split("\n")}
     return _Row(
-        tag=entries[0].variant.tag,
+        tag=entries[0].tag,
         variants=len(frames),
-        mode="+".join(sorted(set(map(contents.mode_of, frames)))) or ("JIT" if graphs else "-"),
+        mode="+".join(sorted(modes)) or ("JIT" if graphs else "-"),
         placements=sorted({split_layout(layout)[0] for layout in layouts}),
         size=inventory.size(entries),
         # A frame's time includes that of its graphs.
-        compile_seconds=sum(variant.compile_seconds for variant in frames or graphs),
+        compile_seconds=sum(entry.compile_seconds for entry in frames or graphs),
         last_used=max(entry.last_used for entry in entries),
     )
 
@@ -112,25 +113,23 @@ def _cells(row: _Row, when: str) -> dict[str, str]:
 
 
 def _abbreviated(placements: str) -> str:
-    """`Replicate(), Shard(0)` is `R,S(0)`."""
+    """Shorten placements, so that `Replicate(), Shard(0)` becomes `R,S(0)`."""
     return re.sub(r"(?<=[RSP])(eplicate\(\)|hard|artial)|(?<=,) ", "", placements)
 
 
 def _variant_cells(row: _Row, entry: Entry) -> tuple[str, ...]:
-    variant, used = entry.variant, display.age(row.last_used)
-    tag = f"{row.tag}, rank {variant.rank.replace(' of ', '/')}" if variant.rank else row.tag
-    return selection.short_id(variant), tag, row.mode, display.size(row.size), used, variant.reason
+    tag = f"{row.tag}, rank {entry.rank.replace(' of ', '/')}" if entry.rank else row.tag
+    return selection.short_id(entry), tag, row.mode, display.size(row.size), display.age(row.last_used), entry.reason
 
 
 def _variant_data(row: _Row, entry: Entry) -> dict[str, object]:
-    variant = entry.variant
     return {
-        "id": variant.public_id,
+        "id": entry.public_id,
         **{name: value for name, value in vars(row).items() if name != "variants"},
-        "created": variant.created,
-        "frame": variant.frame,
-        "rank": variant.rank or None,
-        "torch": selection.torch_of(variant),
-        "reason": variant.reason,
-        "fallback": variant.fallback,
+        "created": entry.created,
+        "frame": entry.frame,
+        "rank": entry.rank or None,
+        "torch": entry.torch,
+        "reason": entry.reason,
+        "fallback": entry.fallback,
     }

@@ -12,13 +12,16 @@ import click
 from magicache.cli import display, failures
 from magicache.config import Settings, parse_duration, parse_size
 from magicache.policy import Policy
-from magicache.store.inventory import Entry, Inventory, take_inventory
+from magicache.store.entries import Entry
+from magicache.store.inventory import Inventory, indexed_inventory
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
 
 @dataclass(frozen=True)
 class View:
+    """The contents of the local store or the remote, as one verb sees them."""
+
     settings: Settings
     local: Local
     inventory: Inventory
@@ -28,54 +31,56 @@ class View:
     def entries(self) -> list[Entry]:
         return self.inventory.entries
 
-    def empty_line(self) -> str:
+    def empty_message(self) -> str:
         hint = " Set MAGICACHE_DIR to look elsewhere." if self.where == self.settings.dir else ""
         return f"Nothing is cached in {self.where} yet.{hint}"
 
     def require_entries(self) -> None:
         if not self.entries:
-            raise failures.Failure(self.empty_line(), failures.NOT_FOUND)
+            raise failures.Failure(self.empty_message(), failures.NOT_FOUND)
 
     def named(self, names: Sequence[str]) -> list[Entry]:
-        """All that any of `names` stands for; everything if there is none."""
-        found = {id(entry): entry for name in names for entry in self._named(name)}
+        """Return the entries that match any of `names`, or all entries if no name is given."""
+        found = {id(entry): entry for name in names for entry in self._matching(name)}
         return list(found.values()) if names else self.entries
 
     def with_graphs(self, names: Sequence[str], torch: str | None) -> Inventory:
-        """What `names` stand for, with the graphs that another store needs to serve it."""
-        return replace(self.inventory, entries=self.inventory.with_graphs(filtered(self.named(names), torch=torch)))
+        """Return the entries that match, with the graph records that another store needs to serve them."""
+        chosen = filtered(self.named(names), torch=torch)
+        return replace(self.inventory, entries=self.inventory.with_graphs(chosen))
 
-    def one(self, name: str) -> Entry:
-        """A tag stands for its latest frame."""
-        return max(self._named(name), key=lambda entry: (entry.is_frame, entry.variant.created))
+    def single(self, name: str) -> Entry:
+        """Return the entry with this ID, or the latest frame with this tag."""
+        return max(self._matching(name), key=lambda entry: (entry.is_frame, entry.created))
 
-    def _named(self, name: str) -> list[Entry]:
-        """A tag, else a prefix of one ID, else a pattern of tags."""
+    def _matching(self, name: str) -> list[Entry]:
+        """Match the name as a tag, or else as the prefix of one ID, or else as a pattern of tags."""
         self.require_entries()
-        if found := [entry for entry in self.entries if entry.variant.tag == name]:
+        if found := [entry for entry in self.entries if entry.tag == name]:
             return found
         if re.fullmatch(r"[0-9a-f]+", prefix := name.lower()):
-            found = [entry for entry in self.entries if entry.variant.public_id.startswith(prefix)]
+            found = [entry for entry in self.entries if entry.public_id.startswith(prefix)]
             if len(found) > 1:
-                some = ", ".join(f"{entry.variant.public_id[:12]} ({entry.variant.tag})" for entry in found[:3])
+                some = ", ".join(f"{entry.public_id[:12]} ({entry.tag})" for entry in found[:3])
                 raise failures.Failure(f"{name} matches {len(found)} variants, such as {some}", failures.NOT_FOUND)
-        found = found or [entry for entry in self.entries if fnmatchcase(entry.variant.tag, name)]
+        found = found or [entry for entry in self.entries if fnmatchcase(entry.tag, name)]
         if not found:
             raise failures.Failure(
-                f"no tag or ID in {self.where} matches {name!r}; {self._hint(name)}", failures.NOT_FOUND
+                f"no tag or ID in {self.where} matches {name!r}; {self._suggestion(name)}", failures.NOT_FOUND
             )
         return found
 
-    def _hint(self, name: str) -> str:
+    def _suggestion(self, name: str) -> str:
         import difflib
 
-        tags = sorted({entry.variant.tag for entry in self.entries})
+        tags = sorted({entry.tag for entry in self.entries})
         close = [tag for tag in tags if name and name.lower() in tag.lower()]
         close = close or difflib.get_close_matches(name, tags, 1)
         return f"did you mean {close[0]}?" if close else "`magicache ls --variants` lists them"
 
 
 def open_local(*, changing: bool = False) -> tuple[Settings, Local]:
+    """Open the local store. A verb that is `changing` it is refused in read-only mode."""
     settings = Settings.from_environment()
     if changing and not Policy.of(settings).may_write:
         raise failures.Failure("nothing is changed while MAGICACHE_MODE is readonly", failures.USAGE)
@@ -84,7 +89,11 @@ def open_local(*, changing: bool = False) -> tuple[Settings, Local]:
     return settings, local
 
 
-def open_view(*, remote: bool = False, changing: bool = False) -> View:
+def open_view(*, remote: bool = False, changing: bool = False, quick: bool = False) -> View:
+    """List the local store or the remote, and warn of records that cannot be used.
+
+    `indexed_inventory` says what a `quick` view lacks.
+    """
     settings, local = open_local(changing=changing)
     if remote:
         from magicache.store.remote.direct import DirectRemote
@@ -92,7 +101,7 @@ def open_view(*, remote: bool = False, changing: bool = False) -> View:
         tier = DirectRemote(settings)
         view = View(settings, local, tier.inventory(display.progress), tier.name)
     else:
-        view = View(settings, local, take_inventory(local, display.progress), settings.dir)
+        view = View(settings, local, indexed_inventory(local, display.progress, quick=quick), settings.dir)
     if unreadable := list(view.inventory.unreadable.values()):
         hint = "" if remote else "; see `magicache verify`"
         message = f"Left out {display.count(len(unreadable), 'unusable record')}: {unreadable[0]}{hint}"
@@ -100,19 +109,15 @@ def open_view(*, remote: bool = False, changing: bool = False) -> View:
     return view
 
 
-def short_id(variant: Variant) -> str:
+def short_id(variant: Variant | Entry) -> str:
     return variant.public_id[:8]
 
 
-def torch_of(variant: Variant) -> str:
-    return variant.factors.get("torch", "").partition(" ")[0]
-
-
 def filtered(entries: Iterable[Entry], *, torch: str | None = None, older_than: float | None = None) -> list[Entry]:
-    """The version `2.13` matches torch 2.13.0+cpu, and `2.1` does not."""
+    """Keep the entries that match the filters. The version `2.13` matches torch 2.13.0+cpu, and `2.1` does not."""
     if torch is not None:
         patterns = (torch, f"{torch}[!0-9]*")
-        entries = (e for e in entries if (v := torch_of(e.variant)) and any(fnmatchcase(v, p) for p in patterns))
+        entries = (entry for entry in entries if entry.torch and any(fnmatchcase(entry.torch, p) for p in patterns))
     if older_than is not None:
         entries = (entry for entry in entries if time.time() - entry.last_used > older_than)
     return list(entries)
@@ -138,7 +143,7 @@ def _parse_age(text: str) -> float:
         raise ValueError("a time with a unit, such as 30d, 2 weeks, 12h or 90min") from None
 
 
-def _parse_limit(text: str) -> int:
+def _parse_size_with_unit(text: str) -> int:
     if re.fullmatch(r"[\d.]+", text):  # a bare 5 is hardly meant as bytes
         raise ValueError("a size with a unit, such as 5GB or 500 MiB")
     return parse_size(text)
@@ -153,6 +158,9 @@ older_than_option = click.option(
     help="Only what is unused for so long, such as 30d.",
 )
 max_size_option = click.option(
-    "--max-size", metavar="SIZE", callback=_parsed_by(_parse_limit), help="Remove only until the store fits this."
+    "--max-size",
+    metavar="SIZE",
+    callback=_parsed_by(_parse_size_with_unit),
+    help="Remove only until the store fits this.",
 )
 dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would happen, and change nothing.")

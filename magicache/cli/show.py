@@ -1,17 +1,16 @@
-"""`magicache show`: what one variant is made of."""
+"""`magicache show`: show what one variant is made of."""
 
 from collections import defaultdict
 from typing import Any
 
 import click
 
-from magicache import kinds
 from magicache.cli import display, selection
-from magicache.explain import changes, contents, spelling, words
-from magicache.store.inventory import Entry
+from magicache.explain import changes, contents, spelling
+from magicache.store.entries import Entry
 from magicache.store.records import Table
 
-_PATHS = {
+_HOW_IT_LOADS = {
     "direct": "directly, with no compiler imported",
     "torch": "through torch's own loader",
     "fx": "as an FX graph",
@@ -32,7 +31,8 @@ def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
     A TAG stands for its latest variant.
     """
     view = selection.open_view()
-    entry = view.one(name)
+    entry = view.single(name)
+    entry = entry._replace(source=entry.variant)  # so that the record is read once
     with contents.understood(entry.variant):
         _show(view, entry, premises, graph, as_json)
 
@@ -40,7 +40,7 @@ def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
 def _show(view: selection.View, entry: Entry, premises: bool, graph: bool, as_json: bool) -> None:
     data = _overview(view, entry)
     if premises:
-        data["premises"] = _premises(contents.premises_of(view.local, entry.variant))
+        data["premises"] = _premise_rows(contents.premises_of(view.local, entry.variant))
     if graph:
         data["graphs"] = contents.graphs_of(view.local, entry.variant)
     if as_json:
@@ -83,13 +83,8 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _premises(table: Table) -> list[dict[str, str]]:
-    rows = [(kinds.STATE.name, name, words.state_value(name, value)) for name, value in table.state.items()]
-    rows += [
-        (premise[1], *changes.statement(table, premise)) for premise in table.premises if premise[1] != kinds.REACHED
-    ]
-    rows += [(kinds.SAME.name, name, f"the same object as {first}") for name, first in contents.aliases(table)]
-    return [{"name": name, "kind": kind, "value": value} for kind, name, value in rows]
+def _premise_rows(table: Table) -> list[dict[str, str]]:
+    return [{"name": name, "kind": kind, "value": value} for kind, name, value in changes.statements(table)]
 
 
 def _print_head(data: dict[str, Any]) -> None:
@@ -101,7 +96,7 @@ def _print_head(data: dict[str, Any]) -> None:
         ("JIT because", data["fallback"]),
         ("last used", display.age(data["last_used"])),
         ("size", display.size(data["size"])),
-        ("graph loads", "; ".join(_PATHS.get(path, path) for path in data["loads"])),
+        ("graph loads", "; ".join(_HOW_IT_LOADS.get(path, path) for path in data["loads"])),
         ("not directly as", "; ".join(data["loads_because"])),
     ]
     display.fields(facts)
@@ -116,7 +111,7 @@ def _print_parts(data: dict[str, Any]) -> None:
         meshes[layout["mesh"]][layout["placements"]].append(name)
     for mesh, groups in meshes.items():
         display.heading(f"Placements on {mesh}" if mesh else "Placements")
-        display.fields((placements, display.some(names, _NAMES_SHOWN)) for placements, names in groups.items())
+        display.fields((placements, display.first_few(names, _NAMES_SHOWN)) for placements, names in groups.items())
     if data["sources"]:
         display.heading("Sources")
         display.fields((place, spelling.short_name(function)) for function, place in data["sources"].items())
@@ -138,19 +133,26 @@ def _print_graphs(graphs: dict[str, Any]) -> None:
         display.heading(f"{direction.capitalize()} ({display.count(len(graph['nodes']), 'node')})")
         labels: dict[str, str] = {}
         for node in graph["nodes"]:
-            if labels != (labels := node.get("annotations", {})):
-                display.line(f"# {_labels(labels) or 'no annotation'}", indent=2, bold=True)
+            if node.get("annotations", {}) != labels:
+                labels = node.get("annotations", {})
+                display.line(f"# {_format_annotations(labels) or 'no annotation'}", indent=2, bold=True)
             display.line(node["code"], indent=2, hang=4)
         if graph["collectives"]:
             display.heading(f"Collectives in {direction} ({len(graph['collectives'])})")
             headings = ("NODE", "OP", "GROUP", "RANKS", "ANNOTATIONS")
-            display.table(headings, list(map(_collective, graph["collectives"])), fold=headings)
+            display.table(headings, list(map(_collective_cells, graph["collectives"])), fold=headings)
 
 
-def _collective(row: dict[str, Any]) -> tuple[str, ...]:
+def _collective_cells(row: dict[str, Any]) -> tuple[str, ...]:
     operator = row["op"].removesuffix(".default").rpartition(".")[2]
-    return row["node"], operator, str(row["group"]), str(row["ranks"] or "-"), _labels(row["annotations"]) or "-"
+    return (
+        row["node"],
+        operator,
+        str(row["group"]),
+        str(row["ranks"] or "-"),
+        _format_annotations(row["annotations"]) or "-",
+    )
 
 
-def _labels(labels: dict[str, str]) -> str:
+def _format_annotations(labels: dict[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in labels.items())

@@ -1,6 +1,7 @@
-"""`magicache stats`: what the cache has done, over all processes that use the store."""
+"""`magicache stats`: count what the cache has done, over all processes that use the store."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import click
@@ -36,23 +37,23 @@ def stats(zero: bool, form: str, as_json: bool) -> None:
     """Count hits, misses by cause, and the time saved."""
     settings, local = selection.open_local(changing=zero)
     logs = journal.logs_of(local)
-    data = _figures(counters.combined(*(log.read()[0] for log in logs)))
+    data = _totals(counters.combined(*(log.read()[0] for log in logs)))
     if zero:
         for log in logs:
             log.merge(zero=True)
-    files = (*local.folder.records(), *local.folder.blobs())
+    files = chain(local.folder.records(), local.folder.blobs())
     data |= {"size": sum(status.st_size for _, status in files), "max_size": settings.max_size, "dir": settings.dir}
     if as_json or form == "json":
         display.print_json(data)
     elif form == "prometheus":
-        click.echo("\n".join(_prometheus(data)))
+        click.echo("\n".join(_prometheus_lines(data)))
     else:
         _print(data)
     if zero:
         click.echo("The counts are now zero.", err=True)
 
 
-def _figures(models: counters.ByModel) -> dict[str, Any]:
+def _totals(models: counters.ByModel) -> dict[str, Any]:
     counts = counters.total(models.values())
     remote = counts["remote_hits"]
     return {
@@ -81,7 +82,7 @@ def _print(data: dict[str, Any]) -> None:
     display.fields(((name, f"{value:,}" if isinstance(value, int) else value) for name, value in rows), indent=0)
 
 
-def _prometheus(data: dict[str, Any]) -> Iterator[str]:
+def _prometheus_lines(data: dict[str, Any]) -> Iterator[str]:
     for field, (name, label, about) in _METRICS.items():
         samples = [({label: value}, count) for value, count in data[field].items()] if label else [({}, data[field])]
         yield from prometheus.family(name, about, samples)

@@ -33,14 +33,17 @@ def verify(repair: bool, as_json: bool) -> None:
     inventory = take_inventory(local, display.progress)
     # A blob that no record names is not read: nothing can load it.
     blobs = {sha256 for entry in inventory.entries for sha256 in entry.variant.blobs.values()}
-    faults = {sha256: error for sha256 in display.progress(blobs, "Verifying") if (error := _fault_of(local, sha256))}
-    problems = _problems(local, inventory, faults)
+    faults = {}
+    for sha256 in display.progress(blobs, "Verifying"):
+        if error := _check_blob(local, sha256):
+            faults[sha256] = error
+    problems = _find_problems(local, inventory, faults)
     removed = _repair(local, problems) if repair else set()
     left = [problem for problem in problems if problem.record not in removed]
     records, size = len(inventory.entries) + len(inventory.unreadable), inventory.size(inventory.entries)
     blobs &= inventory.blob_bytes.keys()
     if as_json:
-        found = [_data(problem) | {"removed": problem.record in removed} for problem in problems]
+        found = [_problem_as_json(problem) | {"removed": problem.record in removed} for problem in problems]
         counts = {"records": records, "blobs": len(blobs), "size": size}
         display.print_json(counts | {"signatures_checked": bool(settings.signing_keys), "problems": found})
     elif not records:
@@ -49,12 +52,12 @@ def verify(repair: bool, as_json: bool) -> None:
         checked = f"{display.count(records, 'record')} and {display.count(len(blobs), 'blob')}"
         how = "with their signatures" if settings.signing_keys else "without signatures, as no key is set"
         display.line(f"Checked {checked} ({display.size(size)}), {how}.")
-        display.listing(list(map(_line, problems)), _MAX_LINES, "; see --json")
+        display.listing(list(map(_problem_as_text, problems)), _MAX_LINES, "; see --json")
         display.line(_conclusion(len(removed), left, repair), bold=True)
     sys.exit(failures.DAMAGED if left else 0)
 
 
-def _fault_of(local: Local, sha256: str) -> Exception | None:
+def _check_blob(local: Local, sha256: str) -> Exception | None:
     try:
         local.check_blob(sha256)
     except (Damaged, OSError) as error:
@@ -62,7 +65,7 @@ def _fault_of(local: Local, sha256: str) -> Exception | None:
     return None
 
 
-def _problems(local: Local, inventory: Inventory, faults: dict[str, Exception]) -> list[_Problem]:
+def _find_problems(local: Local, inventory: Inventory, faults: dict[str, Exception]) -> list[_Problem]:
     problems = [_Problem(name, None, str(error), is_damage(error)) for name, error in inventory.unreadable.items()]
     for entry in inventory.entries:
         errors = {role: faults[sha256] for role, sha256 in entry.variant.blobs.items() if sha256 in faults}
@@ -93,12 +96,12 @@ def _conclusion(removed: int, left: list[_Problem], repair: bool) -> str:
     return " ".join(parts) or "All is sound."
 
 
-def _line(problem: _Problem) -> str:
+def _problem_as_text(problem: _Problem) -> str:
     variant = problem.variant
     return f"{selection.short_id(variant)} ({variant.tag}): {problem.text}" if variant else problem.text
 
 
-def _data(problem: _Problem) -> dict[str, object]:
+def _problem_as_json(problem: _Problem) -> dict[str, object]:
     variant = problem.variant
     return {
         "record": problem.record,

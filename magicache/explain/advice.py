@@ -1,4 +1,4 @@
-"""What to do about each cause of a miss."""
+"""Say what to do about each cause of a miss."""
 
 import re
 
@@ -60,6 +60,7 @@ _REFUSED = "To store it, run once with MAGICACHE_ON_MISS=compile."
 
 
 def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
+    """Return what the user can do about a miss. `fallback` is the reason why its frame is not stored whole, if any."""
     if fallback and fallback.code in (Code.NEVER_HITS, Code.HITS_LATE):
         return "Set what is named above before the first call, to the same value at each start."
     if reason.code is Code.AOT_OFF:
@@ -80,7 +81,7 @@ def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
 
 
 def about_blocks(repeated_blocks: int, seconds: float) -> str:
-    """For a slow compile of a whole graph."""
+    """Return the advice to use `split_blocks` if a whole graph compiled slowly and has repeated blocks, or else ""."""
     if repeated_blocks < MIN_REPEATED_BLOCKS or seconds < SLOW_SECONDS:
         return ""
     return (

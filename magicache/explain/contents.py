@@ -1,4 +1,4 @@
-"""The parts of a variant that are plain data. Its other blobs are code, and are never decoded here."""
+"""Read the parts of a variant that are plain data. Its other blobs are code, and are never decoded here."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ _PLACEMENTS = ": placements"
 
 @contextlib.contextmanager
 def understood(*variants: Variant) -> Iterator[None]:
-    """For a block that reads what the store does not check: a record's details, and the JSON in its blobs."""
+    """Raise Damaged if the block trips over what the store does not check: a record's details, or JSON in its blobs."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -29,13 +29,13 @@ def premises_of(local: Local, variant: Variant) -> Table:
 
 
 def aliases(table: Table) -> list[tuple[str, ...]]:
-    """The name of each source that is one object with an earlier one, and the name of that."""
+    """Return the name of each source that is the same object as an earlier one, with the name of that earlier one."""
     pairs = (pair for pair in zip(table.objects, table.firsts, strict=True) if pair[0] != pair[1])
     return [tuple(spelling.readable(table.expression(source)) for source in pair) for pair in pairs]
 
 
 def graphs_of(local: Local, variant: Variant) -> dict[str, Any]:
-    """`forward` and `backward`, where there is one, each with its `nodes` and `collectives`."""
+    """Return the summaries `forward` and, if there is one, `backward`, each with its `nodes` and `collectives`."""
     return _json_blob(local, variant, "summary")
 
 
@@ -52,7 +52,7 @@ def _json_blob(local: Local, variant: Variant, role: str) -> dict[str, Any]:
 
 
 def layouts_of(variant: Variant) -> dict[str, tuple[str, str]]:
-    """The placements and the mesh of each distributed tensor, by its name."""
+    """Return the placements and the mesh of each distributed tensor, by its name."""
     return {
         name.removesuffix(_PLACEMENTS): spelling.split_layout(text)
         for name, text in variant.factors.items()
@@ -61,8 +61,10 @@ def layouts_of(variant: Variant) -> dict[str, tuple[str, str]]:
 
 
 def plain_factors(variant: Variant) -> dict[str, str]:
+    """Return the factors of a variant, without the placements of its tensors."""
     return {name: text for name, text in variant.factors.items() if not name.endswith(_PLACEMENTS)}
 
 
 def mode_of(variant: Variant) -> str:
+    """Return AOT or JIT for a frame, and the kind of any other variant."""
     return variant.kind.upper() if variant.is_frame else variant.kind

@@ -7,7 +7,7 @@ from magicache.store.records import Event, EventKind
 
 
 class Code(enum.Enum):
-    """Each with its words. `{change}` is made from the fields `before` and `now`."""
+    """The kinds of reason, each with its message. `{change}` is made from the fields `before` and `now`."""
 
     NEW = "nothing is stored for it yet"
     NEW_RANK = "nothing that fits is stored for rank {rank} yet"
@@ -69,17 +69,24 @@ class Reason(NamedTuple):
     @property
     def text(self) -> str:
         before, now, place = self.fields.get("before"), self.fields.get("now"), self.fields.get("place")
-        change = f"{before} → {now}" if before != now else "changed" if before in ("set", None) else f"{before} changed"
+        if before != now:
+            change = f"{before} → {now}"
+        elif before in ("set", None):
+            change = "changed"
+        else:
+            change = f"{before} changed"
         return self.code.value.format_map(self.fields | {"change": change, "place": f" ({place})" if place else ""})
 
     def event(
         self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0, outcome: str = ""
     ) -> Event:
+        """Return the event that records this reason in the store."""
         event = Event(kind, tag, self.text, self.cause, key, variant, seconds=seconds, outcome=outcome)
         return event.replace(code=self.code.name.lower(), fields=self.fields)
 
     @classmethod
     def of(cls, event: Event) -> Self:
+        """Return the reason that an event recorded. One with an unknown code keeps only its message."""
         if code := Code.__members__.get(event.code.upper()):
             return cls(code, event.fields, event.cause)
         return cls(Code.TEXT, {"why": event.message}, event.cause)

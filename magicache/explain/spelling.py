@@ -1,4 +1,4 @@
-"""Dynamo's expressions and our fingerprints, spelt as a user would."""
+"""Spell Dynamo's expressions and our fingerprints as a user would."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ _REWRITES = [
         (r"L\['_magicache_target'\]", "the compiled function"),
         (r"L\['_magicache_self'\]", "self"),
         (r"L\['(\w+)'\]", r"\1"),
-        (r"(?:key_of\(.*?, |recall\()'[0-9a-f]{32}'\)", "<a long key>"),
+        (r"(?:key_of\(.*?, |recall\()'[0-9a-f]{32}'\)", "<a hidden string>"),
         (r"^G\['(\w+)'\]$", r"global \1"),
         (r"[GB]\['(\w+)'\]", r"\1"),
         (r"module\('([\w.]+)'\)", r"\1"),
@@ -58,7 +58,7 @@ _LOOKUPS = [
 
 
 def readable(expression: str) -> str:
-    """`L['self']._modules['norm']._parameters['weight']` is `norm.weight`."""
+    """Spell a source as a user would: `L['self']._modules['norm']._parameters['weight']` becomes `norm.weight`."""
     before = ""
     while expression != before:
         before = expression
@@ -82,6 +82,7 @@ def with_short_digests(value: object) -> str:
 
 
 def extent(size: int | None) -> str:
+    """Spell one size, where None stands for a dynamic one."""
     return "dynamic" if size is None else str(size)
 
 
@@ -90,12 +91,12 @@ def dims(sizes: list[int | None]) -> str:
 
 
 def split_layout(layout: str) -> tuple[str, str]:
-    """The placements of a tensor, and its mesh."""
+    """Split the text of a layout into the tensor's placements and its mesh."""
     placements, _, mesh = layout.partition(" on ")
     return placements.replace("(dim=", "("), mesh
 
 
 def signature(tensor: dict[str, Any]) -> str:
-    """As in `float32[dynamic, 4] on cuda:0`."""
+    """Spell a tensor's dtype, sizes and device, as in `float32[dynamic, 4] on cuda:0`."""
     text = f"{str(tensor.get('dtype')).removeprefix('torch.')}{dims(tensor.get('size', []))}"
     return text if tensor.get("device") in (None, "cpu") else f"{text} on {tensor['device']}"

@@ -1,4 +1,4 @@
-"""The ways to put a change into words. `magicache/kinds.py` says which one each kind of premise takes."""
+"""The ways to put a change into words. `wordings.py` says which one each kind of premise takes."""
 
 import re
 from collections.abc import Mapping
@@ -8,9 +8,7 @@ from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import dims, extent, readable, short_name, signature, split_layout, without_digests
 from magicache.store.records import MARKED, ROOT, Table
 
-__all__ = ["Code"]
-
-_FOLLOWERS = ("autocast defaults", "dispatch keys")  # of the state: other switches move these
+_FOLLOWERS = ("autocast defaults", "dispatch keys")  # parts of the thread's state that change along with others
 _GLOBAL_HOOKS = ("forward pre-hooks", "forward hooks", "backward pre-hooks", "backward hooks")
 _ARGUMENT = re.compile(r"L\['(?!self'|_magicache_)")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -19,7 +17,7 @@ _ASKED_OF_FIXED = (*(f"{{0}}.{table}" for table in _MEMBERS), "is_misaligned({0}
 _FACTORS_BY_CAUSE = {
     "code": ("code",),
     "ranks": ("rank",),
-    "software": ("format", "torch", "python", "Triton", "GPU toolkit"),
+    "software": ("format", "torch", "python", "Triton", "GPU toolkit", "cuDNN", "ptxas", "libdevice"),
     "machine": ("current device", "cpu", "C libraries", "num_threads"),
 }
 _CAUSES = {name: cause for cause, names in _FACTORS_BY_CAUSE.items() for name in names}
@@ -46,7 +44,7 @@ def first_changed(change: Change) -> str:
 
 
 def _fields(before: object, now: object) -> dict[str, Any]:
-    """Of a value that is stored only as a hash, they can say no more than `set`."""
+    """Return the fields `before` and `now` of a reason. For a value that is stored only as a hash, they say `set`."""
     old, new = (without_digests(value).replace("<locals>.", "") or "set" for value in (before, now))
     return {"before": old, "now": new}
 
@@ -56,17 +54,23 @@ def _owner(change: Change) -> str:
 
 
 def member(change: Change) -> Change:
-    """For a premise on the attribute that its argument names."""
+    """Return the change, named after the attribute that the premise's argument names."""
     return change._replace(name=f"{_owner(change)}.{change.argument}" if change.argument else _owner(change))
 
 
 def of_value(change: Change) -> Reason:
+    is_type = change.source != ROOT and change.table.sources[change.source][0] == "type({0})"
+    reason = _of_fingerprint(change)
+    return reason._replace(cause="structure") if is_type else reason
+
+
+def _of_fingerprint(change: Change) -> Reason:
     name, before, now = change.name, str(change.before), str(change.now)
-    (old, _, old_marks), (new, _, new_marks) = before.partition(MARKED), now.partition(MARKED)
+    old, _, old_marks = before.partition(MARKED)
+    new, _, new_marks = now.partition(MARKED)
     if old == new and old_marks != new_marks:
-        return (Code.IS_NOW if new_marks else Code.IS_NO_LONGER)(
-            "code", name=name, trait=f"marked with {new_marks or old_marks}"
-        )
+        code = Code.IS_NOW if new_marks else Code.IS_NO_LONGER
+        return code("code", name=name, trait=f"marked with {new_marks or old_marks}")
     is_code = before.startswith(("function ", "code #"))
     if is_code and without_digests(before) == without_digests(now):
         return _of_code(change, before.split()[1] if before.startswith("function ") else name.removesuffix(".__code__"))
@@ -77,16 +81,12 @@ def of_value(change: Change) -> Reason:
     return Code.VALUE("code" if is_code else "", name=name, **_fields(before, now))
 
 
-def of_identity(change: Change) -> Reason:
-    is_type = change.table.sources[change.source][0] == "type({0})"
-    return of_value(change)._replace(cause="structure") if is_type else of_value(change)
-
-
 def of_trait(change: Change, trait: str) -> Reason:
     return Code.TRAIT(name=change.name, trait=trait, **_fields(change.before, change.now))
 
 
 def of_hash(change: Change, what: str) -> Reason:
+    """Explain a change in `what`, of which only a hash is stored."""
     return Code.HIDDEN(name=change.name, trait=what)
 
 
@@ -95,6 +95,7 @@ def of_none(change: Change) -> Reason:
 
 
 def of_sameness(change: Change) -> Reason:
+    """Explain that two sources have become one object, or have ceased to be."""
     was_first = change.before == change.source
     trait = f"the same object as {readable(change.table.expression(change.now if was_first else change.before))}"
     return (Code.IS_NOW if was_first else Code.IS_NO_LONGER)(name=change.name, trait=trait)
@@ -104,15 +105,17 @@ def _of_code(change: Change, function: str) -> Reason:
     return Code.CODE("code", name=short_name(function), place=change.places.get(function, ""))
 
 
-def of_method(change: Change, kind_of_class: str) -> Reason:
-    """The source's premise of that other kind has the name of the class."""
-    classes = (
-        seen for source, kind, _, seen in change.table.premises if (source, kind) == (change.source, kind_of_class)
-    )
-    return _of_code(change, f"{without_digests(next(classes, change.name))}.{change.argument or first_changed(change)}")
+def of_method(change: Change) -> Reason:
+    """Explain that a method's code changed. The name of its class comes from the first premise of the same source."""
+    first = next(observed for source, _, _, observed in change.table.premises if source == change.source)
+    return _of_code(change, f"{without_digests(first)}.{change.argument or first_changed(change)}")
 
 
 def of_members(change: Change, trait: str) -> Reason:
+    """Explain a change in a container's length or keys.
+
+    A module's table of members or hooks is named in plain words.
+    """
     module, _, table = change.name.rpartition(".")
     if table in _MEMBERS or (trait == "length" and table.endswith("_hooks")):
         return of_trait(change._replace(name=module or "self"), table.strip("_").replace("_", " "))
@@ -132,7 +135,7 @@ def of_attribute(change: Change) -> Reason:
 
 
 def of_names(change: Change, prefix: str = "") -> Reason:
-    """The observation is a list of names, or a dict that says what each of them is."""
+    """Explain a change in a list of names, or in a dict that says what each name stands for."""
     before, now, prefix = change.before, change.now, prefix or f"{_owner(change)}."
     if names := set(before) ^ set(now):
         return (Code.ADDED if min(names) in now else Code.REMOVED)(name=prefix + min(names))
@@ -141,6 +144,7 @@ def of_names(change: Change, prefix: str = "") -> Reason:
 
 
 def of_patch(change: Change) -> Reason:
+    """Explain that a function or a file of a library was patched or edited, or is back as released."""
     name = first_changed(change)
     if name.endswith(".py") or "." not in name:
         return Code.HIDDEN(name=name, trait="its source")
@@ -166,6 +170,7 @@ def of_gpu_index(change: Change) -> Reason:
 
 
 def of_tensor(change: Change) -> Reason:
+    """Explain the first trait in which a tensor differs. For a size, the message says if it can be made dynamic."""
     name, trait = change.name, first_changed(change)
     old, new = change.before[trait], change.now[trait]
     if trait == "placements":
@@ -189,7 +194,7 @@ def of_tensor(change: Change) -> Reason:
 
 
 def _has_fixed_size(table: Table, source: int) -> bool:
-    """Whether a tensor belongs to a module, or its address is marked static. A KV cache is usually one of these."""
+    """Say whether a tensor belongs to a module, or its address is marked static. A KV cache is usually one of these."""
     fixed = {parent for template, parent in table.sources if template in _ASKED_OF_FIXED}
     while source != ROOT and source not in fixed:
         source = table.sources[source][1]
@@ -208,6 +213,7 @@ def of_layout(name: str, before: str, now: str) -> Reason:
 
 
 def of_factor(name: str, before: Mapping[str, str], now: Mapping[str, str], place: str) -> Reason:
+    """Explain a change in one factor of the key. `place` is the frame's file and line."""
     old, new = before.get(name, "unset"), now.get(name, "unset")
     cause = _CAUSES.get(name, "machine" if name.startswith("device") else "config")
     match name:
@@ -233,7 +239,7 @@ def of_factor(name: str, before: Mapping[str, str], now: Mapping[str, str], plac
 
 
 def of_state(before: Mapping[str, object], now: Mapping[str, object]) -> list[Reason]:
-    """Of the thread's state. inference_mode comes first, as it moves grad_mode with it."""
+    """Explain each change in the thread's state. inference_mode comes first, as it changes grad_mode with it."""
     names = [name for name in changed_names(before, now) if name not in _FOLLOWERS] or changed_names(before, now)
     reasons = []
     for name in sorted(names, key=lambda name: name != "inference_mode"):
@@ -249,7 +255,7 @@ def of_state(before: Mapping[str, object], now: Mapping[str, object]) -> list[Re
     return reasons
 
 
-# What a premise says, where nothing has changed
+# These say what a premise requires, for `magicache show`.
 
 
 def state_value(name: str, value: object) -> str:
@@ -274,5 +280,6 @@ def listed(traits: Mapping[str, object]) -> str:
 
 
 def patched(found: Mapping[str, str]) -> str:
+    """Say in words which functions of a library are patched or edited."""
     names = [name for name, text in found.items() if text.startswith(("patched", "edited"))]
     return f"as released, but for {', '.join(names)}" if names else "as released"

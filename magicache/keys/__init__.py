@@ -1,1 +1,1 @@
-"""Factors and fingerprints: what a compiled result depends on."""
+"""The factors of a key: what a compiled result depends on that is known before tracing."""

@@ -11,25 +11,25 @@ from typing import Any
 
 from magicache.config import STORED_BACKENDS
 from magicache.errors import Unportable
-from magicache.keys.contents import definition
-from magicache.keys.owners import has_programs_code
-from magicache.keys.values import describe, digest
-from magicache.torch_compat import distributed, operators, settings, tables
-from magicache.torch_compat.settings import is_relevant_setting, is_relevant_variable
+from magicache.fingerprint.depths import Depth, definition, fingerprint
+from magicache.fingerprint.values import digest
+from magicache.state import distributed, dtensor, operators, settings, tables
+from magicache.state.owners import has_programs_code, is_added_rule, is_programs
+from magicache.state.settings import is_relevant_setting, is_relevant_variable
 
 
 def variables() -> dict[str, str]:
-    """Values are kept as digests only: the environment is where secrets live."""
+    """Return the compiler's environment variables. Values are kept only as digests, since they may be secrets."""
     return {f"${name}": f"#{digest(os.environ[name])}" for name in sorted(os.environ) if is_relevant_variable(name)}
 
 
 def backend(given: object) -> object:
-    """One of torch's three stands for itself by its name. Any other is known by its code."""
+    """Return what identifies a backend: the name for one of torch's three, and also the code for any other."""
     return (given, settings.backend_named(given)) if isinstance(given, str) and given not in STORED_BACKENDS else given
 
 
 def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str, object]:
-    """What the program changed, custom passes included, and the options of this compile."""
+    """Return what the program changed in the compiler, custom passes included, and the options of this compile."""
     found = settings.changed() | dict(_sharding_rules())
     if backend not in ("aot_eager", "eager"):
         found |= dict(_added_to_inductor())
@@ -43,28 +43,32 @@ def overrides(options: dict[str, Any], backend: object = "inductor") -> dict[str
 
 
 def fingerprints(values: dict[str, object]) -> tuple[dict[str, str], dict[str, object]]:
-    """The factors, and those of the values that hold the program's code. See Note [Untraced code]."""
+    """Return the factors for these values, and the values that hold the program's code. See Note [Untraced code]."""
     factors, with_code = {}, {}
     for name, value in values.items():
         if value is None or isinstance(value, bool | int | float | str):
-            factors[name] = str(value) if name == "backend" else describe(value)
+            factors[name] = str(value) if name == "backend" else fingerprint(value, Depth.STATELESS)
             continue
         try:
             found = definition([value])
         except Unportable as error:
             raise Unportable(f"{name} cannot be fingerprinted: {error}") from None
-        factors[name] = f"#{found.digest}"
+        factors[name] = found.digest
         if found.parts:
             with_code[name] = value
     return factors, with_code
 
 
 def _added_to_inductor() -> Iterator[tuple[str, object]]:
-    """Lowerings, decompositions, patterns and the like. Those for a custom op are part of its definition."""
+    """Yield the lowerings, decompositions, patterns and the like that the program has added to Inductor.
+
+    Those for a custom op are left out, as they are part of that op's definition.
+    """
     for name, table in tables.inductor_tables().items():
         for target, code in list(table.items()):
             is_operator = isinstance(target, operators.OPERATORS)
-            if has_programs_code(code) and not (is_operator and operators.is_custom(target)):
+            is_added = is_added_rule(code) if is_operator else has_programs_code(code)
+            if is_added and not (is_operator and operators.is_custom(target)):
                 yield f"{name}[{target}]", code
     for name, matcher in tables.pattern_passes():
         by_target = sorted(matcher.patterns.items(), key=lambda item: str(item[0]))
@@ -74,14 +78,18 @@ def _added_to_inductor() -> Iterator[tuple[str, object]]:
 
 
 def _sharding_rules() -> Iterator[tuple[str, object]]:
-    if distributed.has_ranks():
-        for op, rule in tables.sharding_rules():
-            parts = (getattr(rule, "func", rule), *getattr(rule, "args", ()))
-            if added := list(filter(has_programs_code, parts)):
-                yield f"DTensor's rule for {op}", added
+    """Yield the program's code that DTensor calls while it is traced. For torch's, see Note [The state of DTensor]."""
+    if not distributed.has_ranks():
+        return
+    for name, table in dtensor.tables().items():
+        for op, rule in table.items():
+            if callable(rule) and has_programs_code(function := dtensor.function_of(rule)):
+                yield f"DTensor's rule for {op} in {name}", function
+    if is_programs(tracker := dtensor.rng_tracker()):
+        yield "DTensor's RNG tracker", tracker
 
 
 def collective_switch(factors: dict[str, str]) -> str:
-    """The name of a setting among `factors` that makes torch run collectives while it compiles."""
+    """Return the name of a setting among `factors` that makes torch run collectives while it compiles."""
     on = (name for name, text in factors.items() if text in ("True", f"#{digest('1')}"))
     return next((name for name in on if any(word in name.lower() for word in settings.COLLECTIVE)), "")

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from magicache.errors import warn_once
-from magicache.keys.values import digest
+from magicache.fingerprint.values import digest
 
 # The flags for which a compiler emits instructions by itself, or Inductor does. Others, such as those for
 # mitigations or virtualization, come and go with the kernel and the hypervisor.
@@ -39,13 +39,14 @@ def _flags() -> frozenset[str]:
 
 
 def native() -> str:
+    """Return a text that identifies this CPU's platform and instructions."""
     capability = torch.backends.cpu.get_cpu_capability()
     flags = digest(sorted(_flags()), os.environ.get("ATEN_CPU_CAPABILITY"))
     return f"{sys.platform} {os.uname().machine} {capability} #{flags}"
 
 
 def usable(level: str) -> str:
-    """The level that was asked for, unless this CPU lacks it."""
+    """Return the level of x86-64 that was asked for. If this CPU lacks it, warn and return an empty string."""
     if level and (lacking := set(LEVELS[level][0].split()) - _flags()):
         warn_once(f"MAGICACHE_CPU is {level}, but this CPU has no {min(lacking)}; compiling for this CPU alone")
         return ""

@@ -1,4 +1,4 @@
-"""The source files of an installed library that were edited in place."""
+"""Find the source files of an installed library that were edited in place."""
 
 from __future__ import annotations
 
@@ -10,13 +10,19 @@ from typing import Any
 
 
 def edited_files(library: str, modules: Iterable[str]) -> dict[str, str]:
-    """Each with its hash. An installer writes its list of hashes last, so only files that are newer than it are read.
+    """Return the hash of each edited file among these modules.
+
+    An installer writes its list of hashes last, so only files that are newer than that list are read.
 
     Where there is no such list, as in a build from source, every file counts as edited. The key has the release of
     torch, and that of another library is given here.
     """
-    release = {} if library == "torch" else {library: os.path.basename(os.path.dirname(_installation(library)[1]))}
-    return release | dict(filter(None, (_edit(library, module) for module in modules)))
+    release = {}
+    if library != "torch":
+        record = _installation(library)[1]
+        release[library] = os.path.basename(os.path.dirname(record))
+    edits = (_edit(library, module) for module in modules)
+    return release | dict(filter(None, edits))
 
 
 @functools.cache
@@ -35,7 +41,7 @@ def _edit(library: str, module: str) -> tuple[str, str] | None:
 
 @functools.cache
 def _installation(library: str) -> tuple[str, str, int]:
-    """The folder that it is installed in, its list of hashes, and when that was written."""
+    """Return the folder that a library is installed in, the path of its list of hashes, and when that was written."""
     spec: Any = importlib.util.find_spec(library)
     site = os.path.dirname(os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin)
     for name in os.listdir(site):

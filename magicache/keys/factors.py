@@ -14,16 +14,20 @@ from typing import Any
 import torch
 
 from magicache.config import Options
+from magicache.cpython import trampoline
+from magicache.cpython.names import class_name, module_name
 from magicache.errors import Unportable
-from magicache.keys import compiler_config, cpu, devices, machine
-from magicache.keys.names import class_name, module_name
-from magicache.keys.values import code_digest, describe, digest
+from magicache.fingerprint.depths import Depth, fingerprint
+from magicache.fingerprint.values import code_digest, digest
+from magicache.keys import compiler_config, cpu, machine, process_state
 from magicache.record import Record
-from magicache.torch_compat import directives, distributed, private, settings, trampoline
+from magicache.state import compiler_marks, devices, distributed, triton_setup
+from magicache.state.arguments import tensors_in
+from magicache.torch_compat import private
 from magicache.torch_compat.protocols import Frame
 
-# Of what a variant holds, and of what is checked before it is loaded. No release loads a variant of another version.
-ARTIFACT_VERSION = 3
+# This versions what a variant holds and what is checked before a load. No release loads a variant of another version.
+ARTIFACT_VERSION = 4
 _OF_THE_FRAME = ("frame", "code", "model", "dynamic_arg_dims", "recompile_limit", "split_blocks")
 
 Factors = dict[str, str]
@@ -32,29 +36,32 @@ Factors = dict[str, str]
 class Key(Record):
     factors: Factors
     # The values behind those factors that hold the program's code.
-    given: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
+    user_callables: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def digest(self) -> str:
         return digest(self.factors)
 
     def for_graph(self, graph: str) -> Key:
-        """The key of a graph, which is the same whichever Python code it was traced from."""
+        """Return the key of a graph, which is the same whichever Python code it was traced from."""
         factors = {name: text for name, text in self.factors.items() if name not in _OF_THE_FRAME}
-        return Key(factors | {"graph": graph}, self.given)
+        return Key(factors | {"graph": graph}, self.user_callables)
 
 
 def frame_key(frame: Frame, options: Options, cpu_level: str) -> Key:
-    """Raises Unportable for a frame that must not use the store."""
+    """Return the key of a frame. Raise Unportable if the frame must not use the store."""
     chosen = {"backend": compiler_config.backend(options.backend)}
     chosen |= {"guard_filter_fn": options.guard_filter} if options.guard_filter else {}
-    factors, given = compiler_config.fingerprints(chosen | compiler_config.overrides(options.options, options.backend))
+    chosen |= compiler_config.overrides(options.options, options.backend)
+    factors, user_callables = compiler_config.fingerprints(chosen)
     factors |= compiler_config.variables() | {"MAGICACHE_CPU": cpu.usable(cpu_level)}
+    if options.backend not in ("aot_eager", "eager"):
+        triton_setup.settle_libdevice({name.replace("-", "_"): value for name, value in options.options.items()})
     for part in _PARTS:
         factors |= part(frame, options)
     if distributed.has_ranks() and (name := compiler_config.collective_switch(factors)):
         raise Unportable(f"{name} makes the ranks compile together, so a hit or a lock on one would strand the others")
-    return Key({name: text for name, text in factors.items() if text}, given)
+    return Key({name: text for name, text in factors.items() if text}, user_callables)
 
 
 def frame_name(frame: Frame) -> str:
@@ -71,7 +78,7 @@ def _frame(frame: Frame, options: Options) -> Factors:
 
 
 def _model(frame: Frame, options: Options) -> Factors:
-    """Keeps the variants of different models apart where they enter through one shared decorator."""
+    """Name the model's class, to keep different models apart where they enter through one shared decorator."""
     values = [*frame.f_locals.values()]
     values += [value[0] for value in values if type(value) is tuple and value]
     models = (class_name(type(value)) for value in values if isinstance(value, torch.nn.Module))
@@ -79,11 +86,11 @@ def _model(frame: Frame, options: Options) -> Factors:
 
 
 def _software(frame: Frame, options: Options) -> Factors:
-    return {"python": machine.python_build(), "torch": machine.torch_build(), **settings.backend_flags()}
+    return {"python": machine.python_build(), "torch": machine.torch_build(), **process_state.key_factors()}
 
 
 def _side_effects(frame: Frame, options: Options) -> Factors:
-    return {"aten ops with side effects": f"#{digest(directives.aten_ops_with_side_effects())}"}
+    return {"aten ops with side effects": f"#{digest(compiler_marks.aten_ops_with_side_effects())}"}
 
 
 def _arguments(frame: Frame, options: Options) -> Factors:
@@ -95,7 +102,7 @@ def _arguments(frame: Frame, options: Options) -> Factors:
         "recompile_limit": "" if options.recompile_limit is None else str(options.recompile_limit),
         "dynamic_arg_dims": str(options.dynamic_arg_dims or ""),
         "split_blocks": "True" if options.split_blocks else "",
-        "extra_key": describe(options.extra_key) if options.extra_key else "",
+        "extra_key": fingerprint(options.extra_key, Depth.STATELESS) if options.extra_key else "",
     }
 
 
@@ -104,13 +111,13 @@ def _buckets(frame: Frame, options: Options) -> Factors:
 
 
 def _tensors(frame: Frame, options: Options) -> Factors:
-    """Placements and meshes of the inputs, parameters and buffers, and the accelerators that they are on."""
+    """Describe the placements and meshes of inputs, parameters and buffers, and the accelerators that they are on."""
     if not distributed.may_have_layouts() and not torch.cuda.is_initialized():
         return {}
     factors: Factors = {}
     gpus = set()
     for argument, value in frame.f_locals.items():
-        for name, tensor in distributed.tensors_in(value, argument):
+        for name, tensor in tensors_in(value, argument):
             if layout := distributed.layout(tensor):
                 factors |= {f"{name}: placements": layout, "rank": distributed.rank()}
             if tensor.is_cuda:

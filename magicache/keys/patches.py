@@ -17,24 +17,23 @@ import sys
 import types
 from typing import Any
 
-from magicache.keys.contents import definition
+from magicache.cpython.names import home
+from magicache.cpython.wrappers import innermost, is_wrapper
+from magicache.fingerprint.depths import Depth, fingerprint
+from magicache.fingerprint.values import digest
 from magicache.keys.edits import edited_files
-from magicache.keys.names import home
-from magicache.keys.owners import LIBRARIES, Owner, has_programs_code, is_generated, owner_of
-from magicache.keys.values import digest, outline
-from magicache.torch_compat import kernels, operators, tables
+from magicache.state import dispatcher, operators, tables
+from magicache.state.owners import LIBRARIES, Owner, is_added_rule, is_generated, owner_of
 from magicache.torch_compat.private import TORCH_FOLDER
 
 Listing = dict[str, dict[str, str]]  # module -> class, or "" for the module itself -> names, with spaces between
 
-_WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget", functools.partial: "func"}
-_WRAPPED |= {functools._lru_cache_wrapper: "__wrapped__", functools.partialmethod: "func", types.MethodType: "__func__"}
 _ROUTINES = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
 _NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
 
 
 def patches(library: str, listing: Listing) -> dict[str, str]:
-    """How the listed parts of a library differ from its release. See Note [Patches to torch]."""
+    """Return how the listed parts of a library differ from its release. See Note [Patches to torch]."""
     found = edited_files(library.partition(".")[0], listing)
     for module, owners in listing.items():
         if not (scope := getattr(sys.modules.get(module), "__dict__", None)):
@@ -42,61 +41,75 @@ def patches(library: str, listing: Listing) -> dict[str, str]:
         for owner, names in owners.items():
             cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")
             if owner and is_patch(cls, module):
-                found[path] = f"patched #{definition(cls).digest}"
+                found[path] = f"patched {fingerprint(cls, Depth.DEFINITION)}"
             else:
                 found |= _changes(module, path, getattr(cls, "__dict__", {}) if owner else scope, names)
     return found
 
 
 def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
-    """`names` is `*` for a public namespace. There, defaults count too, and one function of torch's for another."""
+    """Return the patches among these names of one namespace.
+
+    `names` is `*` for a public namespace. There a changed default counts too, and so does one function of torch's that
+    was put in place of another.
+    """
     found = {}
     for name in list(space) if names == "*" else names.split():
-        if is_patch(value := space.get(name), module):
-            found[f"{path}.{name}"] = f"patched #{definition([value]).digest}"
+        value = space.get(name)
+        if is_patch(value, module) or (names == "*" and type(value) is functools.partial):
+            found[f"{path}.{name}"] = f"patched {fingerprint([value], Depth.DEFINITION)}"
         elif names == "*" and type(value) in _ROUTINES and value.__name__ != name:
             found[f"{path}.{name}"] = value.__name__
     if names == "*" and path != "torch":  # Dynamo wraps some of the functions there
         defaults = [value.__defaults__ for value in list(space.values()) if type(value) is types.FunctionType]
-        found[f"{path}.*"] = f"#{digest([*map(outline, filter(None, defaults))])}"
+        found[f"{path}.*"] = f"#{digest([fingerprint(each, Depth.OUTLINE) for each in filter(None, defaults)])}"
     return found
 
 
 def function_behind(value: object) -> Any:
-    """Through a descriptor, a partial, and the decorators of libraries."""
-    inner = getattr(value, _WRAPPED[type(value)]) if type(value) in _WRAPPED else value
+    """Return the callable behind wrappers, and behind the decorators of libraries."""
+    inner = innermost(value)
     if type(inner) is types.FunctionType and hasattr(inner, "__wrapped__") and owner_of(inner) in _NOT_PATCHES:
         return function_behind(inner.__wrapped__)
     return inner
 
 
 def is_patch(value: object, module: str) -> bool:
-    """Whether an attribute of a library's module is the program's code, which the module has not imported itself."""
+    """Say whether an attribute of a library's module is the program's code that the module did not import itself."""
     if type(value) is types.FunctionType:  # the usual cases first, as a hit asks this thousands of times
-        if value.__code__.co_filename.startswith(TORCH_FOLDER) and str(value.__module__).startswith("torch."):
+        is_torchs = value.__code__.co_filename.startswith(TORCH_FOLDER) and str(value.__module__).startswith("torch.")
+        if is_torchs and (value.__closure__ is None or "__wrapped__" not in value.__dict__):
             return False
     elif (
         type(value) in _ROUTINES
         or (issubclass(type(value), type) and value.__module__ == module)
-        or (type(value) not in _WRAPPED and not callable(value))
+        or not (callable(value) or is_wrapper(value))
     ):
         return False
     inner = function_behind(value)
     if not callable(inner) or owner_of(inner) in _NOT_PATCHES or is_generated(inner):
         return False
-    package, lines = home(inner).partition(".")[0], linecache.getlines(getattr(sys.modules[module], "__file__", ""))
-    return package == module.partition(".")[0] or not any(
-        line.lstrip().startswith((f"import {package}", f"from {package}")) for line in lines
-    )
+    package = home(inner).partition(".")[0]
+    lines = linecache.getlines(getattr(sys.modules[module], "__file__", ""))
+    if package == module.partition(".")[0]:
+        return True
+    imports = (f"import {package}", f"from {package}")
+    return not any(line.lstrip().startswith(imports) for line in lines)
 
 
 def added_rules(names: list[str] | None) -> dict[str, object]:
-    """What the program has registered for these overloads of torch's ops, or for any. Tracing runs that."""
-    return operators.added_rules(names, has_programs_code)
+    """Return the rules that the program has registered for these overloads of torch's ops, or for all.
+
+    Tracing runs them.
+    """
+    return operators.added_rules(names, is_added_rule)
 
 
 def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict[str, str]:
-    """Where Inductor's tables differ from `shipped` for these ops. A table that is not imported has not changed."""
+    """Return where Inductor's tables differ from `shipped` for these ops.
+
+    A table that is not imported has not changed.
+    """
     return {
         f"aten.{op} in Inductor's {table}": rules.get(op, "none")
         for table, rules in tables.inductor_rules(ops).items()
@@ -107,7 +120,9 @@ def inductor_changes(ops: list[str], shipped: dict[str, dict[str, str]]) -> dict
 
 def overrides(names: list[str]) -> dict[str, str]:
     """Fingerprint the program's rules for these overloads. Looking at all would take a tenth of a hit's time."""
-    found = {name: f"#{definition([rule]).digest}" for name, rule in added_rules(names).items()}
+    found = {name: fingerprint([rule], Depth.DEFINITION) for name, rule in added_rules(names).items()}
     for name in map(operators.qualified, names):
-        found |= {f"{name.replace('::', '.')} for {key}": kernels.NATIVE for key in kernels.native_overrides(name)}
+        found |= {
+            f"{name.replace('::', '.')} for {key}": dispatcher.NATIVE for key in dispatcher.native_overrides(name)
+        }
     return found

@@ -1,29 +1,35 @@
-"""The first check of a variant's premises in a process."""
+"""Check a variant's premises for the first time in a process."""
 
 from __future__ import annotations
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from magicache import kinds
-from magicache.errors import is_fatal
-from magicache.keys.values import outline
+from magicache.errors import raise_if_emergency
+from magicache.fingerprint.depths import Depth, fingerprint
+from magicache.fingerprint.hidden import Texts
+from magicache.keys.process_state import portable_state
+from magicache.premises import kinds
 from magicache.premises.members import one_check
 from magicache.premises.scope import scope_of
 from magicache.record import Record
 from magicache.store.records import ROOT, Missing, Premise, Table
 from magicache.torch_compat.private import DisableTorchFunction
-from magicache.torch_compat.thread_state import portable_state
 
 
 class Checks(Record):
-    """The blob `checks`. It has the table too, which takes far longer to read from the JSON that is for people."""
+    """The blob `checks`, which a load evaluates.
+
+    It has the table too, which takes far longer to read from the JSON that is for people.
+    """
 
     table: Table
     accessors: CodeType  # gives a function for each template of a source
     recheck: list[CodeType]  # the check of later calls
+    legend: dict[str, str] = field(default_factory=dict)  # the public strings that its premises hash, by hash
 
     @classmethod
     def of(cls, table: Table, recheck: list[CodeType]) -> Checks:
@@ -31,12 +37,12 @@ class Checks(Record):
         return cls(table, compile("\n".join(["{", *lines, "}"]), "<magicache sources>", "eval"), recheck)
 
     def to_bytes(self) -> bytes:
-        return marshal.dumps((vars(self.table), self.accessors, self.recheck))
+        return marshal.dumps((vars(self.table), self.accessors, self.recheck, self.legend))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Checks:
-        table, accessors, recheck = marshal.loads(data)
-        return cls(Table(**table), accessors, recheck)
+        table, *rest = marshal.loads(data)
+        return cls(Table(**table), *rest)
 
 
 class Difference(NamedTuple):
@@ -49,21 +55,24 @@ class Difference(NamedTuple):
 
 
 class Check:
-    def __init__(self, checks: Checks) -> None:
+    """The result of comparing stored premises with a frame. They all hold if `difference` is None."""
+
+    def __init__(self, checks: Checks, texts: Texts) -> None:
         self.checks = checks
+        self.texts = texts  # that the premises have hashed. See Note [Hidden text]
         self.values: list[Any] = []  # of the sources
         self.difference: Difference | None = None
         self.only_shapes = False  # nothing differs but sizes and integers
 
 
-def check(checks: Checks, frame: object, given: dict[str, object]) -> Check:
-    """Compare stored premises with a frame that is about to run."""
-    result, table = Check(checks), checks.table
-    if table.state and (state := portable_state(outline)) != table.state:
+def check(checks: Checks, frame: object, given: dict[str, object], known: Iterable[str] = ()) -> Check:
+    """Compare stored premises with a frame that is about to run. Its sources may recall the `known` strings."""
+    result, table = Check(checks, Texts(known)), checks.table
+    if table.state and (state := portable_state()) != table.state:
         result.difference = Difference(table, Premise(ROOT, kinds.STATE, None, table.state), state, 0)
         return result
-    with DisableTorchFunction(), one_check():
-        for difference in _differences(checks, frame, given, result.values):
+    with DisableTorchFunction(), one_check(), result.texts:
+        for difference in _differences(checks, frame, scope_of(frame, result.texts, given), result.values):
             result.only_shapes = _is_shape(difference.premise, difference.now)
             if result.difference is None or not result.only_shapes:
                 result.difference = difference
@@ -72,35 +81,38 @@ def check(checks: Checks, frame: object, given: dict[str, object]) -> Check:
     if result.difference is None and (firsts := first_occurrences(table.objects, result.values)) != table.firsts:
         for source, before, now in zip(table.objects, table.firsts, firsts, strict=True):
             if before != now:
-                result.difference = Difference(
-                    table, Premise(source, kinds.SAME, None, before), now, len(table.premises)
-                )
+                premise = Premise(source, kinds.SAME, None, before)
+                result.difference = Difference(table, premise, now, len(table.premises))
                 break
     return result
 
 
 def distance(checks: Checks, frame: object, given: dict[str, object]) -> int:
-    """How many of the premises do not hold. An object that differs counts once, whatever lies in it."""
-    with DisableTorchFunction(), one_check():
-        return sum(1 for _ in _differences(checks, frame, given, []))
+    """Count the premises that do not hold. An object that differs counts once, whatever lies in it."""
+    with DisableTorchFunction(), one_check(), Texts() as texts:
+        return sum(1 for _ in _differences(checks, frame, scope_of(frame, texts, given), []))
 
 
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
+    """Return, for each of these sources, the first of them that leads to the same object."""
     firsts: dict[int, int] = {}
     return [*map(firsts.setdefault, map(id, map(values.__getitem__, sources)), sources)]
 
 
-def _differences(checks: Checks, frame: Any, given: dict[str, object], values: list[Any]) -> Iterator[Difference]:
-    """Fetch each source into `values` only after the premises of its parents held, as a getter may be user code."""
+def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list[Any]) -> Iterator[Difference]:
+    """Yield each premise that does not hold.
+
+    A source is fetched into `values` only after the premises of its parents held, as a getter may be user code.
+    """
     table = checks.table
-    fetch, local_values, sources = eval(checks.accessors, scope_of(frame, given)), frame.f_locals, table.sources
+    fetch, local_values, sources = eval(checks.accessors, scope), frame.f_locals, table.sources
     shared = {kind: set(names) for kind, names in table.names.items()}
     observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
-    memo: dict[str, dict[int, Any]] = {name: {} for name in kinds.with_trait(kinds.BY_IDENTITY)}
-    special = {*shared, *memo}
+    fingerprints: dict[int, str] = {}  # by id, at `Depth.VALUE`, as many sources lead to one class or function
     failed: set[int] = set()
-    left_out: set[str] = set()  # kinds
+    left_out: set[str] = set()  # the slow kinds, once a premise has failed
     fetched = 0
+    now: Any
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
             while fetched <= source:
@@ -114,15 +126,13 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
             if source in failed or kind in left_out:
                 continue
             value = values[source]
-            if kind not in special:
-                now = observers[kind](value, argument)
-            elif kind in shared:
-                now = observers[kind](value, shared[kind])
-            elif (now := memo[kind].get(id(value))) is None:
-                now = memo[kind][id(value)] = observers[kind](value, argument)
+            if kind == kinds.VALUE and argument == Depth.VALUE:
+                if (now := fingerprints.get(id(value))) is None:
+                    now = fingerprints[id(value)] = fingerprint(value, argument)
+            else:
+                now = observers[kind](value, shared.get(kind, argument))
         except Exception as error:
-            if is_fatal(error) and not isinstance(error, AssertionError):
-                raise
+            raise_if_emergency(error)
             now = Missing(error.with_traceback(None))
             if fetched <= source:
                 failed.add(fetched)
@@ -132,16 +142,16 @@ def _differences(checks: Checks, frame: Any, given: dict[str, object], values: l
             premise = Premise(source, kind, argument, observed)
             if not _is_shape(premise, now):
                 failed.add(source)
-            left_out = left_out or kinds.with_trait(kinds.SLOW)
+            left_out = left_out or {name for name, each in kinds.BY_NAME.items() if each.is_slow}
             yield Difference(table, premise, now, held)
 
 
 def _is_shape(premise: Premise, now: Any) -> bool:
-    """Whether the sizes that a variant saw still apply after this difference. See `shapes.recall`."""
+    """Say whether the sizes that a variant saw still apply after this difference."""
     if isinstance(now, Missing):
         return False
     if premise.kind == kinds.TENSOR:
         return all(now[trait] == before or trait in ("size", "stride") for trait, before in premise.observed.items())
-    if premise.kind == kinds.EQUALS:
+    if premise.kind == kinds.VALUE and premise.argument == Depth.VALUE:
         return now.lstrip("-").isdigit() and premise.observed.lstrip("-").isdigit()
-    return kinds.KEEPS_SIZES in kinds.BY_NAME[premise.kind].traits
+    return kinds.BY_NAME[premise.kind].keeps_sizes

@@ -9,17 +9,20 @@ from typing import Any
 
 import xxhash
 
-from magicache.keys.names import class_name, functions_in
-from magicache.keys.owners import is_library
-from magicache.keys.values import describe, digest, outline
+from magicache.cpython.wrappers import functions_in
+from magicache.errors import raise_if_emergency
+from magicache.fingerprint.values import MISSING
+from magicache.state.owners import is_library
 from magicache.torch_compat.protocols import Function
 
-MISSING: Any = type("Missing", (), {})()
 _ROUTINES = (types.FunctionType, staticmethod, classmethod, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def attribute(owner: object, name: str) -> Any:
-    """What `owner.name` finds. A method, or a getter of the program's, is given as it is: it is observed if it runs."""
+    """Return what `owner.name` finds, or MISSING.
+
+    A method, or a getter of the program's, is returned without being run: it is observed if it runs.
+    """
     found = inspect.getattr_static(owner, name, MISSING)
     if isinstance(found, _ROUTINES):
         return found
@@ -32,6 +35,7 @@ def attribute(owner: object, name: str) -> Any:
 
 
 def item(container: Any, key: object) -> Any:
+    """Return `container[key]`, or MISSING."""
     try:
         return container[key]
     except LookupError:
@@ -39,32 +43,23 @@ def item(container: Any, key: object) -> Any:
 
 
 def outcome(function: Function, /, *args: object, **kwargs: object) -> Any:
-    """What a call returns, or the class of what it raises."""
+    """Return the result of a call, or the class of the exception that it raises."""
     try:
         return function(*args, **kwargs)
     except Exception as error:
+        raise_if_emergency(error)
         return type(error)
 
 
 def imported(name: str, *members: str) -> Any:
+    """Import a module and these members, and return the module or the class of the exception."""
     return outcome(__import__, name, fromlist=members or ("",))
 
 
 def file(path: str) -> Any:
-    """A hash of its contents, or the class of the error that reading it gives."""
+    """Return a hash of a file's contents, or the class of the error that reading it gives."""
     try:
         with open(path, "rb") as opened:
             return xxhash.xxh3_128_hexdigest(opened.read())
     except OSError as error:
         return type(error)
-
-
-def surface(value: object) -> str:
-    """A constant, the code of a function, or else only a class: whatever is used of an object is a read of its own."""
-    if value is MISSING:
-        return "missing"
-    if isinstance(value, str | bytes):
-        return f"#{digest(class_name(type(value)), value)}"  # it may be a secret
-    if isinstance(value, list | dict | set | tuple | frozenset):
-        return f"a {describe(type(value))}"
-    return outline(value)

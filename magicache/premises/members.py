@@ -10,10 +10,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from magicache.keys.names import captured, class_name, defaults_of, functions_in
-from magicache.keys.owners import is_library
-from magicache.keys.values import LONGEST_TEXT, describe_function, digest, outline, text_digest
-from magicache.premises.objects import fingerprint, of_constant
+from magicache.cpython.names import class_name
+from magicache.cpython.wrappers import functions_in, held_by
+from magicache.fingerprint.depths import Depth, fingerprint
+from magicache.fingerprint.values import digest, text_digest
+from magicache.state.owners import is_library
 from magicache.torch_compat import private
 
 # Dynamo acts on these without tracing or guarding the class's definition of them.
@@ -31,7 +32,7 @@ _NOT_PROTOCOL = {"__annotate__", "__annotate_func__", "__repr__", "__init_subcla
 
 @contextlib.contextmanager
 def one_check() -> Iterator[None]:
-    """Within one check, what many classes inherit from one base is read once."""
+    """Mark the block as one check, within which what many classes inherit from one base is read once."""
     token = _inherited.set({})
     try:
         yield
@@ -43,18 +44,21 @@ _inherited: contextvars.ContextVar[dict[tuple[int, str], Any]] = contextvars.Con
 
 
 def method(cls: type, name: str) -> str:
-    """Every definition along the MRO, since `super()` reaches them and a new override hides them."""
+    """Fingerprint every definition of a method along the MRO, as `super()` reaches them and an override hides them."""
     known, found = _inherited.get({}), ""
     for base in cls.__mro__:
         if name in base.__dict__:
             if (slot := (id(base), name)) not in known:
-                known[slot] = " ".join([class_name(base), *code_of(base.__dict__[name])])
+                known[slot] = f"{class_name(base)} {fingerprint(base.__dict__[name], Depth.CODE)}"
             found += f"{known[slot]}\n"
     return f"code #{text_digest(found)}"
 
 
 def protocol(cls: type) -> dict[str, str]:
-    """Any other special method counts by being there: if it was called, it was traced."""
+    """Return the special methods of a class, with the code of those that Dynamo acts on without tracing them.
+
+    Any other special method counts only by being there: if it was called, it was traced.
+    """
     known = _inherited.get({})
     defined: set[str] = set()
     special: set[str] = set()
@@ -66,12 +70,12 @@ def protocol(cls: type) -> dict[str, str]:
         special.update(known[slot][1])
     if issubclass(cls, enum.Enum):  # its members are constants to Dynamo, which runs their methods untraced
         defined |= special
-    return {
-        name: method(cls, name) if name in defined else "defined" for name in sorted(defined | special - _NOT_PROTOCOL)
-    }
+    names = sorted(defined | (special - _NOT_PROTOCOL))
+    return {name: method(cls, name) if name in defined else "defined" for name in names}
 
 
 def attributes(value: object, names: set[str]) -> list[str]:
+    """Return those of `names` that an object has in its own `__dict__` or slots."""
     cls = type(value)
     found = names.intersection(vars(value) if cls.__dictoffset__ else ())
     if not hasattr(cls, "__slots__"):
@@ -83,9 +87,9 @@ def attributes(value: object, names: set[str]) -> list[str]:
 
 
 def namespace(value: object) -> list[str]:
-    """All of an object's attributes, but for those that Python and Dynamo give it."""
-    if isinstance(value, dict):  # they may be its keys, and a long key may be a secret
-        return [name if len(name) <= LONGEST_TEXT else f"<{outline(name)}>" for name in _plain_names(*vars(value))]
+    """Return the names of all of an object's attributes, but for those that Python and Dynamo give it."""
+    if isinstance(value, dict):  # they may be its keys. See Note [Hidden text]
+        return [fingerprint(name, Depth.OUTLINE) for name in _plain_names(*vars(value))]
     if not isinstance(value, type):
         return _plain_names(*vars(value))
     return _plain_names(*(name for base in value.__mro__ if not is_library(base) for name in vars(base)))
@@ -97,7 +101,9 @@ def _plain_names(*names: object) -> list[str]:
 
 
 def definitions(cls: type, names: set[str]) -> dict[str, str]:
-    """A method or a property of the class wins over a submodule, and over what an assignment would store.
+    """Return what sort of attribute each of `names` is in a class, and which base defines it.
+
+    A method or a property of the class wins over a submodule, and over what an assignment would store.
 
     One that is looked at but never run, as in `self.hook is None`, leaves no other premise.
     """
@@ -122,9 +128,12 @@ def _sort_of(cls: type, name: str) -> str:
 
 
 def constant(owner: object, name: str) -> str:
-    """Every definition along a class's MRO and its metaclass's, since `super()` reaches them."""
+    """Fingerprint an attribute that Dynamo took for a constant.
+
+    For a class that is every definition along its MRO and its metaclass's, since `super()` reaches them.
+    """
     if isinstance(getattr(type(owner), "__dict__", {}).get(name), _NATIVE_FIELDS) or name in _OF_ANY_CLASS:
-        return fingerprint(getattr(owner, name, None))
+        return fingerprint(getattr(owner, name, None), Depth.VALUE)
     spaces = map(vars, (*owner.__mro__, *type(owner).__mro__) if isinstance(owner, type) else [owner])
     found = (space[name] for space in spaces if name in space)
     return ", ".join(_definition(attribute, isinstance(owner, type)) for attribute in found) or "missing"
@@ -134,16 +143,13 @@ def _definition(attribute: object, is_in_class: bool) -> str:
     value = attribute.__func__ if isinstance(attribute, staticmethod) else attribute
     # Dynamo wraps some of torch's methods when it is imported, and their code has premises of its own if it is traced.
     is_method = is_library(value) if isinstance(value, types.FunctionType) else hasattr(type(value), "__get__")
-    return f"a {type(value).__name__}" if is_method and is_in_class and value is attribute else of_constant(value)
+    if is_method and is_in_class and value is attribute:
+        return f"a {type(value).__name__}"
+    return fingerprint(value, Depth.CONSTANT)
 
 
 def closure(owner: Any, name: str | None) -> str:
-    """What a function holds, or with a name what every definition of a class's method does."""
+    """Fingerprint the cells and defaults of a function, or with a `name` those of every definition of that method."""
     found = [vars(base)[name] for base in owner.__mro__ if name in vars(base)] if name else [owner]
     functions = (f for attribute in found for f in functions_in(attribute) if not is_library(f))
-    return f"#{digest([[of_constant(value) for value in captured(f)] for f in functions])}"
-
-
-def code_of(attribute: object) -> list[str]:
-    functions = [f"{describe_function(f)}{[*map(outline, defaults_of(f))]}" for f in functions_in(attribute)]
-    return [type(attribute).__name__, *functions] if functions else [outline(attribute)]
+    return f"#{digest([[fingerprint(value, Depth.CONSTANT) for value in held_by(f)] for f in functions])}"

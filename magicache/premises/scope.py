@@ -10,41 +10,42 @@ from typing import Any
 
 import torch
 
-from magicache.keys import hidden, names
-from magicache.keys.contents import definition
+from magicache.cpython import names
+from magicache.fingerprint.depths import Depth, definition, fingerprint
+from magicache.fingerprint.hidden import Texts
 from magicache.keys.patches import added_rules
-from magicache.keys.values import outline
-from magicache.premises import lookups, process
+from magicache.premises import lookups
+from magicache.premises.guard_helpers import IN_GUARDS
 from magicache.record import Record
-from magicache.torch_compat import operators
+from magicache.state import operators
 from magicache.torch_compat.protocols import Function
-from magicache.torch_compat.stand_ins import IN_GUARDS
 
 
 def _call_again(function: Function, /, *arguments: object, **keywords: object) -> Any:
-    """As Dynamo calls it while tracing: random numbers that it draws are put back."""
+    """Call a function as Dynamo does while tracing: the random generator is restored afterwards."""
     with torch.random.fork_rng(devices=[]):
         return function(*arguments, **keywords)
 
 
 def _signature(function: Any) -> list[tuple[object, ...]]:
+    """Return the name, the kind, the default and the annotation of each parameter, and the return annotation."""
     found = inspect.signature(function)
-    parts = [(p.name, p.kind.name, outline(p.default), outline(p.annotation)) for p in found.parameters.values()]
-    return [*parts, (outline(found.return_annotation),)]
+    parts: list[tuple[object, ...]] = []
+    for parameter in found.parameters.values():
+        default = fingerprint(parameter.default, Depth.OUTLINE)
+        annotation = fingerprint(parameter.annotation, Depth.OUTLINE)
+        parts.append((parameter.name, parameter.kind.name, default, annotation))
+    return [*parts, (fingerprint(found.return_annotation, Depth.OUTLINE),)]
 
 
 _HELPERS: dict[str, Any] = {
     "__builtins__": builtins,
     "module": names.load_module,
     "resolve": names.resolve,
-    "key_of": hidden.key_of,
-    "has_key": hidden.has_key,
-    "recall": hidden.recall,
     **{
         read.__name__: read
         for read in (lookups.attribute, lookups.item, lookups.outcome, lookups.imported, lookups.file)
     },
-    **{read.__name__: read for read in (process.print_options, process.locale_settings, process.warning_errors)},
     "definition": definition,
     "operator": operators.find,
     "device_kernels": operators.device_kernels,
@@ -69,6 +70,10 @@ class Roots(Record):
     f_globals = f_builtins = None
 
 
-def scope_of(frame: Any, given: dict[str, object] | None = None) -> dict[str, Any]:
-    """Globals for sources. They get the frame's locals as `L`, which is an argument as it changes every call."""
-    return {**_HELPERS, "G": frame.f_globals, "B": frame.f_builtins, "GIVEN": given}
+def scope_of(frame: Any, texts: Texts, given: dict[str, object] | None = None) -> dict[str, Any]:
+    """Return the globals that sources are evaluated with.
+
+    The frame's locals are not among them: a source gets those as its argument `L`, as they change on every call.
+    """
+    by_hash = {"key_of": texts.key_of, "has_key": texts.has_key, "recall": texts.recall}
+    return {**_HELPERS, **by_hash, "G": frame.f_globals, "B": frame.f_builtins, "GIVEN": given}

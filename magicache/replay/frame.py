@@ -11,15 +11,17 @@ from typing import Any
 from magicache.artifacts import unpickling
 from magicache.artifacts.records import GraphGlobal, ModuleGlobal, ObjectGlobal, ResumeGlobal, SourceGlobal, StoredFrame
 from magicache.config import Settings
-from magicache.keys.devices import current_gpu
-from magicache.keys.names import load_module
-from magicache.keys.values import code_digest
+from magicache.cpython.names import load_module
+from magicache.fingerprint.values import code_digest
 from magicache.replay import lines
 from magicache.replay.graph.load import load_graph
+from magicache.replay.stand_ins import DynamoModule
+from magicache.state import distributed
+from magicache.state.devices import current_gpu
 from magicache.store import Store, Variant
-from magicache.torch_compat import distributed, frame_hook, private
+from magicache.torch_compat import frame_hook, private
 from magicache.torch_compat.protocols import Frame
-from magicache.torch_compat.stand_ins import DynamoModule
+from magicache.torch_compat.releases import if_imported
 
 _bindings = itertools.count()
 _graphs: dict[tuple[object, ...], Callable[..., Any]] = {}
@@ -30,7 +32,10 @@ _resumes: dict[tuple[object, ...], types.CodeType] = {}
 def load_frame(
     store: Store, settings: Settings, variant: Variant, frame: Frame, values: list[Any]
 ) -> tuple[types.CodeType, list[str]]:
-    """The code to run in place of `frame`, and the globals that hold its graph. `values` are of the sources."""
+    """Return the code to run in place of `frame`, and the names of the globals that hold its graph.
+
+    `values` has the live value of each source in the variant's premises.
+    """
     stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals)
     moves = lines.moves(stored.lines, frame.f_code, values)
     installed: dict[str, object] = {}
@@ -38,12 +43,15 @@ def load_frame(
         match record:
             case GraphGlobal(held, inlined):
                 installed[name] = _entry(_graph(store, settings, variant), tuple(values[i] for i in held), inlined)
-            case ResumeGlobal(code, form, scope, imports):
-                installed[name] = _resume(lines.moved(code, moves), form, scope, imports)
+            case ResumeGlobal(code, form, scope, imports, is_skipped):
+                moved = lines.moved(code, moves)
+                if is_skipped:
+                    frame_hook.skip_only(moved)
+                installed[name] = _resume(moved, form, scope, imports)
             case SourceGlobal(source):
                 installed[name] = values[source]
             case ModuleGlobal(module) if private.is_dynamo(module):
-                orders = {id(private.if_imported(registry)): keys for registry, keys in stored.orders.items()}
+                orders = {id(if_imported(registry)): keys for registry, keys in stored.orders.items()}
                 installed[name] = DynamoModule(module, stored.uses_streams, orders)
             case ModuleGlobal(module):
                 installed[name] = load_module(module)
@@ -54,11 +62,12 @@ def load_frame(
     frame.f_globals.update({prefix + name: value for name, value in installed.items()})
     code = lines.moved(stored.code, moves)
     graphs = [prefix + name for name, record in stored.globals.items() if isinstance(record, GraphGlobal)]
-    return code.replace(co_names=tuple(prefix + n if n in installed else n for n in code.co_names)), graphs
+    names = tuple(prefix + name if name in installed else name for name in code.co_names)
+    return code.replace(co_names=names), graphs
 
 
 def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
-    if variant.details.live:  # it takes tensors of the model that is at hand
+    if variant.details.live:  # the graph holds objects of this model, so no other may share it
         return load_graph(store, settings, variant)
     place = (variant.key, variant.blobs["graph"], settings.direct_load, current_gpu(), *distributed.labels().items())
     if place not in _graphs:
@@ -67,7 +76,10 @@ def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., 
 
 
 def _entry(graph: Callable[..., Any], held: tuple[object, ...], inlined: list[str]) -> Callable[..., Any]:
-    """What the bytecode calls. It turns off the `inlined` kinds of __torch_function__, whose work is in the graph."""
+    """Return the function by which the bytecode calls a graph.
+
+    It turns off the `inlined` kinds of __torch_function__, whose work is already in the graph.
+    """
 
     def run_graph(*inputs: object) -> Any:
         if not inlined:
@@ -86,7 +98,10 @@ def _entry(graph: Callable[..., Any], held: tuple[object, ...], inlined: list[st
 
 
 def _resume(code: types.CodeType, form: str, scope: dict[str, Any], imports: dict[str, str]) -> object:
-    """The rest of a function after a graph break. Dynamo may trace it, so it keeps the names it had."""
+    """Return a resume function in the form that the bytecode wants.
+
+    Dynamo may trace it, so it keeps its global names.
+    """
     code = _resumes.setdefault((id(scope), code.co_qualname, code.co_firstlineno, code_digest(code)), code)
     for name, module in imports.items():
         scope.setdefault(name, load_module(module))

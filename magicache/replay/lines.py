@@ -6,20 +6,22 @@ instruction of the stored function and of the live one tell where each position 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from magicache.artifacts.records import Lines
-from magicache.keys.names import codes_in
+from magicache.cpython.line_tables import encode_positions
+from magicache.cpython.names import codes_in
 
 # From an old file and a position, or a line alone, to the new ones. A position is as `co_positions` gives it.
 Moves = dict[tuple[str, Any], tuple[str, Any]]
-_FULL_ENTRY, _NO_POSITION = 0xF0, 0xF8  # each for one instruction; see CPython's InternalDocs/code_objects.md
 
 
 def moves(stored: list[Lines], own: CodeType, values: list[Any]) -> Moves:
-    """`own` is the frame's code, and `values` are of the sources. Empty if nothing has moved."""
+    """Return where each position in the stored source is now, or an empty dict if nothing has moved.
+
+    `own` is the frame's code, and `values` has the live value of each source.
+    """
     found: Moves = {}
     for lines in stored:
         live = own if lines.source is None else getattr(values[lines.source], "__code__", values[lines.source])
@@ -37,10 +39,11 @@ def moves(stored: list[Lines], own: CodeType, values: list[Any]) -> Moves:
 
 
 def moved(code: CodeType, moves: Moves) -> CodeType:
+    """Return the code with its file and its positions updated, and likewise the code nested in it."""
     if not moves:
         return code
     file, first = moves.get((code.co_filename, code.co_firstlineno), (code.co_filename, code.co_firstlineno))
-    table = bytes(_line_table(first, (_position(code.co_filename, old, moves) for old in code.co_positions())))
+    table = bytes(encode_positions(first, (_position(code.co_filename, old, moves) for old in code.co_positions())))
     constants = tuple(moved(c, moves) if isinstance(c, CodeType) else c for c in code.co_consts)
     return code.replace(co_filename=file, co_firstlineno=first, co_linetable=table, co_consts=constants)
 
@@ -51,16 +54,3 @@ def _position(file: str, old: tuple[object, ...], moves: Moves) -> tuple[Any, ..
     if (file, old[0]) in moves:  # an instruction of Dynamo's own
         return (moves[file, old[0]][1],) * 2 + (None, None)
     return old
-
-
-def _line_table(previous: int, positions: Iterator[tuple[Any, ...]]) -> Iterator[int]:
-    for line, last_line, *columns in positions:
-        yield _NO_POSITION if line is None else _FULL_ENTRY
-        if line is not None:
-            step, previous = line - previous, line
-            numbers = [abs(step) * 2 + (step < 0), max((last_line or line) - line, 0)]
-            for number in numbers + [0 if column is None else column + 1 for column in columns]:
-                while number >= 64:
-                    yield 64 | number & 63
-                    number >>= 6
-                yield number

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dis
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator
 
 from magicache.artifacts import unpickling
 from magicache.artifacts.records import ModuleGlobal, ObjectGlobal, ResumeGlobal, StoredFrame
-from magicache.capture.frame.record import frame_record
+from magicache.capture.trace.record import frame_record
 from magicache.errors import CacheMissError, log
-from magicache.keys.values import code_digest, outline
+from magicache.fingerprint.depths import Depth, fingerprint
+from magicache.fingerprint.values import code_digest
 from magicache.runtime.job import Job
 from magicache.store import Event, Store, Variant
 from magicache.torch_compat.frame_hook import Answer
@@ -35,7 +37,7 @@ def audit(store: Store, variant: Variant, job: Job, answer: Answer) -> None:
 
 
 def _difference(store: Store, stored: Variant, job: Job, answer: Answer) -> str:
-    """The first thing in which the two differ, or nothing."""
+    """Return the first thing in which the stored variant and the fresh compile differ, or an empty string."""
     if answer.guarded_code is None:
         return "a fresh trace leaves the frame to Python"
     frame, graphs = job.search.frame, job.graphs
@@ -49,10 +51,10 @@ def _difference(store: Store, stored: Variant, job: Job, answer: Answer) -> str:
         return found
     if stored.details.graphs[:1] != fresh.details.graphs[:1]:
         return "its graph differs in an input, a subgraph, or code that the compiler runs"
-    frames = (
-        unpickling.loads(blob, frame.f_globals) for blob in (store.read(stored, "frame"), fresh.contents["frame"])
-    )
-    return _first_difference("bytecode", *map(_instructions, frames))
+    with fresh.texts:
+        blobs = (store.read(stored, "frame"), fresh.contents["frame"])
+        frames = [unpickling.loads(blob, frame.f_globals) for blob in blobs]
+    return _first_difference("bytecode", *(_instructions(each, b"".join(blobs)) for each in frames))
 
 
 def _first_difference(what: str, stored: Iterator[str], fresh: Iterator[str]) -> str:
@@ -65,16 +67,22 @@ def _nodes(summary: bytes) -> Iterator[str]:
         yield from (re.sub(r" at 0x[0-9a-f]+", "", node["code"]) for node in graph["nodes"])
 
 
-def _instructions(frame: StoredFrame) -> Iterator[str]:
-    """Dynamo names its globals and locals by counters of the process, so those are told by what they stand for."""
+def _instructions(frame: StoredFrame, blobs: bytes) -> Iterator[str]:
+    """Yield the frame's instructions as text that two processes can compare.
+
+    Dynamo names its globals and locals by counters of the process, so those are spelt by what they stand for.
+    A string is shown only if the `blobs` hold it as text, which they do not for a secret.
+    """
     for step in dis.get_instructions(frame.code):
         match frame.globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None:
             case ResumeGlobal(code):
                 yield f"{step.opname} code #{code_digest(code)}"
             case ModuleGlobal(named) | ObjectGlobal(type() as named):
                 yield f"{step.opname} {named}"
+            case None if step.opname == "LOAD_CONST" and type(step.argval) is str and os.fsencode(step.argval) in blobs:
+                yield f"{step.opname} {step.argval!r}"
             case None if step.opcode in dis.hasconst:
-                yield f"{step.opname} {outline(step.argval)}"
+                yield f"{step.opname} {fingerprint(step.argval, Depth.OUTLINE)}"
             case None:
                 yield f"{step.opname} {step.argval if step.opcode in dis.hasname else step.arg}"
             case other:

@@ -1,4 +1,4 @@
-"""The way of one call, from top to bottom.
+"""The path of one call, from top to bottom.
 
 1. `run` makes the dispatcher torch's frame callback, and calls the user's function.
 2. A frame that has a bound variant whose premises still hold runs that, with no Python of ours but the check.
@@ -30,20 +30,21 @@ import torch
 
 from magicache.artifacts.faults import faults_caught
 from magicache.config import Options, Settings, is_tested
+from magicache.cpython import trampoline
+from magicache.cpython.undo import collector_paused
 from magicache.errors import log, warn_once
 from magicache.keys.factors import Factors
-from magicache.keys.owners import Owner, owner_of_file
 from magicache.policy import Policy
 from magicache.premises import binding
 from magicache.replay.frame import load_frame
-from magicache.runtime import peers
+from magicache.runtime import bound, peers
 from magicache.runtime.limit import answer_past_limit
 from magicache.runtime.search import Found, Search, Searcher
-from magicache.runtime.unsupported import or_else_torchs
+from magicache.runtime.unsupported import fall_back_to_torch_compile
+from magicache.state.owners import Owner, owner_of_file
 from magicache.store import Event, open_store
-from magicache.torch_compat import frame_hook, torch_compile, trampoline
+from magicache.torch_compat import frame_hook, torch_compile
 from magicache.torch_compat.protocols import DynamosState, Frame
-from magicache.torch_compat.undo import collector_paused
 
 if TYPE_CHECKING:
     from magicache.runtime.miss import FrameCompiler
@@ -56,7 +57,10 @@ searched_keys: dict[str, Factors] = {}  # by digest, for `torch.compiler.save_ca
 
 
 def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
-    """torch matches compiled frames by callback, so targets with equal options share them, and others never do."""
+    """Return the dispatcher for these options and settings, making it if there is none yet.
+
+    torch matches compiled frames by callback, so targets with equal options share them, and others never do.
+    """
     if options.split_blocks is None:
         options = options.replace(split_blocks=settings.split_blocks)
     for dispatcher in _dispatchers:
@@ -67,6 +71,8 @@ def dispatcher_for(options: Options, settings: Settings) -> Dispatcher:
 
 
 class Dispatcher:
+    """The frame callback for one set of options. It loads or compiles each frame that has no bound variant."""
+
     def __init__(self, options: Options, settings: Settings) -> None:
         self.options, self.settings, self.store = options, settings, open_store(settings)
         self.policy = Policy.of(settings, options.aot)
@@ -77,7 +83,7 @@ class Dispatcher:
             warn_once(f"{self.policy.on_miss} and AOT is off, so every call runs uncompiled; set MAGI_COMPILE_AOT=1")
         self._searcher = Searcher(options, settings.cpu, self.policy, self.store)
         self._calls = threading.local()
-        self._bound = frame_hook.Bound()
+        self._bound = bound.Bound()
         if self.policy.runs_uncompiled:
             from magicache.runtime.uncompiled import Uncompiled
 
@@ -102,7 +108,7 @@ class Dispatcher:
             frame_hook.set_callback(prior)
             self._calls.current = outer
 
-    @or_else_torchs
+    @fall_back_to_torch_compile
     def __call__(self, frame: Frame, *dynamos_state: object) -> frame_hook.Answer:
         code, is_eager = frame.f_code, self.policy.runs_uncompiled
         if _only_passes_calls_on(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
@@ -130,7 +136,10 @@ class Dispatcher:
 
     @collector_paused()
     def _load(self, search: Search, found: Found) -> frame_hook.Answer | Search:
-        """The answer for torch, or the search with this variant marked as failed."""
+        """Load and bind a variant.
+
+        Return the answer for torch, or else the search with this variant marked as failed.
+        """
         frame, tag, variant = search.frame, search.tag, found.variant
         if variant.kind == "skip":
             self.store.used(variant)
@@ -139,20 +148,24 @@ class Dispatcher:
             if answer := self._bound.again(frame):  # another thread was quicker
                 return answer
             self._searcher.loads[variant.key, variant.id] += 1
-            code, graphs = load_frame(self.store, self.settings, variant, frame, found.values)
-            recheck = binding.bind(found.checks, found.values, frame, graphs)
+            with found.check.texts:
+                code, graphs = load_frame(self.store, self.settings, variant, frame, found.check.values)
+            recheck = binding.bind(found.check, frame, graphs)
             if not recheck(frame.f_locals):
                 raise RuntimeError("its premises held once and then did not")
             tier = self.store.used(variant)
             message = f"loaded {variant.frame} from the {tier} store"
             log.info("%s: %s", tag, message)
-            peers.is_ready(variant.frame, self.settings, variant.compile_seconds)
+            peers.note_ready(variant.frame, self.settings, variant.compile_seconds)
             self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
-            return self._bound.run_instead(frame, code, recheck)
+            return self._bound.run_instead(frame, code, recheck, variant_id=variant.id)
         return search.after_failure(variant, faults[0])
 
     def _take_turns(self, search: Search, dynamos_state: DynamosState) -> frame_hook.Answer | Search:
-        """The answer of a compile, or a new search if something was stored meanwhile. See Note [Taking turns]."""
+        """Return the answer of a compile, or a new search if something was stored meanwhile.
+
+        See Note [Taking turns].
+        """
         had_dynamo = torch_compile.optimized_module_class() is not None
         compiler = self._get_compiler()  # seconds of imports, which need not wait for the lock
         if search.others and not had_dynamo and (again := self._searcher.again(search)).found:
@@ -188,5 +201,5 @@ class Dispatcher:
 
 
 def _only_passes_calls_on(path: str) -> bool:
-    """Code with nothing to compile, for which asking Dynamo would cost a hit seconds of imports."""
+    """Say whether a file has nothing to compile. Asking Dynamo about such code would cost a hit seconds of imports."""
     return (path.startswith(_PLUMBING) and path != trampoline.__file__) or owner_of_file(path) is Owner.PYTHON

@@ -1,4 +1,4 @@
-"""One graph comes from the store, or is compiled and put there.
+"""Load one graph from the store, or compile it and put it there.
 
 Note [Two keys of a graph]
 A graph is looked for as Dynamo traced it, and again once AOTAutograd has turned it into ATen ops:
@@ -22,49 +22,61 @@ from typing import Any
 import torch
 from torch import fx
 
-from magicache.artifacts.faults import faults_caught
-from magicache.capture.frame.secrets import Secrets
+from magicache.artifacts.faults import faults_caught, may_pass
+from magicache.artifacts.records import kernel_role
 from magicache.capture.graph import Graph
 from magicache.capture.graph.artifact import artifact_of
 from magicache.capture.graph.buckets import lower_in_buckets
 from magicache.capture.graph.identity import held_tensors, identify, identify_aten
-from magicache.capture.graph.lowering import Lowered, lower, lower_plainly
+from magicache.capture.graph.lowering import (
+    IN_BACKWARD,
+    NO_AUTOGRAD_CACHE,
+    NO_GRAPH_CACHE,
+    Lowered,
+    lower,
+    lower_plainly,
+)
 from magicache.capture.graph.premises import require_graph, require_torch
+from magicache.capture.graph.shape_guards import ShapeGuards
 from magicache.capture.graph.triton_kernels import save_when_tuned
+from magicache.capture.trace.secrets import Secrets
 from magicache.capture.untraced import baseline
 from magicache.capture.untraced.reads import Reads, named_roots
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable, log, raise_if_fatal
 from magicache.explain.reasons import Code
+from magicache.fingerprint.values import digest
 from magicache.keys.factors import Key
-from magicache.keys.values import digest
 from magicache.premises.check import Checks, check
 from magicache.premises.scope import Roots
 from magicache.replay.graph.load import load_graph
-from magicache.runtime.job import Job
-from magicache.runtime.kernels import SharedKernels
+from magicache.runtime.job import Job, LoweringFailure
+from magicache.runtime.shared_kernels import SharedKernels
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
 from magicache.store.records import Details, Table
 from magicache.torch_compat import private
-from magicache.torch_compat.compiler import inductor
-from magicache.torch_compat.compiler.shape_guards import ShapeGuards
+from magicache.torch_compat.compiler import dynamo, inductor
 from magicache.torch_compat.protocols import Backend
 
 
 class Provider:
-    """For the graphs of one job."""
+    """Loads or compiles the graphs of one job."""
 
     def __init__(self, backend: Backend, store: Store, job: Job) -> None:
         self.backend, self.store, self.job = backend, store, job
         self.may_use_inductor = backend.builtin not in ("eager", "aot_eager")
         self.freezes = backend.builtin == "inductor" and self.setting("freezing") and not torch.is_grad_enabled()
 
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self.job.trace)
+
     def setting(self, name: str) -> Any:
-        """Of Inductor's, as the backend will set it."""
-        return getattr(self.backend, "config", {}).get(
-            name, functools.reduce(getattr, name.split("."), inductor.config)
-        )
+        """Return one of Inductor's settings, as the backend will set it."""
+        overrides = getattr(self.backend, "config", {})
+        configured = functools.reduce(getattr, name.split("."), inductor.config)
+        return overrides.get(name, configured)
 
     def identify(self, graph: Graph, module: fx.GraphModule) -> None:
         """Give `graph` its key, and its refusal if it cannot be stored."""
@@ -75,6 +87,8 @@ class Provider:
         earlier = (variant.details.refusal for variant in search.matched_but_not_loadable)
         if search.policy.may_reuse and (refusal := next(filter(None, earlier), "")):
             graph.refusal, graph.was_tried = refusal, True
+        if failure := self.job.earlier_failure:
+            graph.refusal, graph.was_tried = failure
         graph.refusal = next(iter(self.job.watch.trace.problems), graph.refusal)
         if self.freezes and self.setting("freezing_discard_parameters"):
             graph.refusal = "freezing_discard_parameters has the compile erase the model's weights"
@@ -96,7 +110,7 @@ class Provider:
 
     @contextlib.contextmanager
     def storing(self, graph: Graph, or_else: str) -> Iterator[None]:
-        """What goes wrong in the block becomes the graph's refusal."""
+        """Turn what goes wrong in the block into the graph's refusal. `or_else` starts the message of an Unportable."""
         with faults_caught(self.store, None, self.job.search.tag) as faults:
             try:
                 yield
@@ -107,15 +121,20 @@ class Provider:
 
 
 class _Request:
+    """The load or the compile of one graph."""
+
     def __init__(self, provider: Provider, graph: Graph, module: fx.GraphModule, inputs: list[Any]) -> None:
         self.provider, self.store, self.job, self.backend = provider, provider.store, provider.job, provider.backend
         self.graph, self.module, self.inputs, self.all_inputs = graph, module, inputs, [*graph.held, *inputs]
         self.parts = graph.uses.parts if graph.uses else []
         self.sources = graph.uses.sources if graph.uses else []
+        self.texts = graph.uses.texts if graph.uses else set()
         self.guards, self.kernels = ShapeGuards(module, inputs), SharedKernels(self.store, self.job)
         self.aten_key: Key | None = None
+        self.code = ""  # of the lowered graph, as its summary has it
 
     def load(self, key: Key) -> bool:
+        """Load the first variant under this key whose shape guards and premises hold. Say whether there was one."""
         graph, tag = self.graph, self.job.search.tag
         roots = Roots(named_roots(self.parts) | {"inputs": self.all_inputs})
         for variant in self.store.variants(key.digest):
@@ -123,22 +142,29 @@ class _Request:
                 if not self.guards.hold(variant.details.guards):
                     continue
                 premises = Table(**json.loads(self.store.read(variant, "graph premises")))
-                if check(Checks.of(premises, []), roots, key.given).difference:
+                result = check(Checks.of(premises, []), roots, key.user_callables, self.texts)
+                if result.difference:
                     continue
-                loaded, held = load_graph(self.store, self.store.settings, variant), graph.held
+                with result.texts:
+                    loaded, held = load_graph(self.store, self.store.settings, variant), graph.held
                 self.guards.install(variant.details.guards)
                 tier = self.store.used(variant)
                 self.store.note(Event("graph_hit", tag, "", "", variant.key, variant.id, tier, variant.compile_seconds))
-                graph.variant, graph.premises = variant, premises
+                graph.variant, graph.premises, graph.texts = variant, premises, result.texts.seen
                 graph.roots = roots.f_locals | {"inputs": self.sources}
                 graph.run = lambda *values: loaded(*held, *values)  # noqa: B023
                 return True
         return False
 
     def compile(self, buckets: int | None) -> None:
+        """Lower the graph and store it if that is possible.
+
+        `buckets` is DDP's bucket size, if the graph is to be cut.
+        """
         graph, search, key = self.graph, self.job.search, self.graph.key
-        started, counted = time.perf_counter(), key.digest if key else ""
-        tag = counted or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
+        started = time.perf_counter()
+        key_digest = key.digest if key else ""
+        tag = key_digest or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
         if key and not graph.refusal:
             shortcut = self._load_by_aten if self._has_aten_key() and not buckets else None
             lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
@@ -148,15 +174,18 @@ class _Request:
         lower_one = functools.partial(lower_one, tag=tag, starting=lambda: request._starting())
         if self.provider.may_use_inductor:
             baseline.import_inductor()
-        with self.job.watch.apart(self.parts, self.all_inputs) as uses:
+        with self._noting_failure(), self.job.watch.record_separately(self.parts, self.all_inputs) as uses:
             arguments = (self.module, self.inputs)
             lowered = lower_in_buckets(buckets, lower_one, *arguments) if buckets else lower_one(*arguments)
         seconds, reads = time.perf_counter() - started, uses.reads
+        self.code = "\n".join(row["code"] for row in lowered.forward + lowered.backward if "'" in row["code"])
+        reads.supplied = self.texts
+        reads.texts.seen.update(self.texts, graph.texts)
         if lowered.run is not None:
             is_backends_own = lowered.entries and not lowered.entry  # Dynamo would put another in place of a module
             graph.run = (lambda *values: lowered.run(*values)) if is_backends_own else lowered.run
             if not search.audited:
-                self.store.note(Event("graph_miss", search.tag, graph.refusal, key=counted, seconds=seconds))
+                self.store.note(Event("graph_miss", search.tag, graph.refusal, key=key_digest, seconds=seconds))
         if key and not graph.refusal:
             with self.provider.storing(graph, "its graph cannot be stored"):
                 if graph.variant and graph.premises:
@@ -165,15 +194,34 @@ class _Request:
                     self._save(key, lowered, uses, seconds)
             graph.was_tried = bool(graph.refusal) and not graph.is_fault
         if graph.uses:
+            graph.texts = reads.texts.seen
             graph.premises, graph.roots = reads.table(), reads.roots.f_locals | {"inputs": self.sources}
 
-    def _stale_caches(self) -> list[str]:
-        """The patches that turn off those of torch's caches whose keys, with our tag, lack something of this graph."""
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Tell the job whether an error of the backend may come from what we added to the compile."""
+        try:
+            yield
+        except dynamo.RestartAnalysis:
+            raise
+        except Exception as error:
+            if not self.graph.key or self.graph.refusal:
+                self.job.has_torchs_error = True
+            else:
+                is_in_backward = IN_BACKWARD in getattr(error, "__notes__", ())
+                what = "its backward does not compile" if is_in_backward else "it does not compile in a form to store"
+                cause = getattr(error, "inner_exception", error)
+                will_recur = is_in_backward and not may_pass(cause)
+                self.job.lowering_failure = LoweringFailure(f"{what} ({type(cause).__name__})", will_recur)
+            raise
+
+    def _stale_caches(self) -> dict[str, bool]:
+        """Return patches that turn off each of torch's caches whose key, even with our tag, misses something here."""
         watch = self.job.watch
         if self.graph.key and not (self.parts or watch.has_roots):
-            return []
+            return {}
         in_inductor = watch.has_roots or watch.trace.operators
-        return ["no AOTAutograd cache", "no graph cache"] if in_inductor else ["no AOTAutograd cache"]
+        return NO_AUTOGRAD_CACHE | NO_GRAPH_CACHE if in_inductor else NO_AUTOGRAD_CACHE
 
     def _starting(self) -> None:
         search, refusal = self.job.search, self.graph.refusal
@@ -183,7 +231,7 @@ class _Request:
         self.graph.compiled = True
 
     def _has_aten_key(self) -> bool:
-        """See Note [Two keys of a graph]."""
+        """Say whether the graph is also looked for under its form in ATen. See Note [Two keys of a graph]."""
         is_plain = self.backend.builtin == "inductor" and not self.provider.freezes
         return is_plain and not (self.job.watch.has_roots or named_roots(self.parts))
 
@@ -198,8 +246,8 @@ class _Request:
                 log.debug("no key for the graph in ATen", exc_info=True)
             return bool(self.aten_key and self.job.may_reuse and self.load(self.aten_key))
 
-    def _checked(self, reads: Reads, require: Callable[[], None], contents: dict[str, bytes]) -> dict[str, bytes]:
-        """`contents` and the premises, or Unportable."""
+    def _checked(self, reads: Reads, require: Callable[[], object], contents: dict[str, bytes]) -> dict[str, bytes]:
+        """Return `contents` with the graph's premises added. Raise Unportable if the graph cannot be stored."""
         reads.check_unchanged()
         if reads.problems:
             raise Unportable(reads.problems[0])
@@ -207,12 +255,21 @@ class _Request:
         require()
         require_torch(reads, self.provider.may_use_inductor)
         contents = contents | {"graph premises": reads.table().to_json()}
-        if Secrets(self.job.trace).are_in(contents.values()):
-            raise Unportable("it holds a value of the environment or a long key, which may be a secret")
+        blobs = (blob for role, blob in contents.items() if not role.startswith(kernel_role("")))
+        if self.provider.secrets.are_in(blobs, self._secrets_read_by(reads)):
+            raise Unportable("it holds a string which may be a secret")
         return contents
 
+    def _secrets_read_by(self, reads: Reads) -> set[str]:
+        """Return the strings that untraced code read while this graph was compiled, and that may have got into it."""
+        in_graph = {text for text in reads.texts.seen - self.texts if type(text) is str and repr(text) in self.code}
+        candidates = reads.secrets() | {text for text in in_graph if not reads.public.has(text)}
+        return {text for text in candidates if not self.provider.secrets.public.has(text)}
+
     def _save(self, key: Key, lowered: Lowered, uses: Uses, seconds: float) -> None:
-        graph, reads, artifact = self.graph, uses.reads, artifact_of(lowered, self.backend, len(self.all_inputs), uses)
+        graph, reads = self.graph, uses.reads
+        secrets = {*filter(self.provider.secrets.may_be_one, self.texts), *self._secrets_read_by(reads)}
+        artifact = artifact_of(lowered, self.backend, len(self.all_inputs), uses, secrets)
         self.kernels.count(lowered.cpp_kernels, artifact)
         devices = graph.uses.devices if graph.uses else []
         require = functools.partial(require_graph, reads, lowered, artifact, devices)
@@ -229,8 +286,8 @@ class _Request:
                 save_when_tuned(output, tuners, self.store, variant)
 
     def _save_again(self, key: Key, found: Variant, premises: Table, reads: Reads) -> None:
-        """Under Dynamo's key, with what this trace has read on the way to ATen."""
-        roles, self.graph.blobs = by_id(self._checked(reads, lambda: reads.adopt(premises, {}), {}))
+        """Store a graph found by its ATen form under Dynamo's key too, with what this trace read on the way."""
+        roles, self.graph.blobs = by_id(self._checked(reads, lambda: reads.adopt(premises, "L[{!r}]".format), {}))
         details = found.details.replace(stored=None, live=self._is_live(reads))
         self._publish(key, found.blobs | roles, found.compile_seconds, details)
 

@@ -8,19 +8,19 @@ from __future__ import annotations
 from magicache.config import Options
 from magicache.errors import warn_once
 from magicache.keys.factors import Key, frame_name
+from magicache.runtime import bound
 from magicache.runtime.search import Search
 from magicache.store import Store
 from magicache.torch_compat import frame_hook
 
 
 def key_beside(key: Key) -> Key:
+    """Return the key under which it is recorded that a frame with this key passed the recompile limit."""
     return Key(key.factors | {"recompile limit": "passed"})
 
 
-def answer_past_limit(
-    search: Search, options: Options, store: Store, bound: frame_hook.Bound
-) -> frame_hook.Answer | None:
-    """The answer for a frame that missed, if it is to run uncompiled. Else None."""
+def answer_past_limit(search: Search, options: Options, store: Store, bound: bound.Bound) -> frame_hook.Answer | None:
+    """Return the answer that makes a frame which missed run uncompiled, or None if the limit does not apply."""
     code, policy = search.frame.f_code, search.policy
     if not (search.key and search.others and policy.may_load) or search.matched_but_not_loadable or search.audited:
         return None

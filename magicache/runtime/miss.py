@@ -1,62 +1,55 @@
-"""A frame that was not loaded: let Dynamo compile it, make its record, and publish that."""
+"""Let Dynamo compile a frame that was not loaded, make its record, and publish that."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from magicache.artifacts.faults import faults_caught
-from magicache.capture.frame.record import FrameRecord, frame_record, limit_record, skip_record
+from magicache.capture.trace import shapes, stances
+from magicache.capture.trace.record import FrameRecord, frame_record, limit_record, skip_record
 from magicache.config import Options, Settings
-from magicache.errors import MagicacheError, log, warn_once
-from magicache.explain import changes
+from magicache.cpython.undo import collector_slowed
+from magicache.errors import log, warn_once
 from magicache.explain.advice import about_blocks
 from magicache.explain.reasons import Code, Reason
+from magicache.fingerprint.values import digest
 from magicache.keys.factors import Key
-from magicache.keys.values import digest
-from magicache.runtime import peers, weightless
+from magicache.runtime import bound, peers
+from magicache.runtime.attempts import Attempts
 from magicache.runtime.audit import audit
-from magicache.runtime.backend import CachingBackend
 from magicache.runtime.job import Job
 from magicache.runtime.limit import key_beside
 from magicache.runtime.search import Search
-from magicache.runtime.why import why_it_never_hits, why_missed
+from magicache.runtime.why import in_words, why_it_never_hits, why_missed
 from magicache.store import Store, Variant, by_id
 from magicache.torch_compat import frame_hook
-from magicache.torch_compat.compiler import breaks, dynamo, shapes, stances
-from magicache.torch_compat.compiler.trace import observing
-from magicache.torch_compat.patches import patched
+from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.protocols import DynamosState
-from magicache.torch_compat.undo import collector_slowed
 
 
 class FrameCompiler:
-    def __init__(self, options: Options, settings: Settings, store: Store, bound: frame_hook.Bound) -> None:
+    """Compiles and stores the frames that one dispatcher could not load."""
+
+    def __init__(self, options: Options, settings: Settings, store: Store, bound: bound.Bound) -> None:
         self.store, self.bound = store, bound
-        self.backend = CachingBackend(options, settings, store)
-        more: dict[str, Any] = {} if options.recompile_limit is None else {"recompile_limit": options.recompile_limit}
-        if guard_filter := options.guard_filter:
-            more["guard_filter_fn"] = lambda guards: self.backend.job.watch.run_given(guard_filter, guards)
-        self.dynamo = dynamo.optimize(self.backend, nopython=options.fullgraph, dynamic=options.dynamic, **more)
+        self._attempts = Attempts(options, settings, store, bound)
 
     def compile(
         self, search: Search, dynamos_state: DynamosState, dynamic_dims: Callable[[], Any]
     ) -> frame_hook.Answer:
-        if not hasattr(self.dynamo, "callback"):  # TORCHDYNAMO_DISABLE
+        if self._attempts.is_dynamo_disabled:
             return frame_hook.skip()
-        frame, job = search.frame, Job(search)
+        frame = search.frame
         if id(frame.f_code) in frame_hook.entry_codes:  # compiled even if no tensor is in sight
             dynamo.always_optimize_code_objects[frame.f_code] = True
         if not search.audited and (answer := stances.delayed(frame, dynamos_state, search.policy.may_compile)):
             return answer
         with dynamo.compile_lock, collector_slowed(), shapes.marked_dynamic(dynamic_dims()):
             started = time.perf_counter()
-            self._recall_shapes(search)
-            answer = self._trace(job, dynamos_state)
+            job, answer = self._attempts.compile(search, dynamos_state)
             seconds = time.perf_counter() - started
             if search.audited is not None:
                 with faults_caught(self.store, search.audited, search.tag):
@@ -71,54 +64,11 @@ class FrameCompiler:
                 self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))
         if answer.guarded_code is not None:
             saved = sum(graph.variant.compile_seconds for graph in job.graphs if graph.variant)
-            peers.is_ready(job.frame, self.store.settings, saved)
+            peers.note_ready(job.frame, self.store.settings, saved)
         return answer
-
-    def _recall_shapes(self, search: Search) -> None:
-        """Give Dynamo the sizes that earlier processes saw, so that it makes the same dims dynamic."""
-        if search.policy.may_reuse:
-            matched = [search.audited] if search.audited else search.matched_but_not_loadable[:1]
-            for variant in matched or [variant for variant, check in search.others if check.only_shapes]:
-                if "history" in variant.blobs:
-                    with faults_caught(self.store, variant, search.tag):
-                        shapes.recall(search.frame, self.store.read(variant, "history"))
-
-    def _trace(self, job: Job, dynamos_state: DynamosState) -> frame_hook.Answer:
-        """Dynamo's answer for the frame. On the way it calls our backend for each graph."""
-        frame, outer, self.backend.job = job.search.frame, getattr(self.backend, "job", None), job
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self.backend, "job", outer)
-            stack.enter_context(dynamo.entered(self.dynamo))
-            if weightless.builds:
-                stack.enter_context(breaks.on_read_of_values(job.require_values))
-            stack.enter_context(patched("all guards"))
-            if job.bucket_bytes:
-                stack.enter_context(patched("whole graph under DDP"))
-            stack.enter_context(job.watch.observing(sys._getframe()))
-            job.trace = stack.enter_context(
-                observing(frame.f_code, job.watch.run_constant, job.watch.meet, lambda: self._starting(job))
-            )
-            try:
-                answer = self.dynamo.callback(frame, *dynamos_state)
-            except Exception:
-                if isinstance(job.error, MagicacheError):  # which Dynamo has wrapped as a failure of the backend
-                    raise job.error from None
-                raise
-            finally:
-                if isinstance(job.error, MagicacheError):
-                    dynamo.forget_attempt(dynamos_state)
-        if job.error is not None:
-            raise job.error
-        return answer
-
-    def _starting(self, job: Job) -> None:
-        """Dynamo has decided to trace the frame."""
-        job.watch.start_trace()
-        if not (job.search.policy.may_trace or job.search.audited):
-            job.refuse(why_missed(job.search, self.store), "traced", self.store)
 
     def _conclude(self, key: Key, job: Job, answer: frame_hook.Answer, seconds: float) -> frame_hook.Recheck | None:
-        """Store the frame, and give its bound premises if it was stored whole."""
+        """Store the frame. If it was stored whole, return the check of its bound premises."""
         search = job.search
         if answer.guarded_code is None:
             if search.policy.is_aot and (skipped := skip_record(search.frame, job.trace, answer)):
@@ -173,6 +123,7 @@ class FrameCompiler:
             loaded = (each for each in graph.pieces or [graph] if not each.compiled)
             seconds += sum(each.variant.compile_seconds for each in loaded if each.variant)
         details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks, process=self.store.process)
+        details = details.replace(graph_break=job.graph_break)
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": details}
         hints = (bool(record.details.rank), record.details.dynamic)
         name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
@@ -184,15 +135,18 @@ class FrameCompiler:
         return variant
 
     def _let_be_removed(self, job: Job, frame: Variant) -> None:
-        """In case a later compile reads what this one's passes wrote. See Note [State of a pass]."""
+        """Let the frame be removed if a later compile reads what this one's passes wrote.
+
+        See Note [State of a pass].
+        """
         if frame.details.graphs or frame.kind == "aot":
             job.watch.was_stored(functools.cache(functools.partial(self.store.discard_with_graphs, frame)))
 
     def note_late_hit(self, search: Search, variant: Variant) -> None:
-        """For a variant that holds now, and may not have held before the compiler was imported."""
+        """Report a variant that holds now, if it did not hold before the compiler was imported."""
         for other, check in search.others:
             if other.id == variant.id and check.difference:
-                why = changes.of_premise(*check.difference[:3], {}).text
+                why = in_words(search, check, {}).text
                 self._note_fallback(Job(search), Code.HITS_LATE, why)
 
     def _note_fallback(self, job: Job, code: Code, why: str) -> None:

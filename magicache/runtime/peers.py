@@ -27,7 +27,7 @@ import torch
 
 from magicache.config import Settings
 from magicache.errors import log
-from magicache.torch_compat import distributed
+from magicache.state import distributed
 
 SLOWER = 4  # how many times as long another rank may take to compile
 _FIRST_POLL, _LONGEST_POLL = 0.005, 1.0
@@ -41,13 +41,14 @@ _raised: dict[Any, tuple[timedelta, timedelta]] = {}  # backend -> its usual tim
 
 
 def usual_timeout() -> float:
-    """The seconds after which the first of this rank's groups gives up on a collective, but for us."""
+    """Return the seconds after which the first of this rank's groups gives up on a collective, ignoring our raise."""
     limits = (_usual(backend, limit) for backend, limit in distributed.timeouts().items())
     return min((limit.total_seconds() for limit in limits), default=math.inf)
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
+    """Let the other ranks see that this one is compiling, for the time of the block."""
     is_counted = _has_peers() and _add(_COMPILING, 1) is not None
     try:
         yield
@@ -56,8 +57,8 @@ def compiling() -> Iterator[None]:
             _add(_COMPILING, -1)
 
 
-def is_ready(frame: str, settings: Settings, compile_seconds: float) -> None:
-    """This rank has loaded or compiled a variant of the frame."""
+def note_ready(frame: str, settings: Settings, compile_seconds: float) -> None:
+    """Note that this rank has loaded or compiled a variant of the frame. Raise its timeouts unless it is the last."""
     if not _has_peers():
         return
     _times_ready[frame] += 1
@@ -66,7 +67,8 @@ def is_ready(frame: str, settings: Settings, compile_seconds: float) -> None:
         return
     more = timedelta(seconds=math.ceil(max(settings.lock_timeout, SLOWER * compile_seconds)))
     with _lock:
-        is_watched, _awaited[counter] = bool(_awaited), time.monotonic() + usual_timeout()
+        is_watched = bool(_awaited)
+        _awaited[counter] = time.monotonic() + usual_timeout()
         for backend, limit in distributed.timeouts().items():
             usual = _usual(backend, limit)
             _raised[backend] = (usual, max(limit, usual + more))
@@ -80,7 +82,7 @@ def _has_peers() -> bool:
 
 
 def _usual(backend: object, limit: timedelta) -> timedelta:
-    """The program may have set another since ours."""
+    """Return a backend's timeout without our raise. If the program has set another since, that one counts."""
     usual, ours = _raised.get(backend, (limit, limit))
     return usual if limit == ours else limit
 
@@ -94,6 +96,7 @@ def _add(counter: str, amount: int) -> int | None:
 
 
 def _watch(ranks: int) -> None:
+    """Wait until no rank is awaited any more, and then restore the usual timeouts."""
     pause = _FIRST_POLL
     while not _ending.wait(pause):
         pause = min(2 * pause, _LONGEST_POLL)
@@ -116,14 +119,14 @@ def _is_over(counter: str, ranks: int) -> bool:
 
 @atexit.register
 def _end() -> None:
-    """Python aborts if it ends while the watcher is inside torch."""
+    """Stop the watcher, since Python aborts if it ends while that thread is inside torch."""
     _ending.set()
     with _lock:
         _raised.clear()
 
 
 def _in_child() -> None:
-    """A rank's child, such as a data loader's worker, shares its connection and must not use it."""
+    """Keep a rank's child, such as a data loader's worker, from using the connection that it shares with the rank."""
     global _lock, _ending
     _lock, _ending = threading.Lock(), threading.Event()
     if distributed.has_ranks():

@@ -2,34 +2,68 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from torch import fx
 
-from magicache import kinds
 from magicache.artifacts import pickling
 from magicache.artifacts.records import JoinedGraph, piece_role
-from magicache.capture.graph import Graph
-from magicache.capture.graph.split import Piece, split
+from magicache.capture.graph import Graph, dry_run, nodes
+from magicache.capture.graph.cuts import cut
+from magicache.capture.graph.shape_guards import ShapeGuards
+from magicache.capture.graph.split import Piece
 from magicache.capture.graph.summary import joined_summary
 from magicache.capture.untraced.reads import Reads, named_roots
-from magicache.errors import Unportable, warn_once
+from magicache.errors import Unportable, is_fatal, log, warn_once
+from magicache.keys import process_state
+from magicache.keys.process_state import portable_state
+from magicache.premises import kinds
 from magicache.runtime.graphs import Provider
 from magicache.store import by_id
 from magicache.store.records import Details
-from magicache.torch_compat import private, tensors
-from magicache.torch_compat.compiler import nodes
-from magicache.torch_compat.compiler.shape_guards import ShapeGuards
+from magicache.torch_compat import tensors
 
 
 def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any]) -> bool:
-    """False if the graph has to stay whole."""
-    why = _why_not(provider, module)
-    with private.DisableTorchFunction():
-        found = None if why else split(module, inputs)
+    """Make a graph ready to run as pieces. Warn and return False if it has to stay whole."""
+    why, state = _why_not(provider, module), _thread_state()
+    try:
+        if not why and _provide_pieces(provider, whole, module, inputs):
+            return True
+    except Exception as error:
+        dry_run.restore_thread_state()
+        if provider.job.error or not _is_worth_a_whole_compile(error) or _thread_state() != state:
+            raise
+        log.debug("a piece failed", exc_info=True)
+        why = f"a piece of it failed ({type(error).__name__}: {str(error).partition(os.linesep)[0]})"
+    why = why or "no cut between its blocks is known to leave its gradients, writes and modes as they are"
+    warn_once(f"{provider.job.search.tag}: {provider.job.frame} is compiled whole despite split_blocks: {why}")
+    return False
+
+
+def _thread_state() -> object:
+    return portable_state(), process_state.key_factors()
+
+
+def _is_worth_a_whole_compile(error: Exception) -> bool:
+    """Say whether to compile the whole graph after a piece failed with this error.
+
+    A failed assertion qualifies, as that is how torch refuses many graphs. The whole may meet it again, and raise it.
+    """
+    if isinstance(error, dry_run.RESTART):
+        return False
+    return isinstance(getattr(error, "inner_exception", error), AssertionError) or not is_fatal(error)
+
+
+def _provide_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any]) -> bool:
+    """Cut the graph and provide its pieces, or return False if there is no place to cut.
+
+    `whole` is not changed until every piece is ready.
+    """
+    with provider.job.watch.paused():
+        found = cut(module, inputs, may_tie=provider.backend.builtin in ("inductor", "aot_eager"))
     if not found:
-        why = why or "it changes a tensor in place, or is in a mode, where its blocks meet"
-        warn_once(f"{provider.job.search.tag}: {provider.job.frame} is compiled whole despite split_blocks: {why}")
         return False
     joined, pieces = found
     graphs = _provide_each(provider, pieces)
@@ -49,6 +83,8 @@ def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, 
 def _why_not(provider: Provider, module: fx.GraphModule) -> str:
     if provider.setting("triton.cudagraphs"):
         return "a CUDA graph is recorded for the weights of one block"
+    if nodes.is_transformed():
+        return "it runs under a torch.func transform or forward-mode AD"
     if provider.freezes:
         return "freezing builds the weights into the code"
     if not provider.setting("keep_output_stride"):
@@ -57,15 +93,21 @@ def _why_not(provider: Provider, module: fx.GraphModule) -> str:
 
 
 def _provide_each(provider: Provider, pieces: list[Piece]) -> list[Graph]:
-    """Equal pieces get one Graph. All are identified first, since a compile may narrow the range of a size."""
+    """Return a ready Graph for each piece, the same one for equal pieces.
+
+    All are identified first, since a compile may narrow the range of a size.
+    """
     graphs, known = [Graph() for _ in pieces], dict[str, Graph]()
     for graph, piece in zip(graphs, pieces, strict=True):
         provider.identify(graph, piece.module)
     for index, (graph, piece) in enumerate(zip(list(graphs), pieces, strict=True)):
+        if nodes.bake_fixed_floats(piece.module):  # its guards can no longer name such a float, so its key must
+            provider.identify(graph, piece.module)
         is_alone = not graph.uses or tensors.shared_storage(piece.inputs, list(range(len(piece.inputs))))
         parts = [id(part) for part in graph.uses.parts] if graph.uses else []
         likeness = "" if is_alone else repr((graph.key, parts, tensors.storage_offsets(piece.inputs)))
-        guards, equal = ShapeGuards(piece.module, piece.inputs), known.get(likeness) if likeness else None
+        guards = ShapeGuards(piece.module, piece.inputs)
+        equal = known.get(likeness) if likeness else None
         if equal and equal.variant and guards.hold(equal.variant.details.guards):
             guards.install(equal.variant.details.guards)
             graphs[index] = equal
@@ -78,18 +120,24 @@ def _provide_each(provider: Provider, pieces: list[Piece]) -> list[Graph]:
 def _require_all(
     provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any], pieces: list[tuple[Piece, Graph]]
 ) -> None:
-    """The pieces' premises. Those on their inputs become premises on the inputs of the whole."""
+    """Give the whole graph the premises of its pieces. Those on their inputs become premises on its inputs."""
     assert whole.key and whole.uses
-    reads, roots = Reads(whole.key.given), named_roots(whole.uses.parts)
+    reads, roots = Reads(whole.key.user_callables), named_roots(whole.uses.parts)
     reads.roots.f_locals.update(roots | {"inputs": inputs})
+    reads.supplied = whole.uses.texts
+    whole.texts = reads.texts.seen
+    whole.texts.update(*(graph.texts for graph in whole.pieces))
     names = {id(root): name for name, root in roots.items()}
     with provider.job.watch.paused():
         for graph in whole.pieces:
             assert graph.premises
-            own = {name: names[id(root)] for name, root in graph.roots.items() if name != "inputs"}
-            reads.adopt(graph.premises, {**own, "inputs": None})
+            own = {name: f"L[{names[id(root)]!r}]" for name, root in graph.roots.items() if name != "inputs"}
+            reads.adopt(graph.premises, own.get)
         written = {
-            nodes.storage(p.takes[at]) for p, g in pieces for each in g.arguments_of(kinds.STORAGE) for at in each
+            nodes.storage(piece.takes[at])
+            for piece, graph in pieces
+            for positions in graph.arguments_of(kinds.STORAGE)
+            for at in positions
         }
         placeholders = module.graph.find_nodes(op="placeholder")
         if mutated := [at for at, node in enumerate(placeholders) if nodes.storage(node) in written - {None}]:
@@ -97,7 +145,7 @@ def _require_all(
         if any(graph.arguments_of(kinds.OFFSETS) for graph in whole.pieces):
             reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
         reads.check_unchanged()
-    kept = {(name, id(reads.values[at])) for at, kind, name, _ in reads.table().premises if kind == kinds.KEPT}
+    kept = {(name, id(reads.values[at])) for at, kind, name, _ in reads.table().premises if kind == kinds.LIVE_OBJECT}
     if len(dict(kept)) < len(kept):
         raise Unportable("each holds a tensor or a function of its own that is no input")
     if reads.problems:
@@ -106,7 +154,10 @@ def _require_all(
 
 
 def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[str, Graph]) -> None:
-    """The variant that the frame takes its blobs from. It is not stored, as a new trace finds each piece itself."""
+    """Make the variant that the frame takes its blobs from.
+
+    It is not stored, as a new trace finds each piece itself.
+    """
     assert whole.key
     numbers = {id(graph): number for number, graph in enumerate(whole.pieces)}
     variants = [graph.variant for graph in whole.pieces if graph.variant]

@@ -8,8 +8,8 @@ import time
 from magicache.config import Options, Settings
 from magicache.errors import log
 from magicache.policy import Policy
-from magicache.premises.objects import has_tensors
 from magicache.runtime.search import Search, shapes_hint
+from magicache.state.arguments import has_tensors
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
 from magicache.torch_compat.protocols import DynamosState, Frame
@@ -21,6 +21,8 @@ FREE_MISSES = 3  # of one function; after them, it searches once a second unless
 
 
 class Uncompiled:
+    """Runs the frames that miss without compiling them, and limits how often they search the store again."""
+
     def __init__(self, options: Options, settings: Settings, store: Store) -> None:
         self._store, self._background = store, None
         if Policy.of(settings).compiles_elsewhere:
@@ -33,15 +35,18 @@ class Uncompiled:
         self._recorded: set[tuple[str, str, str]] = set()
 
     def has_just_missed(self, frame: Frame) -> bool:
+        """Say whether this frame missed so recently that it should run uncompiled without another search."""
         if self._background and self._background.is_at_work_on(frame):
             return True
-        now, (end, listed) = time.monotonic(), self._pauses.get(id(frame.f_code), (0.0, ()))
+        now = time.monotonic()
+        end, listed = self._pauses.get(id(frame.f_code), (0.0, ()))
         if now < end and not listed:
             return True
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
     def answer(self, search: Search, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> frame_hook.Answer:
+        """Record a miss, start a background compile if that is on, and tell torch to run the frame uncompiled."""
         from magicache.runtime.why import why_missed  # a hit does not need it
 
         frame, code, store = search.frame, search.frame.f_code, self._store
@@ -55,7 +60,8 @@ class Uncompiled:
         pause = min(_SEARCHES_APART * (now - search.began), _LONGEST_PAUSE)
         self._misses[id(code)] += 1
         if self._misses[id(code)] > FREE_MISSES:
-            pause, self._pauses[id(code)] = _LONGEST_PAUSE, (now + _LONGEST_PAUSE, search.listed_shapes())
+            pause = _LONGEST_PAUSE
+            self._pauses[id(code)] = (now + _LONGEST_PAUSE, search.listed_shapes())
         self._next_search[id(code), shapes] = now + pause
         reason, key = why_missed(search, store), search.key.digest if search.key else ""
         if (key, shapes, reason.text) not in self._recorded:

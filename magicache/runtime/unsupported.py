@@ -1,4 +1,4 @@
-"""Leave the work to torch.compile on a release of torch that lacks a private name which magicache uses.
+"""Leave the work to torch.compile where magicache fails, as on a release of torch that lacks a private name.
 
 Names that a hit needs are found missing when magicache is imported. Those of the compiler are found missing only at a
 compile, in the middle of a call, and then torch's own frame callback takes that frame.
@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from magicache.config import Options
-from magicache.errors import CacheMissError, MagicacheError, is_fatal, warn_once
+from magicache.errors import CacheMissError, MagicacheError, is_fatal, log, warn_once
 from magicache.policy import Policy
 from magicache.torch_compat import torch_compile
 from magicache.torch_compat.protocols import Frame
@@ -22,11 +23,22 @@ from magicache.torch_compat.protocols import Frame
 MISSING_NAME = (AttributeError, ImportError)
 
 
+class TorchsError(Exception):
+    """Carries an error that torch.compile would raise too, so that the frame is not compiled once more."""
+
+
 def plain_compile(target: object, options: Options) -> Any:
-    arguments = {name: getattr(options, name) for name in ("backend", "mode", "dynamic", "fullgraph")}
-    arguments |= {name: value for name in ("name", "recompile_limit") if (value := getattr(options, name)) is not None}
-    inner = options.options | ({"guard_filter_fn": options.guard_filter} if options.guard_filter else {})
-    return torch_compile.original(target, options=inner or None, **arguments)
+    """Compile the target with torch's own torch.compile, without the cache."""
+    return torch_compile.original(target, **torchs_keywords(options))
+
+
+def torchs_keywords(options: Options) -> dict[str, Any]:
+    """Return the keywords with which torch.compile does what these options ask for."""
+    names = ("backend", "mode", "dynamic", "fullgraph", "name", "recompile_limit")
+    keywords = {name: getattr(options, name) for name in names}
+    guard_filter = {"guard_filter_fn": options.guard_filter} if options.guard_filter else {}
+    keywords["options"] = (options.options | guard_filter) or None
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def leave_to_torch(why: str, policy: Policy) -> None:
@@ -36,42 +48,67 @@ def leave_to_torch(why: str, policy: Policy) -> None:
     warn_once(f"{why}, so torch.compile works without the cache")
 
 
-def report(missing: BaseException, policy: Policy) -> None:
-    """Warn, or raise where the settings forbid the compile that is to follow."""
-    message = f"torch {torch.__version__} lacks something that magicache uses ({missing})"
+def report(error: BaseException, policy: Policy) -> None:
+    """Warn of a failure of ours, or raise where the settings forbid the compile that is to follow."""
+    if missing := _missing_name(error):
+        message = f"torch {torch.__version__} lacks something that magicache uses ({missing})"
+    else:
+        cause = getattr(error, "inner_exception", error)
+        message = f"magicache failed with {type(cause).__name__}, which MAGICACHE_LOG=debug shows"
+        log.debug("magicache failed", exc_info=error)
     if not (policy.may_compile or policy.runs_uncompiled):
         raise CacheMissError(f"{message}, and {policy.on_miss}")
-    warn_once(f"{message}, so torch.compile works without the cache", topic="unsupported torch")
+    warn_once(f"{message}, so torch.compile works without the cache", topic="unsupported torch" if missing else None)
 
 
-def or_else_torchs(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates the dispatcher's frame callback."""
+def fall_back_to_torch_compile(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the dispatcher's frame callback, so that torch's own takes each frame on which it fails."""
 
     @functools.wraps(callback)
     def call(dispatcher: Any, frame: Frame, *dynamos_state: object) -> Any:
         try:
             return callback(dispatcher, frame, *dynamos_state)
         except Exception as error:
-            if is_fatal(error) or isinstance(error, MagicacheError) or (missing := _missing_name(error)) is None:
-                raise
-        if dispatcher.policy.runs_uncompiled:
+            failure = error
+        if isinstance(failure, TorchsError):
+            raise failure.args[0]
+        if is_fatal(failure) or isinstance(failure, MagicacheError):
+            raise failure
+        policy = dispatcher.policy
+        if policy.runs_uncompiled:
             from magicache.torch_compat.frame_hook import skip_once
 
-            report(missing, dispatcher.policy)
+            report(failure, policy)
             return skip_once(under_it_too=True)
-        torchs = plain_compile(torch.nn.Identity(), dispatcher.options).dynamo_ctx
-        with contextlib.ExitStack() as stack:
-            for enter in torchs.enter_exit_hooks:
-                stack.callback(enter())
-            answer = torchs.callback(frame, *dynamos_state)  # if the error was the program's own, this raises it
-        report(missing, dispatcher.policy)
+        if not policy.may_compile and not _missing_name(failure):
+            raise failure  # most likely the program's own, and asking torch may compile
+        answer = _ask_torch(dispatcher.options, frame, dynamos_state)  # if the error was the program's, this raises it
+        report(failure, policy)
         return answer
 
     return call
 
 
+def _ask_torch(options: Options, frame: Frame, dynamos_state: tuple[object, ...]) -> Any:
+    context = plain_compile(torch.nn.Identity(), options).dynamo_ctx
+    with contextlib.ExitStack() as stack:
+        for enter in context.enter_exit_hooks:
+            stack.callback(enter())
+        return context.callback(frame, *dynamos_state)
+
+
 def _missing_name(error: BaseException | None) -> BaseException | None:
-    """Dynamo wraps what is raised while it traces."""
-    while error is not None and not isinstance(error, MISSING_NAME):
+    """Return the error that says which of torch's names is missing, if there is one. Dynamo may have wrapped it."""
+    while error is not None and not _is_about_torch(error):
         error = error.__context__
     return error
+
+
+def _is_about_torch(error: BaseException) -> bool:
+    if isinstance(error, ImportError):
+        module = error.name
+    elif isinstance(error, AttributeError):
+        module = error.obj.__name__ if inspect.ismodule(error.obj) else getattr(error.obj, "__module__", None)
+    else:
+        return False
+    return str(module).partition(".")[0] in ("torch", "triton")

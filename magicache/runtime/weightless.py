@@ -25,7 +25,7 @@ from magicache.torch_compat import private, tensors
 
 
 class Layout(Record):
-    """All of a plain tensor but its values."""
+    """Describes a plain tensor in full, except for its values."""
 
     storage: int  # equal for tensors that share one
     storage_bytes: int
@@ -46,7 +46,7 @@ class Layout(Record):
 
 
 class Placeholders:
-    """See Note [Placeholders]."""
+    """Makes tensors that have a real tensor's layout, and share one buffer of zeros. See Note [Placeholders]."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[torch.device, torch.dtype], Any] = {}  # by dtype, so that indices stay valid
@@ -67,7 +67,7 @@ class Placeholders:
 
 
 class Build:
-    """With `is_of_process`, it takes every model that the process has."""
+    """One build without weights. With `is_of_process`, it takes every model that the process has."""
 
     def __init__(self, device: torch.device | str | None, is_of_process: bool) -> None:
         self._device, self._is_of_process = device, is_of_process
@@ -78,6 +78,7 @@ class Build:
         self._called: set[int] = set()
 
     def fill(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Put placeholders in place of the meta and fake tensors of these modules, until the build ends."""
         spaces = [vars(module) for root in modules for module in root.modules()]
         tables = [table for space in spaces for table in (space, *(space[name] for name in tensors.MEMBER_TABLES))]
         places = [(table, name, value) for table in tables for name, value in table.items() if _has_no_values(value)]
@@ -86,7 +87,7 @@ class Build:
             self.undo.callback(table.__setitem__, name, value)
 
     def arguments(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
-        """Those of a compiled call, with placeholders."""
+        """Return the arguments of a compiled call with placeholders in them, and fill the modules that it uses."""
         if private.has_fake_mode() or torch.get_default_device().type == "meta":
             raise ConfigError('without weights, call the model outside `torch.device("meta")` and FakeTensorMode')
         if self._is_of_process and id(function) not in self._called:
@@ -100,7 +101,10 @@ class Build:
         return private.tree_map(lambda leaf: self._placeholder(leaf) if _has_no_values(leaf) else leaf, (args, kwargs))
 
     def lacks_values(self, tensor: torch.Tensor, is_local: bool) -> bool:
-        """For an input of a graph. A local variable that the caller did not give may be computed from placeholders."""
+        """Say whether an input of a graph may lack real values.
+
+        A local variable that the caller did not give may be computed from placeholders.
+        """
         return id(tensor) in self._ids or (is_local and id(tensor) not in self._given)
 
     def _placeholder(self, tensor: Any) -> torch.Tensor:
@@ -116,8 +120,7 @@ class Build:
         return self._made[id(tensor)][1]
 
     def _of_subclass(self, tensor: Any) -> torch.Tensor:
-        names, context = tensor.__tensor_flatten__()
-        parts = {name: getattr(tensor, name) for name in names}
+        parts, context = tensors.flatten_subclass(tensor)
         parts |= {name: self._placeholder(part) for name, part in parts.items() if _has_no_values(part)}
         made = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
         return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
@@ -128,7 +131,7 @@ def _has_no_values(value: object) -> bool:
 
 
 def _is_programs_module(value: object) -> bool:
-    """The compiler's own graph modules hold fake tensors too."""
+    """Say whether this is a model to fill. Graph modules are left out, as the compiler's own hold fake tensors too."""
     is_module = issubclass(type(value), torch.nn.Module) and not issubclass(type(value), torch.fx.GraphModule)
     return is_module and all(name in vars(value) for name in tensors.MEMBER_TABLES)
 

@@ -1,13 +1,14 @@
-"""Why a search loaded nothing, judged by the stored variant that came nearest."""
+"""Say why a search loaded nothing, judging by the stored variant that came nearest."""
 
 from __future__ import annotations
 
-from magicache import kinds
+from magicache.cpython.names import place_of
 from magicache.explain import changes
 from magicache.explain.reasons import Code, Reason
 from magicache.explain.spelling import readable
-from magicache.keys.names import place_of
-from magicache.premises.check import Difference, distance
+from magicache.fingerprint.public import PublicText, revealed
+from magicache.premises import kinds
+from magicache.premises.check import Check, distance
 from magicache.runtime.search import Search
 from magicache.store import Store, Variant
 
@@ -16,6 +17,7 @@ MAX_CANDIDATES_COMPARED = 8
 
 
 def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason:
+    """Return the reason why a search loaded nothing. `has_traced` says that Dynamo has traced the frame since."""
     if search.key is None:
         return Code.TEXT("bypass", why=search.refusal)
     if search.policy.traced_because and not has_traced:
@@ -27,30 +29,57 @@ def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason
     if search.fault or search.matched_but_not_loadable:
         return search.fault or Code.GRAPH_GONE("graph")
     if nearest := _nearest(search):
-        variant, (table, premise, seen, _) = nearest
-        return changes.of_premise(table, premise, seen, variant.details.places)
+        variant, check = nearest
+        return in_words(search, check, variant.details.places)
     now, rank = search.key.factors, search.key.factors.get("rank", "")
     related = [v for v in store.catalog(search.tag) if v.frame == now["frame"] and v.factors != now]
     if not related:
         return Code.NEW("new")
     related.sort(key=lambda v: (v.factors.get("rank", "") != rank, len(v.factors.items() ^ now.items()), -v.created))
-    reason = changes.of_factors(related[0].factors, now, place_of(search.frame.f_code))[0]
+    factors = [related[0].factors, now]
+    if "text #" in str(factors):
+        public = _public_text(search)
+        factors = revealed(factors, public.legend(factors, public.all_texts()))
+    reason = changes.of_factors(factors[0], factors[1], place_of(search.frame.f_code))[0]
     is_same_world = related[0].factors.get("rank", "").partition(" of ")[2] == rank.partition(" of ")[2]
     return Code.NEW_RANK("new", rank=rank) if reason.fields.get("name") == "rank" and is_same_world else reason
 
 
-def _nearest(search: Search) -> tuple[Variant, Difference] | None:
-    """One that differs only in sizes, or else in the fewest values."""
-    near = [(v, c.difference, c) for v, c in search.others if c.difference and v.kind != "skip"]
+def in_words(search: Search, check: Check, places: dict[str, str]) -> Reason:
+    """Return the reason for a check that failed, with the text of each string that is public."""
+    assert check.difference
+    table, premise, now, _ = check.difference
+    legend = check.checks.legend | _public_text(search).legend(now, check.texts)
+    before, now = revealed([premise.observed, now], legend)
+    return changes.of_premise(table, premise._replace(observed=before), now, places)
+
+
+def _public_text(search: Search) -> PublicText:
+    public = PublicText()
+    public.add_code(search.frame.f_code)
+    for value in search.frame.f_locals.values():
+        public.add_class(type(value))
+    return public
+
+
+def _nearest(search: Search) -> tuple[Variant, Check] | None:
+    """Return the variant that came nearest, with its check: one that differs only in sizes, or in the fewest values."""
+    near = [
+        (variant, check.difference, check)
+        for variant, check in search.others
+        if check.difference and variant.kind != "skip"
+    ]
     near.sort(key=lambda each: (each[2].only_shapes, each[1].held, each[0].created), reverse=True)
     if len(near) > 1 and not near[0][2].only_shapes:
         near = [each for each in near if each[1].premise.kind != kinds.STATE][:MAX_CANDIDATES_COMPARED] or near[:1]
-        near.sort(key=lambda each: distance(each[2].checks, search.frame, search.key.given if search.key else {}))
-    return near[0][:2] if near else None
+        near.sort(
+            key=lambda each: distance(each[2].checks, search.frame, search.key.user_callables if search.key else {})
+        )
+    return (near[0][0], near[0][2]) if near else None
 
 
 def why_it_never_hits(search: Search, stored: Variant) -> str:
-    """For a variant that was just stored: why the next process will miss too, if what is stored already shows that."""
+    """Return why the next process will miss a variant that was just stored, if earlier variants show that."""
     missed = [
         (variant, check.difference) for variant, check in search.others if check.difference and variant.kind == "aot"
     ]
@@ -64,7 +93,7 @@ def why_it_never_hits(search: Search, stored: Variant) -> str:
     places = [
         table.expression(premise.source)
         for _, (table, premise, *_) in alike
-        if kinds.MEANT_TO_DIFFER not in kinds.BY_NAME[premise.kind].traits
+        if not kinds.BY_NAME[premise.kind].is_meant_to_differ
     ]
     if len(places) >= _STARTS_TO_TELL and len(set(places)) == 1:
         return f"{readable(places[0])} has been different at each of {len(places) + 1} compiles, with the same graph"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _Finder:
-    """It stays in `sys.meta_path`, as another thread may be going through that list."""
+    """Runs actions after imports. It stays in `sys.meta_path`, as another thread may be going through that list."""
 
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[], object]]] = {}

@@ -19,6 +19,7 @@ def _install() -> None:
 
 
 def _run_the_hidden_sitecustomize() -> None:
+    """Run the `sitecustomize` module that this one hides, if there is one."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     ours = sys.modules.pop("sitecustomize")

@@ -1,4 +1,4 @@
-"""Records and blobs, on disk and in a remote. Imports no torch."""
+"""Keep records and blobs on disk and in a remote. Nothing in this package imports torch."""
 
 from __future__ import annotations
 

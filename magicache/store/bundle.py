@@ -1,4 +1,4 @@
-"""Variants and their blobs in one file, to carry them to another store:
+"""Write and read bundles, which carry variants and their blobs to another store in one file:
 
     magicache-bundle/1
     NAME SIZE               for each object: this line, then its bytes as they are stored
@@ -9,10 +9,12 @@ Records come first, so that a reader knows which blobs belong.
 
 from __future__ import annotations
 
+import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import BinaryIO
 
 import xxhash
@@ -20,13 +22,13 @@ import xxhash
 from magicache.config import Settings
 from magicache.errors import Damaged, MagicacheError
 from magicache.store import eviction, format
+from magicache.store.entries import ShowProgress, without_progress
 from magicache.store.folder import Folder
-from magicache.store.inventory import ShowProgress, without_progress
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
 _MAGIC = b"magicache-bundle/1\n"
-_ENTRY = re.compile(rf"({format.OBJECT_NAME}) (\d{{1,12}})\n".encode())
+_OBJECT_HEADER = re.compile(rf"({format.OBJECT_NAME}) (\d{{1,12}})\n".encode())
 _READ_BYTES = 1 << 24
 _MAX_EXPANSION = 1000  # times its size; kernels expand about fivefold
 _FREE_EXPANSION_BYTES = 256 << 20
@@ -74,24 +76,24 @@ def import_bundle(settings: Settings, file: BinaryIO, progress: ShowProgress = w
     staged: dict[str, str] = {}
     size = expanded = 0
     with ExitStack() as files:
-        for name, stored in _objects(file):
+        for name, length, read in _read_objects(file):
+            is_record = name.startswith("variants/")
             if name in staged:
                 raise Damaged(f"the bundle holds {name} twice")
-            if name.startswith("variants/"):
-                variants[name] = format.decode_record(name, stored, settings.signing_keys)
-                needed.update(map(format.blob_name, variants[name].blobs.values()))
-            elif name in needed:
-                expanded += format.content_size(name, stored, settings.signing_keys)
-            else:
+            if not is_record and name not in needed:
                 raise Damaged(f"the bundle holds {name}, which none of its variants needs")
-            size += len(stored)
+            size += length
             if size > settings.max_size:
                 raise MagicacheError(f"the bundle is larger than MAGICACHE_MAX_SIZE ({settings.max_size} bytes)")
+            stored = read()
+            if is_record:
+                variants[name] = format.decode_record(name, stored, settings.signing_keys)
+                needed.update(map(format.blob_name, variants[name].blobs.values()))
+            else:
+                expanded += format.content_size(name, stored, settings.signing_keys)
             if expanded > min(settings.max_size, _FREE_EXPANSION_BYTES + _MAX_EXPANSION * size):
-                limit = (
-                    f"MAGICACHE_MAX_SIZE ({settings.max_size} bytes), or {_MAX_EXPANSION} times its size and 256 MiB"
-                )
-                raise MagicacheError(f"the bundle expands to more than {limit}")
+                limits = f"({settings.max_size} bytes), or {_MAX_EXPANSION} times its size and 256 MiB"
+                raise MagicacheError(f"the bundle expands to more than MAGICACHE_MAX_SIZE {limits}")
             staged[name] = files.enter_context(local.folder.staged(stored))
         if missing := needed - staged.keys():
             raise Damaged(f"the bundle lacks {min(missing)}")
@@ -102,25 +104,32 @@ def import_bundle(settings: Settings, file: BinaryIO, progress: ShowProgress = w
     for variant in variants.values():
         local.register(variant)
     with suppress(OSError):
-        eviction.account(local.folder, size, settings.max_size)
+        eviction.note_write(local.folder, size, settings.max_size)
     return list(variants.values())
 
 
-def _objects(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
+def _read_objects(file: BinaryIO) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
+    """Yield each object's name and size, and a function that reads it, so that the caller can refuse it unread."""
     if not is_bundle(file):
         raise Damaged("this is not a magicache bundle of version 1")
     checksum = xxhash.xxh3_128(_MAGIC)
-    while entry := _ENTRY.fullmatch(line := file.readline(128)):
-        name, size = entry[1].decode(), int(entry[2])
+
+    def read(size: int) -> bytes:
+        buffer = io.BytesIO()
+        while left := size - buffer.tell():  # in steps, so that a false size claims no memory
+            part = file.read(min(left, _READ_BYTES))
+            if not part:
+                raise Damaged("the bundle is cut short")
+            checksum.update(part)
+            buffer.write(part)
+        return buffer.getvalue()
+
+    while header := _OBJECT_HEADER.fullmatch(line := file.readline(128)):
+        name, size = header[1].decode(), int(header[2])
         if size > format.size_limit(name):
             raise Damaged(f"{name} is over the size limit")
-        # In steps, so that a false size claims no memory.
-        stored = b"".join(file.read(min(size - start, _READ_BYTES)) for start in range(0, size, _READ_BYTES))
-        if len(stored) != size:
-            raise Damaged("the bundle is cut short")
         checksum.update(line)
-        checksum.update(stored)
-        yield name, stored
+        yield name, size, partial(read, size)
     if line != b"end %s\n" % checksum.hexdigest().encode() or file.read(1):
         raise Damaged("the bundle is cut short or fails its checksum")
 

@@ -1,4 +1,4 @@
-"""The store as the rest of magicache sees it: two tiers, and no fault that reaches the caller."""
+"""Offer the local store and the remote as one store, whose faults do not reach the caller."""
 
 from __future__ import annotations
 
@@ -25,38 +25,42 @@ if TYPE_CHECKING:
     from magicache.store.remote.tier import Remote
 
 LastUses = Callable[[list[str]], Mapping[str, float]]  # ids -> when each was last used, as far as its tier knows
-# A tier's ids -> the batches in which to read them, and those to read only after both tiers.
+# Given a tier's ids, returns the batches in which to read them, and the ids to read only after both tiers.
 ReadingOrder = Callable[[list[str], LastUses], tuple[Iterable[list[str]], list[str]]]
 Condition = Callable[[], bool]
 
-# The blobs that are read of a variant that may not fit. Whoever reads another is loading it, and will want them all.
-_ROLES_TO_JUDGE = ("checks", "graph premises", "history")
+# These blobs are read to check whether a variant fits. Whoever reads any other is loading it, and will want them all.
+_ROLES_READ_TO_CHECK = ("checks", "graph premises", "history")
 
 
 class Store:
-    """Only `read` raises for a cache fault. Every other method warns, counts an error and goes on."""
+    """The local store and the remote together.
+
+    Only `read` raises for a cache fault. Every other method warns, counts an error and goes on.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.local = Local(settings)
         self._writable = Policy.of(settings).may_write
         self._rejected: set[Identity] = set()
-        self._begin()
+        self._set_up_process()
 
-    def _begin(self) -> None:
+    def _set_up_process(self) -> None:
         """Set up what belongs to one process. A forked child has none of its parent's threads, leases or uploads."""
         self._journal = Journal(self.local, writable=self._writable)
         self._remote_lock = threading.Lock()
         self._remote_tier: Remote | None = None
         self._pid = os.getpid()
 
-    def _this_process(self) -> Journal:
-        """This process's journal. Each public method calls this first, to notice a fork."""
+    def _current_journal(self) -> Journal:
+        """Return this process's journal. Each public method calls this first, to notice a fork."""
         if self._pid != os.getpid():
-            self._begin()
+            self._set_up_process()
         return self._journal
 
-    def _remote(self) -> Remote | None:
+    def _open_remote(self) -> Remote | None:
+        """Return the remote, if one is set, and make its client on the first call."""
         if self.settings.remote and not self._remote_tier:
             from magicache.store.remote.tier import Remote
 
@@ -67,111 +71,126 @@ class Store:
         return self._remote_tier
 
     def variants(self, key: str, order: ReadingOrder = lambda ids, _: ([ids], [])) -> Iterator[Variant]:
-        """The local variants; then, if the caller still wants more, the remote's. Each batch comes oldest first."""
-        journal = self._this_process()
+        """Yield the key's local variants and then, if the caller wants more, the remote's.
+
+        `order` divides the ids into batches. Within a batch the oldest variant comes first.
+        """
+        journal = self._current_journal()
         batches: Iterable[list[str]] = ()
         later: list[str] = []
         with journal.tolerate("read the store", key=key):
             batches, later = order(retried(self.local.ids, key), partial(self.local.folder.last_uses, key))
         known = set(later)
         for batch in batches:
-            for variant in self._records(key, batch):
+            for variant in self._local_records(key, batch):
                 known.add(variant.id)
                 yield variant
         batches, remote_later = (), list[str]()
         with journal.tolerate("read the remote", key=key, tier="remote"):
-            if remote := self._remote():
+            if remote := self._open_remote():
                 written = remote.ids(key)
                 batches, remote_later = order([name for name in written if name not in known], lambda _: written)
         for batch in batches:
             yield from self._remote_records(key, batch)
-        yield from self._records(key, later)
+        yield from self._local_records(key, later)
         yield from self._remote_records(key, remote_later)
 
-    def _records(self, key: str, ids: list[str]) -> list[Variant]:
+    def _local_records(self, key: str, ids: list[str]) -> list[Variant]:
         found = []
         for variant_id in ids:
             with self._journal.tolerate("read a variant", key=key):
                 if variant := retried(self.local.record, key, variant_id, self._writable):
                     found.append(variant)
-        return self._to_offer(found)
+        return self._without_rejected(found)
 
     def _remote_records(self, key: str, ids: list[str]) -> list[Variant]:
         with self._journal.tolerate("read the remote", key=key, tier="remote"):
-            return self._to_offer(
-                self._remote_tier.variants([(key, name) for name in ids]) if self._remote_tier else []
-            )
+            if self._remote_tier:
+                found = self._remote_tier.variants([(key, variant_id) for variant_id in ids])
+                return self._without_rejected(found)
         return []
 
-    def _to_offer(self, variants: list[Variant]) -> list[Variant]:
+    def _without_rejected(self, variants: list[Variant]) -> list[Variant]:
+        """Drop the variants that this process has rejected, and sort the rest oldest first."""
         wanted = (variant for variant in variants if variant.identity not in self._rejected)
         return sorted(wanted, key=lambda variant: (variant.created, variant.id))
 
     def has_other_than(self, key: str, ids: frozenset[str]) -> bool:
-        """Whether either tier has a variant under `key` that is not among these."""
-        with self._this_process().tolerate("read the store", key=key):
-            remote = self._remote()
-            return not (ids.issuperset(self.local.ids(key)) and ids.issuperset(remote.ids(key) if remote else ()))
+        """Say whether either tier has a variant under `key` whose id is not in `ids`."""
+        with self._current_journal().tolerate("read the store", key=key):
+            remote = self._open_remote()
+            if not ids.issuperset(self.local.ids(key)):
+                return True
+            return remote is not None and not ids.issuperset(remote.ids(key))
         return False
 
     def read(self, variant: Variant, role: str) -> bytes:
-        """The verified content of one of the variant's blobs.
+        """Return the verified content of one of the variant's blobs.
 
         Raises Damaged only if no tier has a sound copy, and OSError if one could not be asked.
         """
-        self._this_process()
+        self._current_journal()
         if role not in variant.blobs:
             raise Damaged(f"variant {variant.public_id[:8]} has no blob for {role!r}")
         sha256 = variant.blobs[role]
         try:
             return retried(self.local.blob, sha256)
         except (Damaged, OSError) as error:
-            if not (remote := self._remote()):
+            if not (remote := self._open_remote()):
                 raise
             unreadable = error if isinstance(error, OSError) else None
-        rest = () if role in _ROLES_TO_JUDGE else variant.blobs.values()
+        wanted_next = () if role in _ROLES_READ_TO_CHECK else variant.blobs.values()
+        prefetch = (other for other in wanted_next if not self.local.has_blob(other))
         try:
-            return remote.blob(variant, sha256, along=(other for other in rest if not self.local.has_blob(other)))
+            return remote.blob(variant, sha256, prefetch)
         except Damaged as error:
             raise unreadable or error from None
 
     def fetch(self, keys: list[str]) -> dict[str, dict[str, bytes]]:
-        """The blobs, by role, of each record whose id is its key. What the local store lacks comes in one batch."""
-        journal, found = self._this_process(), {}
-        for variant in (variant for key in keys for variant in self._records(key, [key])):
+        """Return the blobs, by role, of the record under each key whose id is that key, as a kernel's is.
+
+        Records that the local store lacks are fetched from the remote in one batch. Missing ones are left out.
+        """
+        journal = self._current_journal()
+        found = {}
+        for variant in (variant for key in keys for variant in self._local_records(key, [key])):
             with suppress(Damaged, OSError):
                 found[variant.key] = {role: retried(self.local.blob, blob) for role, blob in variant.blobs.items()}
                 self.used(variant)
         with journal.tolerate("read the remote", tier="remote"):
-            if len(found) < len(keys) and (remote := self._remote()):
+            if len(found) < len(keys) and (remote := self._open_remote()):
                 variants = remote.variants([(key, key) for key in keys if key not in found])
                 blobs = remote.blobs(blob for variant in variants for blob in variant.blobs.values())
                 for variant in variants:
                     remote.forget(variant)
                     if blobs.keys() >= {*variant.blobs.values()}:
                         found[variant.key] = {role: blobs[blob] for role, blob in variant.blobs.items()}
-                        self._keep_copy(variant, blobs)
+                        self._copy_to_local_store(variant, blobs)
         return found
 
     def publish(self, variant: Variant, blobs: Mapping[str, bytes]) -> bool:
-        """Store the variant, and start its upload. `blobs`, by id, may leave out what is stored already."""
-        journal = self._this_process()
+        """Store the variant, start its upload, and say whether either tier took it.
+
+        `blobs` holds the contents by id, and may leave out those that are stored already.
+        """
+        journal = self._current_journal()
         if not self._writable:
             return False
         self._rejected.discard(variant.identity)
         contents = None
         published = False
-        with journal.tolerate(f"store it in {_with_hint(self.settings.dir)}", tag=variant.tag, key=variant.key):
-            contents = self._contents(variant, blobs)
+        with journal.tolerate(f"store it in {_describe_folder(self.settings.dir)}", tag=variant.tag, key=variant.key):
+            contents = self._gather_blobs(variant, blobs)
             retried(self.local.write, variant, contents)
             published = True
         if contents is not None:
             with journal.tolerate("upload it", tag=variant.tag, key=variant.key, tier="remote"):
-                if remote := self._remote():
+                if remote := self._open_remote():
                     published |= remote.upload(variant, contents)
         return published
 
-    def _contents(self, variant: Variant, given: Mapping[str, bytes]) -> dict[str, bytes]:
+    def _gather_blobs(self, variant: Variant, given: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Return the content of each of the variant's blobs, reading those that are not `given`."""
         contents = {}
         for role, sha256 in variant.blobs.items():
             if sha256 not in given:
@@ -184,20 +203,26 @@ class Store:
 
     def reject(self, variant: Variant) -> None:
         """Stop offering a variant to this process. It stays stored, since others may load it."""
-        self._this_process()
+        self._current_journal()
         self._rejected.add(variant.identity)
         if self._remote_tier:
             self._remote_tier.forget(variant)
 
     def discard(self, variant: Variant) -> None:
-        """Reject a variant that is damaged or outdated, and remove it from the local store."""
+        """Reject a variant that is damaged or outdated, and remove it from the local store.
+
+        The remote keeps its copy for other machines, unless that copy turned out to lack a blob.
+        """
+        self._current_journal()
+        if self._remote_tier:
+            self._remote_tier.delete_if_incomplete(variant)
         self.reject(variant)
         if self._writable:
             with self._journal.tolerate("discard a variant", tag=variant.tag, key=variant.key):
                 self.local.remove(variant)
 
     def discard_with_graphs(self, frame: Variant) -> None:
-        """Also its graphs, under each of their keys."""
+        """Discard a frame, and the records of its graphs under each of their keys."""
         keys = list(frame.details.graphs)
         for key in keys:
             for graph in self.variants(key):
@@ -208,33 +233,36 @@ class Store:
 
     def used(self, variant: Variant) -> str:
         """Note that the variant was loaded. Returns the tier that served it: `local` or `remote`."""
-        journal, remote = self._this_process(), self._remote_tier
+        journal, remote = self._current_journal(), self._remote_tier
         if not (remote and remote.served(variant)):
             if self._writable:
                 with journal.tolerate("mark a variant as used", tag=variant.tag, key=variant.key):
                     self.local.folder.touch(format.record_name(variant.key, variant.id))
             return "local"
-        self._keep_copy(variant, {})
+        self._copy_to_local_store(variant, {})
         remote.forget(variant)
         return "remote"
 
-    def _keep_copy(self, variant: Variant, blobs: Mapping[str, bytes]) -> None:
+    def _copy_to_local_store(self, variant: Variant, blobs: Mapping[str, bytes]) -> None:
+        """Keep a local copy of a variant that came from the remote, if all of its blobs can be had."""
         if self._writable:
             # A blob that this load did not need may be gone, or the remote may. Either way the load stands.
             action = f"keep a copy in {self.settings.dir}"
             with self._journal.tolerate(action, tag=variant.tag, key=variant.key), suppress(Damaged, Unavailable):
                 # No fsync: a copy that a power cut spoils fails its checksum, and is fetched again.
-                retried(partial(self.local.write, sync=False), variant, self._contents(variant, blobs))
+                contents = self._gather_blobs(variant, blobs)
+                retried(partial(self.local.write, sync=False), variant, contents)
 
     def lock(self, key: str, tag: str, max_wait: float = inf, can_stop: Condition = lambda: False) -> Hold:
-        """Entering the result waits until no other thread, process or machine holds `key`.
+        """Return a context manager that waits until no other thread, process or machine holds `key`.
 
         The wait ends at the lock timeout or `max_wait`. The remote's lease is not waited for once `can_stop` says so,
         as when a new variant has come.
         """
         from magicache.store import locks
 
-        journal, limit = self._this_process(), min(self.settings.lock_timeout, max_wait)
+        journal = self._current_journal()
+        limit = min(self.settings.lock_timeout, max_wait)
 
         def acquire(hold: Hold) -> None:
             if not self._writable:
@@ -247,7 +275,7 @@ class Store:
                         if tier == "local":
                             self.local.check_trust()
                             locks.acquire(hold, self.local.folder, key, tag, left)
-                        elif (remote := self._remote()) and not can_stop():
+                        elif (remote := self._open_remote()) and not can_stop():
                             remote.lease(hold, key, tag, left, can_stop)
                     except TimeoutError:
                         bound = "half the timeout of a collective" if limit == max_wait else "MAGICACHE_LOCK_TIMEOUT"
@@ -259,31 +287,32 @@ class Store:
 
     @property
     def process(self) -> str:
-        return self._this_process().process
+        """The random name that this process has in the event log."""
+        return self._current_journal().process
 
     def note(self, event: Event) -> None:
         """Count the event in this process, and write it to the log."""
-        self._this_process().note(event)
+        self._current_journal().note(event)
 
     def catalog(self, tag: str) -> list[Variant]:
-        """The latest local `aot` and `jit` variants with this tag, under any key, newest first."""
-        with self._this_process().tolerate("read the store", tag=tag):
+        """Return the latest local `aot` and `jit` variants with this tag, under any key, newest first."""
+        with self._current_journal().tolerate("read the store", tag=tag):
             return self.local.catalog(tag)
         return []
 
     def flush(self) -> None:
-        """Finish uploads, within a bound."""
+        """Wait for the uploads to finish, for a limited time."""
         if self._pid == os.getpid() and self._remote_tier:
             self._remote_tier.link.flush()
 
     def close(self) -> None:
-        """Flush, and stop probing a remote that is down. Happens by itself at exit."""
+        """Flush, and stop probing a remote that is down. This also happens at exit."""
         if self._pid == os.getpid() and self._remote_tier:
             self._remote_tier.link.close()
 
 
-def _with_hint(folder: str) -> str:
-    """The folder, with a hint if it may be what a shell makes of `$SCRATCH/cache` when SCRATCH is unset."""
+def _describe_folder(folder: str) -> str:
+    """Name the folder, with a hint if it looks like `$SCRATCH/cache` with SCRATCH unset."""
     is_missing = not os.path.exists(os.path.join("/", folder.split("/")[1]))
     return f"{folder} (is a variable in MAGICACHE_DIR unset?)" if is_missing else folder
 
@@ -292,6 +321,6 @@ _stores: dict[Settings, Store] = {}
 
 
 def open_store(settings: Settings) -> Store:
-    """This process's store for `settings`. Touches no disk until it is used."""
+    """Return this process's store for `settings`. It touches no disk until it is used."""
     settings = settings.replace(aot=False, on_miss="compile", direct_load=True, cpu="")  # no store cares for these
     return _stores.get(settings) or _stores.setdefault(settings, Store(settings))

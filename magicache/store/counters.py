@@ -1,4 +1,4 @@
-"""What events add up to. `magicache.stats()` and every report of the command line count them this way."""
+"""Add events up to counts, for `magicache.stats()` and for every report of the command line."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ from magicache.store.records import Event
 
 
 class Stats(TypedDict):
-    """docs/usage.md says what each one counts."""
+    """The counts of events. docs/usage.md says what each one means."""
 
     hits: int
     misses: int
@@ -36,8 +36,10 @@ _of_this_process: ByModel = {}
 
 
 def add(models: ByModel, event: Event) -> None:
+    """Add the event to the counts of its model."""
     counts: Any = total([models[event.tag]] if event.tag in models else [])
-    counts[event.kind + ("es" if event.kind.endswith("miss") else "s")] += 1
+    plural = event.kind + ("es" if event.kind.endswith("miss") else "s")
+    counts[plural] += 1
     if event.kind == "miss":
         counts["compile_seconds"] += event.seconds
         causes, cause = counts["misses_by_cause"], event.cause or "other"
@@ -51,7 +53,7 @@ def add(models: ByModel, event: Event) -> None:
 
 
 def total(parts: Iterable[Any]) -> ModelStats:
-    """The sum of several ModelStats."""
+    """Add up several ModelStats."""
     counts: Any = {**_ZERO, "misses_by_cause": {}}
     for part in parts:
         for name in _ZERO:
@@ -62,10 +64,13 @@ def total(parts: Iterable[Any]) -> ModelStats:
 
 
 def combined(*parts: ByModel) -> ByModel:
-    return {tag: total(part[tag] for part in parts if tag in part) for models in parts for tag in models}
+    """Add up several sets of counts, model by model."""
+    tags = dict.fromkeys(tag for part in parts for tag in part)
+    return {tag: total(part[tag] for part in parts if tag in part) for tag in tags}
 
 
 def count(event: Event) -> None:
+    """Add the event to this process's counts."""
     with _lock:
         add(_of_this_process, event)
 
@@ -75,9 +80,9 @@ def stats(*, per_model: Literal[False] = False) -> Stats: ...
 @overload
 def stats(*, per_model: Literal[True]) -> dict[str, ModelStats]: ...
 def stats(*, per_model: bool = False) -> Any:
-    """This process's counts of hits, misses and faults, and the seconds of compiling spent and saved.
+    """Return this process's counts of hits, misses and faults, and the seconds of compiling spent and saved.
 
-    With `per_model`, such counts for each model's tag, and its `misses_by_cause`.
+    With `per_model`, return such counts for each model's tag, together with its `misses_by_cause`.
     """
     with _lock:
         if per_model:
@@ -85,10 +90,10 @@ def stats(*, per_model: bool = False) -> Any:
         return {name: number for name, number in total(_of_this_process.values()).items() if name in _ZERO}
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()  # another thread may have held it at the fork
     _of_this_process.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

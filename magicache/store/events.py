@@ -1,4 +1,4 @@
-"""The log of events, which `magicache stats`, `explain`, `run` and `compare` read. No result depends on it.
+"""Keep the log of events that `magicache stats`, `explain`, `run` and `compare` read. No result depends on it.
 
 Note [The event log]
 Each event is a small file, written at once, so that a process that is killed counts too and no writer waits for
@@ -38,18 +38,20 @@ class EventLog:
         self.folder = folder
 
     def append(self, event: Event) -> None:
+        """Write the event as a file of its own, and now and then merge the files."""
         row = [time.time(), vars(event) | {"message": event.message[:_MAX_MESSAGE_LENGTH]}]
-        self.folder.put(f"events/{time.time_ns():016x}{os.urandom(8).hex()}", json.dumps(row).encode(), sync=False)
+        name = f"events/{time.time_ns():016x}{os.urandom(8).hex()}"
+        self.folder.put(name, json.dumps(row).encode(), sync=False)
         if int.from_bytes(os.urandom(4)) % _EVENTS_PER_MERGE == 0:  # `random` would disturb the user's seed
             with suppress(OSError):  # the files stay for the next merge
                 self.merge(wait=False)
 
     def read(self) -> tuple[counters.ByModel, TimedEvents]:
-        """The counts of all events, and the latest events, oldest first."""
+        """Return the counts of all events, and the latest events with the oldest first."""
         while True:
-            summary = self._get(_SUMMARY)
-            found = self._read(summary, self._names())
-            if self._get(_SUMMARY) == summary:  # else a merge has taken files away meanwhile
+            summary = self._read_file(_SUMMARY)
+            found = self._combine(summary, self._event_files())
+            if self._read_file(_SUMMARY) == summary:  # else a merge has taken files away meanwhile
                 return found
 
     def merge(self, *, wait: bool = True, zero: bool = False) -> None:
@@ -72,8 +74,8 @@ class EventLog:
                     fcntl.flock(lock, fcntl.LOCK_UN)
 
     def _merge(self, zero: bool) -> None:
-        names = self._names()
-        counts, events = self._read(self._get(_SUMMARY), names)
+        names = self._event_files()
+        counts, events = self._combine(self._read_file(_SUMMARY), names)
         remaining = Counter(event.kind for _, event in events)
         latest = []
         for when, event in events:
@@ -86,18 +88,19 @@ class EventLog:
             self.folder.delete(name)
 
     def clear(self) -> None:
-        for name in (*self._names(), _SUMMARY):
+        for name in (*self._event_files(), _SUMMARY):
             self.folder.delete(name)
 
-    def _names(self) -> list[str]:
-        return [f"events/{entry}" for entry in sorted(self.folder.list("events", 32))]
+    def _event_files(self) -> list[str]:
+        return [f"events/{name}" for name in sorted(self.folder.list("events", 32))]
 
-    def _get(self, name: str) -> bytes:
+    def _read_file(self, name: str) -> bytes:
         with suppress(OSError, Damaged):
             return self.folder.get(name) or b""
         return b""
 
-    def _read(self, stored_summary: bytes, names: list[str]) -> tuple[counters.ByModel, TimedEvents]:
+    def _combine(self, stored_summary: bytes, names: list[str]) -> tuple[counters.ByModel, TimedEvents]:
+        """Add the events of these files to those of the summary, unless the summary has them already."""
         try:
             summary = json.loads(stored_summary)
             counts, merged = counters.combined(summary["counts"]), set(summary["merged"])
@@ -107,7 +110,7 @@ class EventLog:
         for name in names:
             if name not in merged:
                 with suppress(*_UNREADABLE):
-                    when, fields = json.loads(self._get(name))
+                    when, fields = json.loads(self._read_file(name))
                     counters.add(counts, event := Event(**fields))
                     events.append((float(when), event))
         return counts, sorted(events, key=lambda row: row[0])

@@ -1,4 +1,4 @@
-"""Named bytes in a folder, written so that a reader sees all of an object or none of it."""
+"""Keep named objects in a folder, so that a reader sees all of an object or none of it."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def retried(action: Callable[..., T], *arguments: object) -> T:
-    """Make a call again if the system refuses it. Most such errors pass at once, as a lack of descriptors does."""
+    """Call `action`, and once more after an OSError. Most of those pass at once, as a lack of descriptors does."""
     with suppress(OSError):
         return action(*arguments)
     return action(*arguments)
 
 
 class Folder:
+    """The files of one store. Every name is a path under its `v1` folder."""
+
     def __init__(self, root: str, *, shared: bool) -> None:
-        """Only a `shared` folder leaves it to the umask whether other users may write what we create."""
+        """In a `shared` folder the umask decides whether others may write new files. In any other they never may."""
         self.root = root
+        self.is_shared = shared
         self.top = os.path.join(root, VERSION_FOLDER)
         self.file_mode = 0o666 if shared else 0o644
         self._folder_mode = 0o777 if shared else 0o755
@@ -36,16 +39,19 @@ class Folder:
         return f"{self.top}/{name}"
 
     def get(self, name: str, check: Callable[[str, os.stat_result], None] | None = None) -> bytes | None:
-        """The object, or None. `check` sees the status of the very file that is read."""
-        return self._looking_twice(name, lambda: self._read(name, check))
+        """Return the object's bytes, or None. `check` is given the status of the very file that is read."""
+        return self._look_past_nfs_cache(name, lambda: self._read(name, check))
 
     def list(self, folder: str, digits: int) -> list[str]:
-        """The entries of `folder` that are named by so many hex digits. Others are not ours."""
-        entries = self._looking_twice(folder, lambda: os.listdir(self.path(folder)))
-        return [entry for entry in entries or () if is_hex(entry, digits)]
+        """List the names in `folder` that have exactly so many hex digits. Other names are not ours."""
+        children = self._look_past_nfs_cache(folder, lambda: os.listdir(self.path(folder)))
+        return [child for child in children or () if is_hex(child, digits)]
 
-    def _looking_twice(self, name: str, look: Callable[[], T]) -> T | None:
-        """What `look` gives, or None if `name` is not there. NFS may answer the first look from an outdated cache."""
+    def _look_past_nfs_cache(self, name: str, look: Callable[[], T]) -> T | None:
+        """Return the result of `look`, or None if `name` is missing.
+
+        NFS may answer from an outdated cache, so a name that seems missing or stale is looked up a second time.
+        """
         try:
             return look()
         except OSError as error:  # ESTALE: another client replaced it, and opening it again finds the new one
@@ -76,15 +82,17 @@ class Folder:
             os.close(descriptor)
 
     def put(self, name: str, data: bytes, *, sync: bool = True) -> None:
+        """Create or replace the object, all at once."""
         with self.staged(data, sync=sync) as temporary:
             self.commit(temporary, name)
 
     @contextmanager
     def staged(self, data: bytes, *, sync: bool = True) -> Iterator[str]:
-        """The path of a new file that holds `data`. It is removed afterwards, unless it was committed."""
+        """Write `data` to a temporary file and give its path. The file is removed unless it was committed."""
         temporary = f"{self.make('tmp')}/{os.urandom(16).hex()}"
         try:
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode), "wb") as file:
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode)
+            with open(descriptor, "wb") as file:
                 rest = memoryview(data)
                 while rest:
                     rest = rest[os.write(file.fileno(), rest) :]
@@ -96,6 +104,7 @@ class Folder:
                 os.unlink(temporary)
 
     def commit(self, temporary: str, name: str) -> None:
+        """Rename a staged file into place."""
         for attempts_left in (2, 1, 0):
             self.make(os.path.dirname(name))
             try:
@@ -109,14 +118,15 @@ class Folder:
         return open(os.open(self.path(name), flags, self.file_mode), "r+b", buffering=0)
 
     def make(self, folder: str) -> str:
+        """Make the folder and its parents, and return its path."""
         path = self.path(folder)
-        self._make(path)
+        self._make_with_parents(path)
         return path
 
-    def _make(self, path: str) -> None:
+    def _make_with_parents(self, path: str) -> None:
         # os.makedirs would give its mode to the last folder only.
         if not os.path.isdir(path):
-            self._make(os.path.dirname(path))
+            self._make_with_parents(os.path.dirname(path))
             with suppress(FileExistsError):
                 os.mkdir(path, self._folder_mode)
 
@@ -125,21 +135,28 @@ class Folder:
             os.unlink(self.path(name))
 
     def touch(self, name: str) -> None:
+        """Mark the object as used now."""
         with suppress(OSError):  # on a read-only store nothing is evicted either
             os.utime(self.path(name))
 
     def statuses(self, folder: str, digits: int) -> Iterator[tuple[str, os.stat_result]]:
-        for entry in self.list(folder, digits):
-            name = f"{folder}/{entry}"
+        """Yield the name and status of each file in `folder` that is named by so many hex digits."""
+        for child, status in self.statuses_of(folder, self.list(folder, digits)):
+            if not stat.S_ISDIR(status.st_mode):
+                yield f"{folder}/{child}", status
+
+    def statuses_of(self, folder: str, children: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield each of these names in `folder` that still exists, with its status."""
+        prefix = f"{self.top}/{folder}/"
+        for child in children:
             try:
-                status = os.lstat(self.path(name))
+                status = os.lstat(prefix + child)
             except _ABSENT:
                 continue
-            if not stat.S_ISDIR(status.st_mode):
-                yield name, status
+            yield child, status
 
     def last_uses(self, key: str, ids: Iterable[str]) -> dict[str, float]:
-        """When each of these records was last used or written. Leaves out those of which that cannot be told."""
+        """Return when each of these records was last used or written, leaving out those that cannot be found."""
         folder, found = self.path(key_folder(key)), {}
         for variant_id in ids:
             try:
@@ -157,8 +174,9 @@ class Folder:
             yield from self.statuses(f"blobs/{prefix}", 64)
 
     def keep_newest(self, folder: str, digits: int, count: int) -> None:
+        """Delete all but the `count` most recently used files of `folder`."""
         if len(self.list(folder, digits)) <= count:
             return
-        entries = sorted(self.statuses(folder, digits), key=lambda entry: entry[1].st_mtime_ns)
-        for name, _ in entries[:-count]:
+        children = sorted(self.statuses(folder, digits), key=lambda child: child[1].st_mtime_ns)
+        for name, _ in children[:-count]:
             self.delete(name)

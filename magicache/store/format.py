@@ -1,4 +1,4 @@
-"""Version 1 of the stored bytes. Each object is one line of ASCII, then its payload:
+"""Encode and decode version 1 of the stored bytes. Each object is one line of ASCII, then its payload:
 
     magicache/1 json CHECKSUM SIGNATURE     a record, named variants/<key>/<id>
     magicache/1 zstd CHECKSUM SIGNATURE     a compressed blob, named blobs/<ab>/<SHA-256 of the content>
@@ -15,7 +15,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import xxhash
@@ -33,7 +33,7 @@ MAX_VARIANTS_PER_KEY = 65_536  # each rank of a large job may have several
 Keys = Sequence[bytes]  # the first signs, any verifies; with none, signatures are ignored
 
 _PART_BYTES = 16 << 20
-_RAW = b"magicache/1 raw\n"
+_RAW_HEADER = b"magicache/1 raw\n"
 OBJECT_NAME = r"variants/[0-9a-f]{32}/[0-9a-f]{32}|blobs/[0-9a-f]{2}/[0-9a-f]{64}"
 _HEX = frozenset("0123456789abcdef")
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
@@ -44,21 +44,21 @@ _FIELD_TYPES: dict[str, tuple[type, ...]] = {
 
 
 class Untrusted(Damaged):
-    """Intact bytes that none of our keys signed. They may serve someone else, so they are left in place."""
+    """The bytes are intact, but none of our keys signed them. They may serve someone else, so they stay."""
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether the error proves that stored bytes can serve nobody. Nothing else is a reason to delete them."""
+    """Say whether the error proves that stored bytes can serve nobody. Nothing else is a reason to delete them."""
     return isinstance(error, Damaged) and not isinstance(error, Untrusted)
 
 
 def blob_id(data: bytes) -> str:
-    """What a blob with this content is known by: its SHA-256."""
+    """Return the id of a blob with this content, which is its SHA-256."""
     return hashlib.sha256(data).hexdigest()
 
 
 def by_id(contents: Mapping[str, bytes]) -> tuple[dict[str, str], dict[str, bytes]]:
-    """From contents by role, make a variant's `blobs` and the contents by id, as `Store.publish` takes them."""
+    """Turn contents by role into a variant's `blobs` and the contents by id, as `Store.publish` takes them."""
     ids = {role: blob_id(content) for role, content in contents.items()}
     return ids, {ids[role]: content for role, content in contents.items()}
 
@@ -86,7 +86,7 @@ def blob_name(sha256: str) -> str:
 
 
 def size_limit(name: str) -> int:
-    """The most bytes that the object of this name may have."""
+    """Return the most bytes that an object of this name may have."""
     if name.startswith("leases/"):
         return 1 << 10
     return MAX_HEADER_BYTES + (MAX_BLOB_BYTES if name.startswith("blobs/") else MAX_RECORD_BYTES)
@@ -94,7 +94,7 @@ def size_limit(name: str) -> int:
 
 def encode_record(variant: Variant, keys: Keys) -> bytes:
     fields = {name: getattr(variant, name) for name in _FIELD_TYPES} | {"details": variant.details.to_json()}
-    if problem := _problem_with(fields):
+    if problem := _find_invalid_field(fields):
         raise ValueError(f"the record has {problem}")
     payload = json.dumps(fields, separators=(",", ":")).encode()
     if len(payload) > MAX_RECORD_BYTES:
@@ -103,12 +103,13 @@ def encode_record(variant: Variant, keys: Keys) -> bytes:
 
 
 def decode_record(name: str, stored: bytes, keys: Keys) -> Variant:
+    """Verify a record's bytes and return its variant. Raises Damaged, or Untrusted for a wrong signature."""
     payload = _unseal("json", name, stored, keys)
     try:
         fields = json.loads(payload)
     except (ValueError, RecursionError):
         raise Damaged(f"{name} is not JSON") from None
-    if problem := _problem_with(fields):
+    if problem := _find_invalid_field(fields):
         raise Damaged(f"{name} has {problem}")
     if record_name(fields["key"], fields["id"]) != name:
         raise Damaged(f"{name} holds the record of another name")
@@ -116,7 +117,8 @@ def decode_record(name: str, stored: bytes, keys: Keys) -> Variant:
     return Variant(**{field: fields[field] for field in _FIELD_TYPES})  # later releases may add fields
 
 
-def _problem_with(fields: object) -> str | None:
+def _find_invalid_field(fields: object) -> str | None:
+    """Say in words which field of a record is missing or wrong, or return None if all are valid."""
     if not isinstance(fields, dict):
         return "no fields"
     for name, types in _FIELD_TYPES.items():
@@ -135,36 +137,43 @@ def _problem_with(fields: object) -> str | None:
 
 
 def encode_blob(sha256: str, data: bytes, keys: Keys, *, compress_from: int) -> bytes:
+    """Return a blob's bytes as they are stored. A large one is compressed if that saves a tenth."""
     if len(data) > MAX_BLOB_BYTES:
         raise ValueError(f"a blob has {len(data)} bytes; the limit is {MAX_BLOB_BYTES}")
     if len(data) >= compress_from:
         packed = _zstd().compress(data)
         if len(packed) < 0.9 * len(data):
             return seal("zstd", blob_name(sha256), packed, keys)
-    return _RAW + data
+    return _RAW_HEADER + data
 
 
 def decode_blob(sha256: str, stored: bytes, keys: Keys) -> bytes:
-    return b"".join(_verified(sha256, stored, keys))
+    """Verify a blob's stored bytes and return its content."""
+    return b"".join(_verified_parts(sha256, stored, keys))
 
 
 def check_blob(sha256: str, stored: bytes, keys: Keys) -> None:
-    """As `decode_blob`, but with only a part of the content in memory at a time."""
-    for _ in _verified(sha256, stored, keys):
+    """Verify a blob as `decode_blob` does, with only a part of its content in memory at a time."""
+    for _ in _verified_parts(sha256, stored, keys):
         pass
 
 
 def content_size(name: str, stored: bytes, keys: Keys) -> int:
-    """What a blob says that it expands to. It is never expanded further."""
-    if stored.startswith(_RAW):
-        return len(stored) - len(_RAW)
+    """Return the size that a blob declares for its content. It is never decompressed beyond that."""
+    if stored.startswith(_RAW_HEADER):
+        return len(stored) - len(_RAW_HEADER)
     return _declared_size(name, _unseal("zstd", name, stored, keys))
 
 
-def _verified(sha256: str, stored: bytes, keys: Keys) -> Iterator[bytes]:
+def _verified_parts(sha256: str, stored: bytes, keys: Keys) -> Iterator[bytes]:
+    """Yield a blob's content in parts, and raise Damaged after the last if its SHA-256 is wrong."""
     name, hasher = blob_name(sha256), hashlib.sha256()
-    is_raw = stored.startswith(_RAW)
-    for part in [stored[len(_RAW) :]] if is_raw else _expanded(name, _unseal("zstd", name, stored, keys)):
+    parts: Iterable[bytes]
+    if stored.startswith(_RAW_HEADER):
+        parts = [stored[len(_RAW_HEADER) :]]
+    else:
+        parts = _decompressed_parts(name, _unseal("zstd", name, stored, keys))
+    for part in parts:
         hasher.update(part)
         yield part
     if hasher.hexdigest() != sha256:
@@ -181,7 +190,7 @@ def _declared_size(name: str, packed: bytes) -> int:
     return size
 
 
-def _expanded(name: str, packed: bytes) -> Iterator[bytes]:
+def _decompressed_parts(name: str, packed: bytes) -> Iterator[bytes]:
     size, stream = _declared_size(name, packed), _zstd().ZstdDecompressor()
     try:
         for start in range(0, size, _PART_BYTES):
@@ -191,7 +200,10 @@ def _expanded(name: str, packed: bytes) -> Iterator[bytes]:
 
 
 def import_codecs() -> None:
-    """Import these now, so that no background thread does. A child forked during such an import would hang on it."""
+    """Import zstd and hmac now, so that no background thread has to.
+
+    A child that is forked during an import in another thread would hang on it.
+    """
     import hmac  # noqa: F401
 
     _zstd()
@@ -207,44 +219,46 @@ def _zstd() -> Any:
 
 
 def seal(encoding: str, name: str, payload: bytes, keys: Keys) -> bytes:
-    label = _label(encoding, name)
-    signature = _signature(keys[0], label, payload) if keys else b"-"
-    return b"magicache/1 %s %s %s\n%s" % (encoding.encode(), _checksum(label, payload), signature, payload)
+    """Put the header line, with its checksum and signature, before the payload."""
+    prefix = _signed_prefix(encoding, name)
+    signature = _signature(keys[0], prefix, payload) if keys else b"-"
+    return b"magicache/1 %s %s %s\n%s" % (encoding.encode(), _checksum(prefix, payload), signature, payload)
 
 
 def _unseal(encoding: str, name: str, stored: bytes, keys: Keys) -> bytes:
+    """Check the header line, the checksum and the signature, and return the payload."""
     if len(stored) > size_limit(name):
         raise Damaged(f"{name} is over the size limit")
     header, newline, _ = stored[:MAX_HEADER_BYTES].partition(b"\n")
     words = header.split(b" ")
     if not newline or len(words) != 4 or words[:2] != [b"magicache/1", encoding.encode()]:
         raise Damaged(f"{name} has no valid header")
-    label, payload = _label(encoding, name), stored[len(header) + 1 :]
-    if words[2] != _checksum(label, payload):
+    prefix, payload = _signed_prefix(encoding, name), stored[len(header) + 1 :]
+    if words[2] != _checksum(prefix, payload):
         raise Damaged(f"{name} fails its checksum")
     if keys:
         import hmac
 
         if not re.fullmatch(rb"[0-9a-f]{64}", words[3]):
             raise Untrusted(f"{name} is not signed")
-        if not any(hmac.compare_digest(words[3], _signature(key, label, payload)) for key in keys):
+        if not any(hmac.compare_digest(words[3], _signature(key, prefix, payload)) for key in keys):
             raise Untrusted(f"{name} is not signed by any key in MAGICACHE_SIGNING_KEY")
     return payload
 
 
-def _label(encoding: str, name: str) -> bytes:
+def _signed_prefix(encoding: str, name: str) -> bytes:
     return f"magicache/1 {encoding} {name}\n".encode()
 
 
-def _checksum(label: bytes, payload: bytes) -> bytes:
-    checksum = xxhash.xxh3_128(label)
+def _checksum(prefix: bytes, payload: bytes) -> bytes:
+    checksum = xxhash.xxh3_128(prefix)
     checksum.update(payload)
     return checksum.hexdigest().encode()
 
 
-def _signature(key: bytes, label: bytes, payload: bytes) -> bytes:
+def _signature(key: bytes, prefix: bytes, payload: bytes) -> bytes:
     import hmac
 
-    mac = hmac.new(key, label, "sha256")
+    mac = hmac.new(key, prefix, "sha256")
     mac.update(payload)
     return mac.hexdigest().encode()

@@ -1,4 +1,4 @@
-"""Decides which log an event goes to, and turns faults into events. See Note [The event log]."""
+"""Decide which log an event goes to, and turn faults into events. See Note [The event log]."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from magicache.errors import log, raise_if_fatal, warn_once
-from magicache.store import counters, format
+from magicache.store import counters, trust
 from magicache.store.events import EventLog
 from magicache.store.folder import Folder
 from magicache.store.local import Local, Refused
@@ -18,12 +18,15 @@ RUN_LOG_VARIABLE = "_MAGICACHE_RUN_LOG"
 
 
 class Journal:
+    """Records the events and faults of one process."""
+
     def __init__(self, local: Local, *, writable: bool) -> None:
         self._local = local
         self._writable = writable
         self.process = os.urandom(4).hex()  # not the pid, which is the same in every container
 
     def note(self, event: Event) -> None:
+        """Count the event, and write it to the store's log or, failing that, to a log in the temporary folder."""
         counters.count(event)
         event = event.replace(process=self.process)
         with suppress(OSError):  # the folder is not there on another node, or once `run` has ended
@@ -34,7 +37,7 @@ class Journal:
                 self._local.check_trust()
                 return EventLog(self._local.folder).append(event)
         with suppress(OSError):  # no warning: other faults show where they cost a hit
-            os.makedirs(root := _spare_folder(self._local), 0o700, exist_ok=True)
+            root = trust.make_private_folder(trust.temporary_folder(self._local.folder.root))
             _private_log(root).append(event)
 
     def report(self, event: Event, *, topic: str) -> None:
@@ -46,7 +49,7 @@ class Journal:
 
     @contextmanager
     def tolerate(self, action: str, *, tag: str = "", key: str = "", tier: str = "local") -> Iterator[None]:
-        """The one place where a cache fault is caught."""
+        """Turn an error in the block into a warning and an event. This is the only place that catches faults."""
         try:
             yield
         except Exception as error:
@@ -59,22 +62,15 @@ class Journal:
 
 
 def logs_of(local: Local) -> list[EventLog]:
-    """The logs that a report reads. That of a store in a read-only image is left out: it tells of the image's build."""
+    """Return the logs that a report reads.
+
+    The log of a store that cannot be written is left out, since it tells only of the build of an image.
+    """
     logs = [EventLog(local.folder)] if os.access(local.folder.path("events"), os.W_OK) else []
     with suppress(OSError):
-        logs.append(_private_log(_spare_folder(local)))
+        logs.append(_private_log(trust.temporary_folder(local.folder.root)))
     return logs
 
 
-def _spare_folder(local: Local) -> str:
-    """Where on this machine the events of a store go that cannot be written."""
-    import tempfile
-
-    name = f"magicache-{os.geteuid()}-{format.blob_id(os.fsencode(local.folder.root))[:16]}"
-    return os.path.join(tempfile.gettempdir(), name)
-
-
 def _private_log(root: str) -> EventLog:
-    if os.lstat(root).st_uid != os.geteuid():
-        raise PermissionError(f"{root} belongs to another user")
-    return EventLog(Folder(root, shared=False))
+    return EventLog(Folder(trust.check_private_folder(root), shared=False))

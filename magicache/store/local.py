@@ -1,4 +1,4 @@
-"""The local tier: variants and blobs in a folder. Raises what goes wrong; `Store` decides what that costs."""
+"""Read and write variants and blobs in the local folder. Errors are raised here, and `Store` handles them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from magicache.store.folder import Folder
 from magicache.store.records import Variant
 from magicache.store.trust import other_writers, store_root
 
-_CATALOG_LENGTH = 16
+_POINTERS_PER_TAG = 16
 _COMPRESS_FROM = 1 << 20  # below this, a hit is better off without the decompressor
 _HOW_TO_CLOSE = "use an empty folder, or `chmod -R go-w` it (in a pod, also set fsGroupChangePolicy: OnRootMismatch)"
 _HOW_TO_TRUST = "set MAGICACHE_SIGNING_KEY, or MAGICACHE_TRUST=1 if you trust everyone who can write there"
@@ -27,14 +27,18 @@ class Refused(MagicacheError):
 
 
 class Local:
+    """The local tier of a store."""
+
     def __init__(self, settings: Settings) -> None:
         self._keys = settings.signing_keys
         self._max_size = settings.max_size
         self._shared = settings.trust or bool(settings.signing_keys)
         self.folder = Folder(settings.dir if self._shared else store_root(settings.dir), shared=self._shared)
+        self.trust_settings = (self._keys, self._shared)  # all that decides which records this process may use
         self._is_subfolder = self.folder.root != settings.dir
 
     def check_trust(self) -> None:
+        """Raise Refused if other users can write the store and no key or setting says to trust them."""
         if self._shared:
             return
         for path in (self.folder.root, self.folder.top, self.folder.path("variants")):
@@ -45,7 +49,7 @@ class Local:
             if who:
                 raise Refused(f"{path} {who}, and a store holds code; {_HOW_TO_CLOSE}; or {_HOW_TO_TRUST}")
 
-    def _check_record(self, name: str, status: os.stat_result) -> None:
+    def _check_record_owner(self, name: str, status: os.stat_result) -> None:
         # The folders could change hands after check_trust; the open file cannot.
         if not self._shared and (who := other_writers(status)):
             raise format.Untrusted(f"{name} {who}; {_HOW_TO_TRUST}")
@@ -55,10 +59,14 @@ class Local:
         return self.folder.list(format.key_folder(key), 32)
 
     def stored(self, name: str) -> bytes | None:
-        return self.folder.get(name, self._check_record if name.startswith("variants/") else None)
+        """Return a record's or a blob's bytes as they are on disk, or None if it is missing."""
+        return self.folder.get(name, self._check_record_owner if name.startswith("variants/") else None)
 
     def record(self, key: str, variant_id: str, repair: bool = False) -> Variant | None:
-        """The variant, or None. A damaged one raises, and with `repair` is removed too."""
+        """Read and verify a record, or return None if it is missing.
+
+        A damaged record raises Damaged, and with `repair` it is removed too.
+        """
         name = format.record_name(key, variant_id)
         try:
             stored = self.stored(name)
@@ -70,11 +78,14 @@ class Local:
             raise
 
     def stored_blob(self, sha256: str) -> bytes:
-        if (stored := self.stored(name := format.blob_name(sha256))) is None:
+        name = format.blob_name(sha256)
+        stored = self.stored(name)
+        if stored is None:
             raise Damaged(f"{name} is missing")
         return stored
 
     def blob(self, sha256: str) -> bytes:
+        """Return a blob's verified content. Raises Damaged if it is missing or damaged."""
         return format.decode_blob(sha256, self.stored_blob(sha256), self._keys)
 
     def check_blob(self, sha256: str) -> None:
@@ -95,7 +106,8 @@ class Local:
         from magicache.store import eviction
 
         self.check_trust()
-        name, record = format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys)
+        name = format.record_name(variant.key, variant.id)
+        record = format.encode_record(variant, self._keys)
         encode = functools.partial(format.encode_blob, keys=self._keys, compress_from=_COMPRESS_FROM)
         objects = {format.blob_name(sha256): encode(sha256, data) for sha256, data in blobs.items()}
         size = len(record) + sum(map(len, objects.values()))
@@ -116,7 +128,7 @@ class Local:
             self.register(variant)
         finally:
             with suppress(OSError):
-                eviction.account(self.folder, added, self._max_size)
+                eviction.note_write(self.folder, added, self._max_size)
 
     def _has_same_bytes(self, name: str, stored: bytes) -> bool:
         try:
@@ -125,22 +137,24 @@ class Local:
             return False
 
     def register(self, variant: Variant) -> None:
-        """List a variant just written under its tag, and keep its key within the limit of variants."""
+        """List a variant that was just written under its tag, and keep its key within the limit of variants."""
         with suppress(OSError):  # the variant is stored all the same
             self.folder.keep_newest(format.key_folder(variant.key), 32, format.MAX_VARIANTS_PER_KEY)
             if variant.is_frame:
                 self.folder.put(f"{_tag_folder(variant.tag)}/{variant.key}{variant.id}", b"", sync=False)
-                self.folder.keep_newest(_tag_folder(variant.tag), 64, _CATALOG_LENGTH)
+                self.folder.keep_newest(_tag_folder(variant.tag), 64, _POINTERS_PER_TAG)
 
     def catalog(self, tag: str) -> list[Variant]:
+        """Return the frames that the tag's pointers lead to, newest first."""
         self.check_trust()
         found = []
-        for entry in self.folder.list(_tag_folder(tag), 64):
+        for pointer in self.folder.list(_tag_folder(tag), 64):
             with suppress(Damaged):
-                variant = self.record(entry[:32], entry[32:])
+                variant = self.record(pointer[:32], pointer[32:])
                 if variant and variant.tag == tag and variant.is_frame:
                     found.append(variant)
-        return sorted(found, key=lambda variant: (variant.created, variant.id), reverse=True)[:_CATALOG_LENGTH]
+        found.sort(key=lambda variant: (variant.created, variant.id), reverse=True)
+        return found[:_POINTERS_PER_TAG]
 
 
 def _tag_folder(tag: str) -> str:

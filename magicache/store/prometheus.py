@@ -1,4 +1,4 @@
-"""Counters in Prometheus's text format."""
+"""Write counts in Prometheus's text format."""
 
 from __future__ import annotations
 
@@ -12,21 +12,26 @@ Sample = tuple[Mapping[str, str], float]  # labels, and a value
 
 
 def metrics() -> str:
-    """This process's counts by model and cause, as text for Prometheus."""
+    """Return this process's counts by model and cause, as text for Prometheus."""
     return "".join(f"{line}\n" for line in of_models(stats(per_model=True)))
 
 
 def of_models(models: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Yield the lines of every metric that has a `model` label."""
     rows = [({"model": tag}, counts) for tag, counts in models.items()]
-    hits = [(model | {"of": of}, counts[name]) for model, counts in rows for of, name in _HITS.items()]
-    causes = [(model | {"cause": c}, n) for model, counts in rows for c, n in counts["misses_by_cause"].items()]
+    hits: list[Sample] = []
+    causes: list[Sample] = []
+    for model, counts in rows:
+        hits += [(model | {"of": loaded}, counts[name]) for loaded, name in _HIT_COUNTS.items()]
+        causes += [(model | {"cause": cause}, number) for cause, number in counts["misses_by_cause"].items()]
     yield from family("hits_total", "Whole frames, and graphs of traced frames, that a model loaded.", hits)
     yield from family("model_misses_total", "Frames of a model that were not found.", causes)
-    for name, about in _OTHERS.items():
+    for name, about in _OTHER_COUNTS.items():
         yield from family(f"model_{name}_total", about, [(model, counts[name]) for model, counts in rows])
 
 
 def family(name: str, about: str, samples: Iterable[Sample]) -> Iterator[str]:
+    """Yield the lines of one metric: its help, its type and its samples."""
     yield f"# HELP magicache_{name} {about}"
     yield f"# TYPE magicache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
     for labels, value in samples:
@@ -35,8 +40,8 @@ def family(name: str, about: str, samples: Iterable[Sample]) -> Iterator[str]:
         yield f"magicache_{name}{{{pairs}}} {value}" if pairs else f"magicache_{name} {value}"
 
 
-_HITS = {"frame": "hits", "graph": "graph_hits"}
-_OTHERS = {
+_HIT_COUNTS = {"frame": "hits", "graph": "graph_hits"}
+_OTHER_COUNTS = {
     "fallbacks": "Frames of a model that could not be stored whole.",
     "errors": "Cache faults, by model.",
     "compile_seconds": "Time spent compiling a model.",

@@ -30,6 +30,7 @@ class Details(Record):
     dynamic: bool = True  # it may serve other sizes than those of its first call
     refusal: str = ""  # why its graph could not be stored, if that showed only after a compile
     skip: list[int] = field(default_factory=list)  # of a frame that is left to Python: what Dynamo answered
+    graph_break: str = ""  # the function and the instruction at which its graph ends, if that is not the frame's end
     process: str = ""  # that stored it, as its events have it
     work: dict[str, list[int]] = field(default_factory=dict)  # how many graphs and kernels were reused, and rebuilt
     repeated_blocks: int = 0  # that were compiled one by one, as parts of one graph
@@ -86,7 +87,11 @@ class Variant(Record):
     @property
     def public_id(self) -> str:
         """What people call it, by any unique prefix. `id` is unique only under its key."""
-        return xxhash.xxh3_128_hexdigest(f"{self.key}{self.id}".encode())
+        return public_id_of(self.key, self.id)
+
+
+def public_id_of(key: str, variant_id: str) -> str:
+    return xxhash.xxh3_128_hexdigest(f"{key}{variant_id}".encode())
 
 
 class Event(Record):

@@ -1,4 +1,4 @@
-"""Whether someone other than this user, or root, could have written a file."""
+"""Find out whether someone other than this user or root could have written a file, and choose private folders."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import functools
 import os
 import stat
 
-from magicache.store.format import VERSION_FOLDER
+from magicache.store.format import VERSION_FOLDER, blob_id
 
 
 def other_writers(status: os.stat_result) -> str | None:
-    """Who else can write the file or folder, in words; None if nobody can."""
+    """Say in words who else can write the file or folder, or return None if nobody can."""
     if status.st_uid not in (0, os.geteuid()):
         return f"belongs to another user (uid {status.st_uid})"
     if status.st_mode & stat.S_IWOTH:
@@ -22,7 +22,7 @@ def other_writers(status: os.stat_result) -> str | None:
 
 @functools.cache
 def _is_private_group(gid: int, uid: int) -> bool:
-    """Many systems give each user a group of their own, and a umask that lets that group write."""
+    """Say whether the group has only this user. Many systems give each user such a group, and let it write."""
     import grp
     import pwd
 
@@ -35,9 +35,10 @@ def _is_private_group(gid: int, uid: int) -> bool:
 
 
 def store_root(root: str) -> str:
-    """The folder to keep a store in. If others can write `root`, as in a pod's volume, it is a private subfolder.
+    """Return the folder for the store: `root`, or a private subfolder if others can write `root`.
 
-    Not so if `root` has a store already: `Local.check_trust` then refuses that, and says how to trust it.
+    A pod's volume is such a folder. If `root` has a store already, it is returned all the same, and `Local.check_trust`
+    then refuses it and says how to trust it.
     """
     own = os.path.join(root, f"user-{os.geteuid()}")
     try:
@@ -48,3 +49,25 @@ def store_root(root: str) -> str:
     if os.path.isdir(own):
         return own if is_open or not has_store else root
     return own if is_open and not has_store else root
+
+
+def temporary_folder(location: str) -> str:
+    """Return the path of the folder in which this user keeps things on this machine about a store or a remote."""
+    import tempfile
+
+    name = f"magicache-{os.geteuid()}-{blob_id(os.fsencode(location))[:16]}"
+    return os.path.join(tempfile.gettempdir(), name)
+
+
+def make_private_folder(path: str) -> str:
+    """Make a folder that only this user can enter, or check the one that is there."""
+    os.makedirs(path, 0o700, exist_ok=True)
+    return check_private_folder(path)
+
+
+def check_private_folder(path: str) -> str:
+    """Return the path, or raise PermissionError if another user has made it or can write to it."""
+    status = os.lstat(path)
+    if status.st_uid != os.geteuid() or other_writers(status):
+        raise PermissionError(f"{path} is not private")
+    return path

@@ -1,1 +1,1 @@
-"""Every private name of torch, every patch to it, and every difference between its releases."""
+"""Names and thin adapters for torch's private parts, the way to patch torch, and the differences between releases."""

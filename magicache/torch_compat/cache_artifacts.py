@@ -11,7 +11,7 @@ from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArti
 
 @functools.cache
 def add_kind(name: str, save: Callable[[], bytes], load: Callable[[bytes], None]) -> None:
-    """`save` gives the content of an artifact, or no bytes if there is none."""
+    """Register a kind of artifact. `save` returns its content, or no bytes if there is none; `load` takes that."""
     members = {"type": staticmethod(lambda: name), "populate_cache": lambda self: load(self.content)}
     CacheArtifactFactory.register(type("Artifact", (CacheArtifact,), members))
     serialize = CacheArtifactManager.serialize

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -23,6 +21,7 @@ from magicache.record import Record
 from magicache.startup.import_hook import after_import
 from magicache.torch_compat.private import CUDA_GRAPH_TREES, TORCH_FOLDER
 from magicache.torch_compat.protocols import Frame
+from magicache.torch_compat.releases import if_imported
 
 Recheck = Callable[[dict[str, Any]], bool]  # takes a frame's locals
 
@@ -31,7 +30,7 @@ _Action = _hook._FrameAction
 set_callback = _hook.set_eval_frame
 # Looked up here, so that a release of torch that lacks one is noticed before any call.
 _set_strategy, _Strategy = _hook.set_code_exec_strategy, _hook._FrameExecStrategy
-_cache_entries = _hook._debug_get_cache_entry_list
+cache_entries = _hook._debug_get_cache_entry_list
 _tracing_context, _is_jit_tracing = torch._guards.TracingContext.try_get, torch._C._is_tracing
 _is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 _RootGuardManager = torch._C._dynamo.guards.RootGuardManager
@@ -50,45 +49,52 @@ DEFAULT_RECOMPILE_LIMIT = 8
 
 
 class EntryCall(Record):
-    """What a callback has to know of the call that a frame belongs to."""
+    """Holds what a callback has to know of the call that a frame belongs to."""
 
     tag: str
     dynamic_dims: Callable[[], list[tuple[torch.Tensor, int]]]
 
 
 def is_being_traced() -> bool:
-    """Whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
+    """Say whether torch.export, FX, TorchScript or AOTAutograd is recording this call, and wants the plain code."""
     return _tracing_context() is not None or (_is_fx_tracing() and _is_under_fx()) or _is_jit_tracing()
 
 
 def dispatch_keys_restored() -> contextlib.AbstractContextManager[None]:
-    """From torch 2.13, a compiled call restores these, and so turns off an autocast that an exception left on."""
+    """Return a context that restores the thread's dispatch keys, as a compiled call does from torch 2.13.
+
+    That turns off an autocast that an exception left on.
+    """
     return _KeyGuard(_included_keys(), _excluded_keys()) if _KeyGuard else contextlib.nullcontext()
 
 
 def _is_under_fx() -> bool:
-    """torch's flag may be that of another thread, which compiles."""
+    """Say whether FX is tracing in this thread. torch's flag may have been set by another thread, which compiles."""
     trace = inspect.unwrap(torch.fx.Tracer.trace).__code__
     return any(frame.f_code is trace for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def begin_call(callback: object) -> Any:
-    """Do what torch.compile does at the start of each call, and give the callback that its stance asks for."""
+    """Do what torch.compile does at the start of each call, and return the callback that its stance asks for."""
     if tracker := getattr(sys.modules.get(CUDA_GRAPH_TREES), "GenerationTracker", None):
         tracker.generation += 1  # CUDA graphs tell one step from the next by this count
-    if not (dynamo := sys.modules.get("torch._dynamo.eval_frame")):
+    if "torch._dynamo.eval_frame" not in sys.modules:
         return callback
     if _unknown_to_reset and hasattr(sys.modules.get(_CONVERTER), "input_codes"):  # bound in the middle of its import
         _register_pending()
-    if delaying_stance():  # what is stored is loaded at once, and `compiler/stances.py` delays the rest
+    stance = if_imported("torch._dynamo.eval_frame._stance")
+    if stance is None or (stance.stance == "default" and stance.backend is None):
         return callback
-    return getattr(dynamo, "_callback_from_stance", lambda same: same)(callback)  # another thread may be importing it
+    if delaying_stance():  # what is stored is loaded at once, and `capture/trace/stances.py` delays the rest
+        return callback
+    by_stance = if_imported("torch._dynamo.eval_frame._callback_from_stance")
+    return by_stance(callback) if by_stance else callback  # another thread may be importing it
 
 
 def delaying_stance() -> str:
-    """The stance, if it is one that compiles a frame only at its second call."""
-    stance = getattr(getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None), "stance", "")
-    return stance if stance.endswith("eager_then_compile") else ""
+    """Return the stance if it is one that compiles a frame only at its second call, or else an empty string."""
+    current = if_imported("torch._dynamo.eval_frame._stance")
+    return current.stance if current and current.stance.endswith("eager_then_compile") else ""
 
 
 def recompile_limit() -> int:
@@ -96,6 +102,7 @@ def recompile_limit() -> int:
 
 
 def strategy(action: int, recursive_action: int) -> Any:
+    """Return torch's strategy for a frame: one action for the frame itself, and one for the frames under it."""
     return _Strategy(_Action(action), _Action(recursive_action))
 
 
@@ -103,11 +110,18 @@ _DEFAULT, _SKIP, _RUN_ONLY = int(_Action.DEFAULT), int(_Action.SKIP), int(_Actio
 
 
 def shield(code: CodeType) -> None:
-    """Show no callback a frame of this code, or any frame under it."""
+    """Hide the frames of this code, and all frames under them, from every frame callback."""
     _set_strategy(code, strategy(_SKIP, _SKIP))
 
 
+def skip_only(code: CodeType) -> None:
+    """Hide the frames of this code from every frame callback. The frames under them are shown as usual."""
+    _set_strategy(code, strategy(_SKIP, _DEFAULT))
+
+
 class Answer(Record):
+    """What a frame callback returns to torch. It stands for Dynamo's ConvertFrameReturn."""
+
     frame_exec_strategy: Any
     guarded_code: Any = None
     apply_to_code: bool = True
@@ -115,82 +129,35 @@ class Answer(Record):
 
 
 def skip(action: int = _SKIP, recursive_action: int = _DEFAULT) -> Answer:
-    """Leave this code to Python."""
+    """Return the answer that leaves this code to Python."""
     return Answer(strategy(action, recursive_action))
 
 
 def skip_until_reset(code: CodeType, actions: list[int]) -> Answer:
     """Repeat an answer of Dynamo's that `skip_of` described."""
-    _register_for_reset(code)
+    register_for_reset(code)
     return skip(*actions)
 
 
 def skip_of(answer: Answer) -> list[int] | None:
-    """The actions in an answer of Dynamo's, if it was to skip the code for good."""
+    """Return the actions in an answer of Dynamo's, if it was to skip the code for good."""
     chosen = answer.frame_exec_strategy
     is_final = answer.guarded_code is None and answer.apply_to_code and int(chosen.cur_action) == _SKIP
     return [_SKIP, int(chosen.recursive_action)] if is_final else None
 
 
 def limit_of(answer: Answer) -> list[int] | None:
-    """The actions in an answer of Dynamo's, if it was that the code has passed the recompile limit."""
+    """Return the actions in an answer of Dynamo's, if it was that the code has passed the recompile limit."""
     chosen = answer.frame_exec_strategy
     return [_RUN_ONLY, int(chosen.recursive_action)] if int(chosen.cur_action) == _RUN_ONLY else None
 
 
 def skip_once(under_it_too: bool) -> Answer:
+    """Return the answer that runs only this call uncompiled, and with `under_it_too` also the frames under it."""
     return Answer(strategy(_DEFAULT, _SKIP if under_it_too else _DEFAULT), apply_to_code=False)
 
 
-class Bound:
-    """The variants that one callback has bound, for as long as torch keeps them."""
-
-    def __init__(self) -> None:
-        self._managers: dict[int, list[weakref.ref[_GuardManager]]] = {}  # by id of the code
-        self._loading: dict[tuple[int, str], Any] = {}
-
-    def one_at_a_time(self, variant: Any) -> Any:
-        return self._loading.setdefault((os.getpid(), variant.key + variant.id), threading.RLock())
-
-    def run_instead(self, frame: Frame, code: CodeType, recheck: Recheck, dynamos: Any = None) -> Answer:
-        """Run `code` in place of this frame, and of later ones for which `recheck` holds.
-
-        `dynamos` is Dynamo's own guarded code, if this takes its place.
-        """
-        manager = _GuardManager(recheck, frame, code)
-        if dynamos is not None:
-            manager.id_matched_objs = dynamos.guard_manager.id_matched_objs  # its recompile limit counts by these
-        known = [ref for ref in self._managers.get(id(frame.f_code), ()) if ref()]
-        self._managers[id(frame.f_code)] = [*known, weakref.ref(manager)]
-        _register_for_reset(frame.f_code)
-        return manager.answer(getattr(dynamos, "compile_id", None))
-
-    def count(self, code: CodeType) -> int:
-        """How many of them count against Dynamo's recompile limit, whatever the frame."""
-        return sum(not manager.id_matched_objs for manager in self._kept(code))
-
-    def _kept(self, code: CodeType) -> list[_GuardManager]:
-        """Those that torch has or is about to add. One that `torch.compiler.reset()` has dropped may still be alive."""
-        if not (managers := [manager for ref in self._managers.get(id(code), ()) if (manager := ref())]):
-            return []
-        in_torch = {id(entry.guard_manager) for entry in _cache_entries(code)}
-        return [each for each in managers if each.original() is code and (id(each) in in_torch or each.is_new)]
-
-    def again(self, frame: Frame) -> Answer | None:
-        """The answer for this frame, if another thread has bound a variant that fits it while this thread waited.
-
-        torch adds a cache entry for every answer, so that variant gets a second one. Dynamo's recompile limit counts
-        only entries whose `id_matched_objs` fit the frame, so this one lists an object that no frame has.
-        """
-        for first in self._kept(frame.f_code):
-            if first.check(frame.f_locals):
-                manager = _GuardManager(first.check, frame, first.code)
-                manager.id_matched_objs = {"magicache's copy": weakref.ref(Bound)}
-                return manager.answer(None)
-        return None
-
-
-def _register_for_reset(code: CodeType) -> None:
+def register_for_reset(code: CodeType) -> None:
     """Let torch.compiler.reset() know that this code has entries: now, or as soon as Dynamo is imported."""
     _unknown_to_reset.append(weakref.ref(code))
     if hasattr(sys.modules.get(_CONVERTER), "input_codes"):
@@ -208,20 +175,26 @@ def _register_pending() -> None:
 
 class _GuardedCode(Record):
     code: CodeType
-    guard_manager: _GuardManager
+    guard_manager: GuardManager
     compile_id: object
 
     @property
     def trace_annotation(self) -> str:
-        """torch reads this as it adds the entry. From 2.16 it gives no other sign of that."""
+        """Note that torch is adding the entry, which is when it reads this.
+
+        From 2.16 it gives no other sign of that.
+        """
         self.guard_manager.is_new = False
         return "magicache"
 
 
-class _GuardManager:
+class GuardManager:
+    """Stands for Dynamo's guard manager in a cache entry, with the check of a variant's premises as its one guard."""
+
     def __init__(self, recheck: Recheck, frame: Frame, code: CodeType) -> None:
         self.original, self.code = weakref.ref(frame.f_code), code
         self.check = recheck
+        self.variant_id = ""
         self.root = self.diff_guard_root = _RootGuardManager()
         self.root.add_lambda_guard(recheck, ["magicache's premises"], None)
         self.global_scope = {"G": frame.f_globals}
@@ -244,4 +217,4 @@ class _GuardManager:
         return set()
 
     def populate_diff_guard_manager(self) -> None:
-        """Our whole check stands in for Dynamo's reduced one, so there is nothing to reduce."""
+        """Do nothing: our whole check stands in for Dynamo's reduced one, so there is nothing to reduce."""

@@ -1,10 +1,11 @@
-"""Every change that magicache makes to torch while it compiles or loads, and the one way to make and undo them.
+"""The one way to change torch for the time of a compile or a load.
 
 Note [Patches]
-A patch lasts for one `with` block, and a replaced function stays as it was for all other threads:
+A patch lasts for one `with` block, and a replaced function stays as it was for all other threads. Each hook stands
+beside the name of its target, which is a module and a path in it:
 
-    with patched("inductor's graphs", fx_codegen_and_compile=hook):    # the rows of that group
-        ...                                                            # torch calls hook(original, *args)
+    with patched({"torch._inductor.compile_fx:fx_codegen_and_compile": hook}):
+        ...    # torch calls hook(original, *args)
 
 Patches are made under Dynamo's compile lock, so two threads never undo each other's. A child that is
 forked meanwhile does not get the thread that would undo them, so it undoes them itself.
@@ -15,152 +16,83 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
-from magicache.torch_compat.undo import undoing
+from magicache.cpython.undo import undoing
+from magicache.torch_compat.private import CONFIGS_ARE_PER_THREAD
 
-GIVEN: Any = object()  # by the caller of `patched`, under the last part of the name
-_AOT = "torch._functorch._aot_autograd"
-_OF_INSTANCES = ("ConstDictVariable.items",)  # any other name must be there, or its hook would never be called
+Patches = Mapping[str, object]
 
-# Group -> rows of module, name and new value. `Class.*name` is that name in each subclass that defines it.
-PATCHES: dict[str, list[tuple[str, str, Any]]] = {
-    # Guards that Dynamo leaves out to save time. With them, a cold process notices what a warm one does.
-    "all guards": [
-        ("torch._dynamo.config", "skip_nnmodule_hook_guards", False),
-        ("torch._dynamo.config", "skip_guards_on_constant_func_defaults", False),
-        ("torch._dynamo.config", "_unsafe_skip_fsdp_module_guards", False),
-        ("torch._dynamo.config", "guard_nn_modules", True),
-    ],
-    "whole graph under DDP": [("torch._dynamo.config", "optimize_ddp", False)],
-    "trace": [
-        ("torch._dynamo.guards", "CheckFunctionManager.compile_check_fn", GIVEN),
-        ("torch._dynamo.symbolic_convert", "InstructionTranslator.run", GIVEN),
-        ("torch._dynamo.symbolic_convert", "InliningInstructionTranslator.build_inline_tracer", GIVEN),
-        ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", GIVEN),
-    ],
-    "graph breaks": [("torch._dynamo.output_graph", "OutputGraph.compile_subgraph", GIVEN)],
-    "reads": [
-        ("torch._dynamo.variables.builder", "VariableBuilder.__call__", GIVEN),
-        ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.load_builtin_from_argval", GIVEN),
-        ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.*dispatch_table", GIVEN),
-        ("torch._dynamo.variables", "VariableTracker.*call_function", GIVEN),
-    ],
-    "dict reads": [
-        ("torch._dynamo.variables.dicts", "ConstDictVariable.items", GIVEN),
-        ("torch._dynamo.variables.dicts", "ConstDictVariable.__contains__", GIVEN),
-        ("torch._dynamo.variables.dicts", "ConstDictVariable.install_dict_contains_guard", GIVEN),
-        ("torch._dynamo.variables.dicts", "ConstDictVariable.getitem_const_raise_exception_if_absent", GIVEN),
-    ],
-    "untraced code": [
-        ("torch._dynamo.utils", "run_node", GIVEN),
-        ("torch._dynamo.variables.functions", "PolyfilledFunctionVariable.call_function", GIVEN),
-        ("torch._subclasses.fake_tensor", "FakeTensorMode.from_tensor", GIVEN),
-        ("torch._subclasses.fake_tensor", "FakeTensorMode.dispatch", GIVEN),
-    ],
-    "untraced code in Inductor": [
-        ("torch._inductor.constant_folding", "ConstantFolder.call_function", GIVEN),
-        ("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN),
-        ("torch.fx.passes.graph_transform_observer", "GraphTransformObserver.apply_gm_pass", GIVEN),
-        ("torch.fx.passes.graph_transform_observer", "GraphTransformObserver.apply_graph_pass", GIVEN),
-    ],
-    "untraced code in AOTAutograd": [
-        ("torch._functorch.aot_autograd", "aot_stage2_compile", GIVEN),
-        ("torch._subclasses.functional_tensor", "FunctionalTensorMode.__torch_dispatch__", GIVEN),
-    ],
-    # With our key in their tag, whatever made us miss makes torch's caches miss too.
-    "tag": [("torch.compiler.config", "cache_key_tag", GIVEN)],
-    "backward at once": [
-        ("torch._functorch.config", "force_non_lazy_backward_lowering", True),
-        (f"{_AOT}.graph_compile", "collect_bw_donated_buffer_idxs", GIVEN),
-    ],
-    "donation": [("torch._inductor.graph", "get_donated_idxs", GIVEN)],  # see Note [Donated buffers]
-    "compilers": [("torch._dynamo.backends.common", "AotAutograd.__call__", GIVEN)],
-    "constant folding": [("torch._inductor.constant_folding", "ConstantFolder.call_function", GIVEN)],
-    "no AOTAutograd cache": [
-        ("torch._functorch.config", "enable_autograd_cache", False),
-        ("torch._functorch.config", "enable_remote_autograd_cache", False),
-    ],
-    "no graph cache": [
-        ("torch._inductor.config", "fx_graph_cache", False),
-        ("torch._inductor.config", "fx_graph_remote_cache", False),
-    ],
-    "as the user set it": [
-        ("torch._functorch.config", "bundled_autograd_cache", GIVEN),
-        ("torch._functorch.config", "force_autograd_cache", GIVEN),
-    ],
-    # Have AOTAutograd make a self-contained cache entry, but neither look for one nor write one.
-    "bundled entry": [
-        ("torch._functorch.config", "bundled_autograd_cache", True),
-        ("torch._functorch.config", "force_autograd_cache", True),
-        ("torch._functorch.aot_autograd", "should_use_local_autograd_cache", lambda *args: True),
-        (f"{_AOT}.autograd_cache", "autograd_cache_key", lambda *args, **kwargs: ("magicache", [])),
-        (f"{_AOT}.autograd_cache", "AOTAutogradCache._lookup", lambda *args, **kwargs: None),
-        (f"{_AOT}.autograd_cache", "AOTAutogradCache.save", lambda *args, **kwargs: None),
-        # Only compiled autograd reads this copy of the backward, and making it fails for some graphs.
-        (f"{_AOT}.graph_compile", "serialize_graph_module", lambda *args: None),
-    ],
-    "inductor's graphs": [("torch._inductor.compile_fx", "fx_codegen_and_compile", GIVEN)],
-    "CUDA graphs": [
-        ("torch._inductor.compile_fx", "cudagraphify", GIVEN),
-        ("torch._inductor.output_code", "maybe_handle_backward_generation", GIVEN),
-    ],
-    "C++ builds": [("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", GIVEN)],
-    "kernels": [
-        ("torch._inductor.codecache", "PyCodeCache.load_by_key_path", GIVEN),
-        ("torch._inductor.async_compile", "AsyncCompile.triton", GIVEN),
-        ("torch._inductor.cpu_vec_isa", "VecISA.check_build", GIVEN),
-    ],
-    "graph in ATen": [("torch._functorch.aot_autograd", "aot_stage2_compile", GIVEN)],
-    "a level of CPU": [
-        ("torch._inductor.config", "cpp.simdlen", GIVEN),
-        ("torch._inductor.cpp_builder", "_get_optimization_cflags", GIVEN),
-    ],
-    "no compile workers": [("torch._inductor.config", "compile_threads", 1)],
-    "load": [
-        ("torch._inductor.config", "triton.cudagraphs", GIVEN),
-        # This only keys torch's remote cache of tuning results, but it starts Triton, which needs a C compiler.
-        ("torch._inductor.runtime.autotune_cache", "inductor_meta_from_config", lambda *args: {}),
-    ],
-}
+
+class InEachSubclass(NamedTuple):
+    """Replaces an attribute in each subclass that defines it, and not in the class that is named."""
+
+    wrap: Callable[[Any], object]  # makes the new value from the old one
+
+
+class InstanceAttribute(NamedTuple):
+    """Watches an attribute that each instance has, and that the class itself therefore lacks."""
+
+    on_read: Callable[[Any], None]  # gets the instance
 
 
 @contextlib.contextmanager
-def patched(*groups: str, **given: Any) -> Iterator[None]:
-    """See Note [Patches]. For a row with `*`, `given` has a function from the old value to the new one."""
+def patched(patches: Patches) -> Iterator[None]:
+    """Apply the patches for this block. A target in a config gets a value, and any other a hook. See Note [Patches]."""
     from unittest import mock
 
     from torch._dynamo.convert_frame import compile_lock
 
-    from magicache.torch_compat.settings import ARE_PER_THREAD
-
-    with compile_lock, undoing() as shared, contextlib.ExitStack() as own:
-        for module, path, value in (row for group in groups for row in PATCHES[group]):
-            new = given[path.rpartition(".")[2].lstrip("*")] if value is GIVEN else value
+    with compile_lock, undoing() as shared, contextlib.ExitStack() as of_this_thread:
+        for target, new in patches.items():
+            module, _, path = target.partition(":")
             if module.endswith(".config"):
-                (own if ARE_PER_THREAD else shared).enter_context(importlib.import_module(module).patch(path, new))
+                stack = of_this_thread if CONFIGS_ARE_PER_THREAD else shared
+                stack.enter_context(importlib.import_module(module).patch(path, new))
                 continue
-            for owner, name in targets(module, path):
-                old = inspect.getattr_static(owner, name, None)
-                replacement = new(old) if "*" in path else _for_this_thread(old, new) if callable(new) else new
-                shared.enter_context(mock.patch.object(owner, name, replacement, create=path in _OF_INSTANCES))
+            for owner, name, replacement in _replacements(target, new):
+                is_new = isinstance(new, InstanceAttribute)
+                shared.enter_context(mock.patch.object(owner, name, replacement, create=is_new))
         yield
 
 
-def targets(module: str, path: str) -> list[tuple[Any, str]]:
-    """The owner and the name of each attribute that a row replaces."""
-    cls, _, name = path.rpartition(".")
-    owner = getattr(importlib.import_module(module), cls) if cls else importlib.import_module(module)
-    if not name.startswith("*"):
-        return [(owner, name)]
-    # A lazy variable only hands a call on.
-    return [(sub, name[1:]) for sub in _subclasses(owner) if name[1:] in vars(sub) and "Lazy" not in sub.__name__]
+def owner_and_name(target: str) -> tuple[Any, str]:
+    """Return the module or the class that has the target, and the target's name in it."""
+    module, _, path = target.partition(":")
+    class_name, _, name = path.rpartition(".")
+    owner = importlib.import_module(module)
+    return (getattr(owner, class_name) if class_name else owner), name
+
+
+def _replacements(target: str, new: Any) -> Iterator[tuple[Any, str, object]]:
+    owner, name = owner_and_name(target)
+    if isinstance(new, InstanceAttribute):
+        yield owner, name, _watching(name, new.on_read)
+    elif isinstance(new, InEachSubclass):
+        # A lazy variable only hands a call on.
+        for cls in _subclasses(owner):
+            if name in vars(cls) and "Lazy" not in cls.__name__:
+                yield cls, name, new.wrap(vars(cls)[name])
+    else:
+        getattr(owner, name)  # raises if this release of torch lacks it, as the hook would never be called
+        yield owner, name, _for_this_thread(inspect.getattr_static(owner, name), new)
 
 
 def _subclasses(cls: Any) -> list[Any]:
     return list(dict.fromkeys(found for child in cls.__subclasses__() for found in (child, *_subclasses(child))))
+
+
+def _watching(name: str, on_read: Callable[[Any], None]) -> property:
+    def read(instance: object) -> object:
+        on_read(instance)
+        return vars(instance)[name]
+
+    def write(instance: object, value: object) -> None:
+        vars(instance)[name] = value
+
+    return property(read, write)
 
 
 def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from operator import attrgetter
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ MARKS_OF_DYNAMO = (
     *("_torchdynamo_orig_callable", "_torchdynamo_inline", "_torchdynamo_wrapper_id", "__dynamo_disable"),
 )
 
+CONFIGS_ARE_PER_THREAD = hasattr(torch.utils._config_module, "ContextVar")  # not in torch 2.11
 TENSOR_PRINTING = torch._tensor_str.PRINT_OPTS
 OpNamespace = torch._ops._OpNamespace
 DecoratorContext = torch.utils._contextlib._DecoratorContextManager
@@ -49,12 +49,6 @@ base_of = attrgetter("_base")
 codegen_of = attrgetter("graph._codegen")
 
 
-def if_imported(name: str) -> Any:
-    """The global with this dotted name. None if its module is not imported, or this release has no such global."""
-    module, _, attribute = name.rpartition(".")
-    return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-
-
 def is_dynamo(module: str) -> bool:
     return module.startswith("torch._dynamo")
 
@@ -74,7 +68,7 @@ def has_fake_mode() -> bool:
 
 
 def computes_for_real(arguments: list[Any]) -> bool:
-    """Whether an op would run its kernel on these: torch does so for fake tensors that are all known constants."""
+    """Say whether an op would run its kernel on these. torch does so for fake tensors that are all known constants."""
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
     if tensors and all(isinstance(tensor, FakeTensor) and tensor.constant is not None for tensor in tensors):
         return True
@@ -82,17 +76,21 @@ def computes_for_real(arguments: list[Any]) -> bool:
 
 
 def wrapped_by_dynamo(function: object) -> Any:
+    """Return the callable that a wrapper of Dynamo's wraps, or None for any other value."""
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 
 def function_in_spec(value: object) -> object:
-    """Else the value itself. torch 2.11 puts a `nonstrict_trace` or a leaf function into a graph inside a TreeSpec."""
+    """Unwrap the function that torch 2.11 packs into a TreeSpec; return any other value unchanged.
+
+    That is how it puts a `nonstrict_trace` or a leaf function into a graph.
+    """
     is_packed = isinstance(value, TreeSpec) and getattr(value.type, "__name__", "") == "_ConstantFunction"
     return value.context.value.func if is_packed else value  # type: ignore[attr-defined]
 
 
 def name_of_code(code: CodeType) -> str:
-    """Dynamo names the rest of a function, after a graph break, for the line that it starts at. This does not."""
+    """Return the qualified name of a code object, without the line number that Dynamo puts into a resume function's."""
     return re.sub(r"torch_dynamo_resume_in_(.+?)_at_\d+", r"\1 after a graph break", code.co_qualname)
 
 

@@ -7,7 +7,7 @@ from types import CellType, CodeType
 from typing import Any, Protocol
 
 Function = Callable[..., Any]  # one of torch's or of the program's, which is only passed its arguments
-Program = Callable[[list[Any]], Any]  # a lowered graph. It empties the list, so that inputs can be freed early
+BoxedFunction = Callable[[list[Any]], Any]  # a lowered graph. It empties the list, so that inputs can be freed early
 DynamosState = tuple[Any, ...]  # what torch gives a frame callback besides the frame: its cache entries and counters
 
 

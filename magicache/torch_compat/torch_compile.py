@@ -16,43 +16,43 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
 
+from magicache.cpython.wrappers import cell_values
 from magicache.torch_compat.protocols import Function
+from magicache.torch_compat.releases import if_imported
 
 # This module must import on any release of torch, so it reads no private name as it loads, nor imports `private.py`.
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 MODULE_CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 CALLS_OF_A_MODULE = (MODULE_CALL, "_wrapped_call_impl", "_lazy_forward")  # torch starts at the frames under these
-children = attrgetter("_modules")
+WRAPPER_FILE = "<torch.compile>"  # in the code of the function that torch.compile returns after `install`
+WRAPPER_MODULE, WRAPPER_CLASS = "torch._dynamo.eval_frame", "OptimizedModule"
 # Dynamo starts at no frame of torch's own files, but for these.
 _TRACED = (
     *("optim/", "nn/attention/flex_attention", "ao/quantization/stubs", "export/unflatten", "_export/db/examples"),
     *("_export/wrappers", "distributed/algorithms/_checkpoint/checkpoint_wrapper", "distributed/tensor/_api"),
     *("distributed/tensor/parallel/_data_parallel_utils", "_functorch/apis", "_functorch/deprecated"),
 )
-_ONLY_OF_TORCHS_WRAPPER = (
-    "get_compiler_config",
-    "_aot_compile",
-    "_save_aot_compiled_module",
-    "_torchdynamo_wrapper_id",
-)
+# Methods of torch's wrapper of a module. Some of them replace its `forward`.
+METHODS_OF_WRAPPER = ("get_compiler_config", "_aot_compile", "_save_aot_compiled_module", "_load_aot_compiled_module")
 
 
 def is_skipped(path: str) -> bool:
+    """Say whether this is a file of torch's at whose frames Dynamo does not start to trace."""
     return path.startswith(_TORCH_FOLDER) and not path.removeprefix(_TORCH_FOLDER).startswith(_TRACED)
 
 
 def has_torchs_forward(module: torch.nn.Module) -> bool:
+    """Say whether a module's `forward` is one of torch's own, at which Dynamo does not start to trace."""
     path = getattr(getattr(module.forward, "__code__", None), "co_filename", "")
     return isinstance(module.forward, types.MethodType) and is_skipped(path)
 
 
 def starts_under(call: object) -> bool:
-    """Whether `call` is that of a module, and Dynamo starts at the frames under it.
+    """Say whether `call` is that of a module, and Dynamo starts at the frames under it.
 
     From torch 2.14, `Module.compile` of one of torch's own layers compiles the whole call. Before, it compiles nothing.
     """
@@ -63,11 +63,11 @@ def starts_under(call: object) -> bool:
 
 
 def _wrappers(function: object, depth: int = 8) -> Iterator[types.FunctionType]:
-    """`function`, and those that it wraps."""
+    """Yield `function`, and the functions that it wraps."""
     if isinstance(function, types.FunctionType):
         yield function
     cells = getattr(function, "__closure__", None) or ()
-    for inner in (getattr(function, "__wrapped__", None), *(cell.cell_contents for cell in cells)):
+    for inner in (getattr(function, "__wrapped__", None), *cell_values(cells)):
         if depth and callable(inner) and not _is_torchs(function):
             yield from _wrappers(inner, depth - 1)
 
@@ -88,8 +88,11 @@ KEYWORDS = frozenset(original.__kwdefaults__)
 
 
 def default_backend() -> Any:
-    """What `torch.compiler.set_default_backend` chose, which imports this module."""
-    return getattr(sys.modules.get("torch._dynamo.backends.registry"), "_default_backend", "inductor")
+    """Return the backend that `torch.compiler.set_default_backend` chose.
+
+    That imports the registry which is read here.
+    """
+    return if_imported("torch._dynamo.backends.registry._default_backend") or "inductor"
 
 
 def _redirected(*args: object, _magicache_compile: Function, **keywords: object) -> Any:
@@ -97,15 +100,19 @@ def _redirected(*args: object, _magicache_compile: Function, **keywords: object)
 
 
 def take_its_place(ours: Callable[..., Any]) -> None:
-    """See Note [Taking the place of torch.compile]."""
+    """Make torch.compile call `ours`. See Note [Taking the place of torch.compile]."""
     _FUNCTION.__wrapped__ = original  # for its signature
     _FUNCTION.__kwdefaults__ = {**original.__kwdefaults__, "_magicache_compile": ours}
     _FUNCTION.__code__ = _redirected.__code__.replace(co_filename=original.__code__.co_filename, co_name="compile")
 
 
 def caller_in_torch() -> str:
-    """The module, if torch is calling torch.compile for its own ends, as in torch.cond. It expects its own compile."""
-    between, frame = {function.__code__ for function in (*_wrappers(torch.compile), _FUNCTION)}, sys._getframe(2)
+    """Return the calling module if torch is calling torch.compile for its own ends, as in torch.cond.
+
+    Such a caller expects torch's own compile. For any other caller, return an empty string.
+    """
+    between = {function.__code__ for function in (*_wrappers(torch.compile), _FUNCTION)}
+    frame = sys._getframe(2)
     while frame.f_code in between and frame.f_back:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
@@ -113,7 +120,7 @@ def caller_in_torch() -> str:
 
 
 def feature_called(caller: str) -> str:
-    """What the program has called, if that module of torch's compiles for it and not inside another compile."""
+    """Name the feature that the program called, if `caller` compiles for it and not inside another compile."""
     if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None:
         return ""
     if caller.startswith("torch._higher_order_ops"):
@@ -122,18 +129,27 @@ def feature_called(caller: str) -> str:
 
 
 def optimized_module_class() -> type | None:
-    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
-
-
-def is_only_of_torchs_wrapper(name: str) -> bool:
-    return name in _ONLY_OF_TORCHS_WRAPPER
+    """Return torch's OptimizedModule, or None as long as Dynamo is not imported."""
+    return getattr(sys.modules.get(WRAPPER_MODULE), WRAPPER_CLASS, None)
 
 
 def note_original(wrapper: object, function: object) -> None:
-    """Libraries read this of what torch.compile returns."""
-    vars(wrapper)["_torchdynamo_orig_callable"] = function
+    """Record on a wrapper which function it wraps. Libraries read that from what torch.compile returns."""
+    vars(wrapper).update(_torchdynamo_orig_callable=function, _torchdynamo_wrapper_id=id(wrapper))
 
 
-def initialize_if_lazy(module: Any, args: object, kwargs: object) -> None:
-    if "_initialize_hook" in vars(module) and callable(inspect.getattr_static(module, "_infer_parameters", None)):
-        module._infer_parameters(module, args, kwargs)
+def inline_in_outer_compiles(wrapper: object, function: object) -> None:
+    """Have Dynamo trace `function` where it meets `wrapper`, as it does for its own wrappers."""
+    vars(wrapper).update(_torchdynamo_inline=function, _is_torch_compile=True)
+
+
+def initializing_first(module: Any, forward: Function) -> Function:
+    """Return `forward`. For a lazy module, return a function that first has it make its parameters."""
+
+    def call_lazy(*args: object, **kwargs: object) -> Any:
+        if "_initialize_hook" in vars(module):
+            module._infer_parameters(module, args, kwargs)
+        return forward(*args, **kwargs)
+
+    is_lazy = "_initialize_hook" in vars(module) and callable(inspect.getattr_static(module, "_infer_parameters", None))
+    return call_lazy if is_lazy else forward

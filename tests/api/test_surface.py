@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from magicache.api import installer
-from magicache.torch_compat import demands, frame_hook, settings
+from magicache.state import demands, settings
+from magicache.torch_compat import frame_hook
 
 PROGRAM = Path(__file__).with_name("surface.py")
 DIRECT = ["filter_of_torchs", "filter_that_reads_a_global", "filters_over_blocks", "named", "past_the_limit"]

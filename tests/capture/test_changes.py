@@ -20,7 +20,7 @@ def aot(new_project):
 @pytest.fixture(scope="module")
 def jit(new_project):
     project = new_project()
-    return [project.cases("changed,reads,untraced", RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2, 1)]
+    return [project.cases("changed,untraced", RUN=run, MAGI_COMPILE_AOT=0) for run in (1, 2, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_a_change_is_noticed_and_named_and_going_back_hits(aot, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", names_in("changed") + names_in("reads") + names_in("untraced"))
+@pytest.mark.parametrize("name", names_in("changed") + names_in("untraced"))
 def test_jit_serves_no_stale_graph(jit, name):
     """The hits of the third run show that the second one had the first one's graph at hand."""
     first, changed, back = (run[name] for run in jit)

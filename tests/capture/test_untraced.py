@@ -13,11 +13,11 @@ import numpy
 import pytest
 import torch
 
-from magicache.capture.untraced.events import listening
 from magicache.capture.untraced.instructions import Observer
 from magicache.capture.untraced.reads import Reads, named_roots
 from magicache.capture.untraced.roots import Watch
-from magicache.keys.contents import definition
+from magicache.cpython.events import listening
+from magicache.fingerprint.depths import definition
 from magicache.premises.check import Checks, check
 from magicache.premises.scope import Roots
 
@@ -194,19 +194,24 @@ def warnings_as_errors():
         ("f'{0.5:n}'", decimal_commas, True),
         ("open(FILE).read()", another_encoding, True),
         ("warnings.warn('slow path')", warnings_as_errors, True),
-        ("T % 2", fewer_digits_of_tensors, False),
-        ("f'{T.shape} {T.dtype}'", fewer_digits_of_tensors, False),
-        ("print(T)", fewer_digits_of_tensors, False),
+        ("T * 2", warnings_as_errors, True),
         ("str(T)", contextlib.nullcontext, False),
-        ("T * 2", warnings_as_errors, False),
     ],
 )
-def test_a_setting_of_the_process_counts_where_the_code_depends_on_it(expression, setting, counts):
+def test_a_setting_of_the_process_counts_for_all_untraced_code(expression, setting, counts):
     source = f"import numpy, pprint, torch, warnings\nT, A, FILE = torch.ones(1) / 3, numpy.ones(1) / 3, {__file__!r}\n"
     reads = observed(function := load(f"{source}def f(): return {expression}"))
     assert holds(reads, function)
     with setting():
         assert holds(reads, function) is not counts
+
+
+@pytest.mark.parametrize("setting", ["verbose_progress", "trace.enabled"])
+def test_a_setting_that_no_key_holds_counts_if_the_code_reads_it(setting):
+    reads = observed(function := load(f"from torch._inductor import config\ndef f(): return config.{setting}"))
+    assert holds(reads, function)
+    with torch._inductor.config.patch({setting: True}):
+        assert not holds(reads, function)
 
 
 def test_no_premise_spells_out_a_secret(monkeypatch):
@@ -224,6 +229,18 @@ def test_no_premise_spells_out_a_secret(monkeypatch):
         "import os\ndef f(): return os.listdir()",
         "import pathlib\ndef f(): return pathlib.Path.cwd()",
         "import torch\ndef f(): return torch.rand(1)",
+        "import torch\ndef f(): return torch.nn.functional.dropout(torch.ones(9))",
+        "import torch\ndef f(): return torch.nn.functional.gumbel_softmax(torch.ones(9))",
+        "import torch\ndef f(): return torch.nn.Linear(2, 2).weight",
+        "import torch\ndef f(): return torch.nn.init.orthogonal_(torch.empty(2, 2))",
+        "import torch\ndef f(): return torch.ones(2).geometric_(0.5)",
+        "import torch\ndef f(): return torch.distributions.Gamma(1.0, 1.0).sample()",
+        "import torch\ndef f(): return torch.ops.aten.native_dropout(torch.ones(9), 0.5, True)",
+        "import torch\ndef f(): return torch.Generator().seed()",
+        "from torch._inductor.utils import timed\ndef f(): return timed(int, [], device='cpu')",
+        "from torch.utils.benchmark import Timer\ndef f(): return Timer('1').timeit(1).mean",
+        "import threading\ndef f(): return threading.active_count()",
+        "import inspect\ndef f(): return len(inspect.stack(0))",
         "import torch\ndef f(): return torch.initial_seed()",
         "import threading\ndef f(): threading.Thread(target=int).start()",
         "def f(): return eval('1')",
@@ -243,6 +260,26 @@ def test_no_premise_spells_out_a_secret(monkeypatch):
 def test_what_cannot_be_known_is_refused(source, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     assert observed(load(source)).problems
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["F.dropout(torch.ones(9), training=False)", "F.max_pool1d(torch.ones(1, 4), 2)", "torch.ones(2).size().numel()"],
+)
+def test_what_only_computes_is_not_refused(expression):
+    assert observed(load(f"import torch, torch.nn.functional as F\ndef f(): return {expression}")).problems == []
+
+
+def test_a_random_op_on_fake_tensors_draws_nothing():
+    function = load("import torch\ndef f(): return torch.nn.functional.dropout(torch.rand(9))")
+    with torch._subclasses.FakeTensorMode():
+        assert observed(function).problems == []
+
+
+def test_a_lack_of_memory_while_a_read_is_recorded_reaches_the_caller():
+    function = load("GAIN = 2\ndef f(): return GAIN")
+    with mock.patch.object(Reads, "read", side_effect=MemoryError), pytest.raises(MemoryError):
+        observed(function)
 
 
 def test_a_triton_kernel_is_known_by_its_source_and_constants(tmp_path):

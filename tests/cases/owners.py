@@ -40,6 +40,28 @@ def composite_op_in_a_namespace_of_torchs(compile):
     return compile(lambda x: torch.ops.sparse.scaled(x))(x())
 
 
+def with_rule(compile, rule):
+    """Eager does not run a Python rule, so there it is given what the rule should make of the op."""
+    op, key = aten.sigmoid.default, torch._C.DispatchKey.Autograd
+    op.py_impl(key)(rule)
+    try:
+        compiled = compile(plain := lambda x: torch.sigmoid(x))
+        return (rule if compiled is plain else compiled)(x())
+    finally:
+        del op.py_kernels[key]
+        op._dispatch_cache.clear()
+
+
+@case(why="GAIN: 2 → 3")
+def rule_under_a_decorator_of_pythons(compile):
+    return with_rule(compile, functools.singledispatch(lambda x: x * GAIN))
+
+
+@case(why="aten.sigmoid")
+def rule_that_is_a_partial_of_torchs_function(compile):
+    return with_rule(compile, functools.partial(torch.mul, other=GAIN))
+
+
 def times_gain(compile, function):
     """Eager has no lowerings, so there it is given what they should make of the function."""
     compiled = compile(plain := lambda x: function(x))

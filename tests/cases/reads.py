@@ -461,7 +461,7 @@ def member_of_a_set_is_replaced(compile):
     return compile(lambda x: x + (int in kinds))(x())
 
 
-if torch.__version__ < "2.14":  # from there on, torch.compile itself raises
+if torch.__version__[:4] in ("2.11", "2.13"):  # on 2.12 torch.compile itself is wrong, and from 2.14 it raises
 
     @case(why="item")
     def tensor_of_a_metaclass_becomes_a_view(compile):

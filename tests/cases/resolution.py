@@ -105,9 +105,11 @@ class Configured(metaclass=Meta):
     pass
 
 
-@case(why="gain")
-def constant_of_a_metaclass_changed(compile):
-    return scaled_by(compile, lambda: Configured.gain)
+if torch.__version__[:4] != "2.12":  # which leaves the whole frame to Python
+
+    @case(why="gain")
+    def constant_of_a_metaclass_changed(compile):
+        return scaled_by(compile, lambda: Configured.gain)
 
 
 class Level(enum.Enum):

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import sys
+import time
 
 import pytest
 
@@ -192,3 +193,35 @@ def test_the_logs_of_common_trainers_are_read(output):
 def test_a_warm_run_that_traced_is_pointed_out():
     warm = verdict.Run("warm", outcome("graph_hit"), {})
     assert verdict.traced_when_warm([warm]).startswith("the warm run traced Net")
+
+
+@pytest.mark.parametrize(
+    ("line", "losses"),
+    [
+        ("step 5 z-loss 0.01 loss 1.5", [1.5]),
+        ("step 5 aux loss 0.01 loss 1.5", [1.5]),
+        ("step 5 | val/loss: 9.0 | train/loss: 1.5", [1.5]),
+        ("step 5: val loss 9.0, train loss 1.5", [1.5]),
+        ("step 5 | lm loss: 1.5 | loss scale: 4096", [1.5]),
+        ("step 5 moe.loss=0.01", []),
+        ("step 5 loss information saved", []),
+        ("step 5 loss nanoseconds", []),
+        ("{'loss': 1.5, 'z-loss': 0.1, 'epoch': 0.1}{'loss': 2.5, 'epoch': 0.2}", [1.5, 2.5]),
+    ],
+)
+def test_another_metric_is_not_taken_for_the_loss(line, losses):
+    assert [values["loss"] for values in read_steps(line, None).values()] == losses
+
+
+def test_a_line_with_two_losses_of_equal_claim_asks_for_a_pattern():
+    with pytest.raises(MagicacheError, match="more than one loss; choose with --pattern"):
+        read_steps("step 5 policy loss 0.1 value loss 0.2", None)
+
+
+def test_reading_a_trainers_log_takes_linear_time():
+    seconds = []
+    for lines in (1000, 16_000):
+        began = time.process_time()
+        assert len(read_steps("{'loss': 1.25, 'grad_norm': 0.5, 'epoch': 0.01}\n" * lines, None)) == lines
+        seconds.append(time.process_time() - began)
+    assert seconds[1] < 64 * seconds[0]

@@ -30,7 +30,7 @@ def test_a_grandchild_is_hooked_even_if_magicache_is_what_imports_torch(project)
         importlib.util.find_spec("torch")
         from magicache import compile
         import torch
-        print(type(torch.compile(torch.nn.ReLU())).__name__ == "CompiledModule", "torch._dynamo" in sys.modules)
+        print(hasattr(type(torch.compile(torch.nn.ReLU())), "reduce_for_child_process"), "torch._dynamo" in sys.modules)
     """
     project.write("worker.py", script)
     assert project.run(*RUN, "launcher.py").stdout == "True False\n"

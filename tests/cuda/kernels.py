@@ -41,3 +41,17 @@ def doubled_through_descriptors(x):
     y = torch.empty_like(x)
     _double[(len(x) // 16,)](*(TensorDescriptor.from_tensor(t, [16, 128]) for t in (x, y)))
     return y + 1
+
+
+@triton.jit
+def _copy(source, target, SIZE: tl.constexpr):
+    read = tl.make_tensor_descriptor(source, [SIZE, SIZE], [SIZE, 1], [SIZE, SIZE])
+    write = tl.make_tensor_descriptor(target, [SIZE, SIZE], [SIZE, 1], [SIZE, SIZE])
+    write.store([0, 0], read.load([0, 0]))
+
+
+def copied_through_descriptors(x):
+    """The kernel makes its descriptors in scratch memory, which Triton takes from its allocator."""
+    y = torch.empty_like(x)
+    _copy[(1,)](x, y, len(x))
+    return y

@@ -1,6 +1,6 @@
 """What was written against release d870568, and what it stored, still works.
 
-That release made the files here, but for models.pickle, which release 8839d42 made.
+That release made the files here, but for the pickled models, which releases 8839d42 and 00e3b16 made.
 """
 
 import json
@@ -57,7 +57,8 @@ def test_its_last_fallback_is_explained_from_its_variant(old):
     assert told["fallback"] and as_it_told["fallback"].endswith(told["fallback"])
 
 
-def test_its_program_runs_on_its_store_and_its_pickled_models_load(project):
+@pytest.mark.parametrize("models", ["models.pickle", "models-00e3b16.pickle"])
+def test_its_program_runs_on_its_store_and_its_pickled_models_load(project, models):
     shutil.copytree(HERE / "store", project.cache)
-    run = project.run(HERE / "program.py", "load", HERE / "models.pickle", MAGICACHE_LOG="info")
+    run = project.run(HERE / "program.py", "load", HERE / models, MAGICACHE_LOG="info")
     assert "Net.forward in" in next(line for line in run.stderr.splitlines() if "an older magicache stored it" in line)

@@ -15,12 +15,11 @@ def test_the_fingerprint_is_the_same_before_and_after_the_compiler_is_imported_a
         "main.py",
         """
         import torch
-        from magicache.keys import compiler_config
-        from magicache.torch_compat import settings
+        from magicache.keys import compiler_config, process_state
         from tests.support.inside import compiler_modules, report
 
         def factors():
-            return compiler_config.variables() | compiler_config.overrides({}) | settings.backend_flags()
+            return compiler_config.variables() | compiler_config.overrides({}) | process_state.key_factors()
 
         before, early = factors(), compiler_modules()
         torch.compile(lambda x: x @ x)(torch.ones(2, 2, requires_grad=True)).sum().backward()
@@ -64,7 +63,7 @@ def test_importing_inductor_does_not_change_a_composite_op(project):
         "main.py",
         """
         import torch
-        from magicache.keys.contents import definition
+        from magicache.fingerprint.depths import definition
 
         library = torch.library.Library("app", "DEF")
         library.define("twice(Tensor x) -> Tensor")
@@ -90,7 +89,7 @@ def test_torchs_own_rules_and_ops_are_not_taken_for_the_programs(project):
         import torch, torch._inductor.compile_fx, torch.distributed.fsdp, torch.nn.attention.flex_attention
         from torch._inductor.fx_passes import post_grad
         from magicache.keys import compiler_config, patches
-        from magicache.torch_compat import operators
+        from magicache.state import operators
 
         post_grad.lazy_init()
         assert patches.added_rules(None) == compiler_config.overrides({}) == {}

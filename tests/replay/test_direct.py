@@ -11,9 +11,8 @@ import magicache
 from magicache.artifacts.records import Plan, Training
 from magicache.capture.graph import artifact
 from magicache.errors import Unportable
-from magicache.replay.graph import direct
+from magicache.replay.graph import direct, launchers
 from magicache.replay.graph.generators import Generators
-from magicache.torch_compat import launchers
 
 NOTHING = slice(0, 0)
 INFERENCE = Plan([], [], 1, [], False, [], "mark", None, False, None)
@@ -42,7 +41,7 @@ def boxed(function):
 
 def sine(backward=lambda x, gradient: [gradient * x.cos()], autocast=False, **changes):
     plan = INFERENCE.replace(training=SINE.replace(**changes), autocast=autocast)
-    run = direct.runtime(plan, boxed(lambda x: [x.sin(), x]), boxed(backward))
+    run = direct.runtime(plan, boxed(lambda x: [x.sin(), x]), boxed(backward), None)
     return lambda x: run(x)[0]
 
 
@@ -50,14 +49,14 @@ def test_inference_runs_without_grad_and_autocast_and_leaves_the_mode_that_the_g
     plan = INFERENCE.replace(autocast=True, grad_mode_after=False, dynamic_dims=[(0, {1})])
     x = torch.ones(2, 2, requires_grad=True)
     with torch.enable_grad(), torch.autocast("cpu"):
-        (y,) = direct.runtime(plan, boxed(lambda x: [x @ x]), None)(x)
+        (y,) = direct.runtime(plan, boxed(lambda x: [x @ x]), None, None)(x)
         assert (y.requires_grad, y.dtype, y.mark, torch.is_grad_enabled()) == (False, torch.float32, {1}, False)
 
 
 def test_writes_to_inputs_are_applied_and_counted():
     plan = INFERENCE.replace(written_in_graph=[0], written_after=[(1, True, False, True), (2, False, True, False)])
     inputs = torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2, 3)
-    assert direct.runtime(plan, boxed(lambda a, b, c: [b * 3, c.t(), 7]), None)(*inputs) == [7]
+    assert direct.runtime(plan, boxed(lambda a, b, c: [b * 3, c.t(), 7]), None, None)(*inputs) == [7]
     assert (inputs[0]._version, inputs[1].tolist(), inputs[2].shape) == (1, [3, 3], (3, 2))
 
 
@@ -65,7 +64,7 @@ def test_writes_to_inputs_are_applied_and_counted():
 def test_a_view_that_was_computed_on_a_copy_becomes_a_view_of_the_input(adds_offset, first):
     plan = INFERENCE.replace(views=[(0, "input", 0, False, None)], adds_offset_of_base=adds_offset)
     whole = torch.arange(8)
-    (view,) = direct.runtime(plan, boxed(lambda x: [x.clone()[1:].detach()]), None)(whole[4:])
+    (view,) = direct.runtime(plan, boxed(lambda x: [x.clone()[1:].detach()]), None, None)(whole[4:])
     assert view._base is whole and view.tolist() == [first, first + 1, first + 2]
 
 

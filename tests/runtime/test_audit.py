@@ -8,11 +8,12 @@ pytestmark = pytest.mark.slow
 # The script makes a hole in the premises: the check of constants always passes.
 SCRIPT = """
     import os, torch, magicache
-    from magicache import kinds
+    from magicache.fingerprint import values
     from tests.support.inside import report
 
-    GAIN, LABEL = int(os.environ.get("GAIN", 2)), os.environ.get("LABEL", "first")
-    kinds.EQUALS.observe = lambda value, argument: "a hole in the premises"
+    GAIN, LABEL = int(os.environ.get("GAIN", 2)), "other" if "LABEL" in os.environ else "first"
+    values._BY_REPR -= {int}
+    values._BY_TYPE |= dict.fromkeys((int, str), lambda value: "a hole in the premises")
 
     @magicache.compile(backend="aot_eager", model_tag="model")
     def forward(x):

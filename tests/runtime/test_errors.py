@@ -10,7 +10,7 @@ import torch._dynamo
 import magicache
 from magicache.errors import is_fatal
 
-PLACES = ["runtime.graphs.artifact_of", "capture.frame.record.frame_blob", "runtime.call.load_frame"]
+PLACES = ["runtime.graphs.artifact_of", "capture.trace.record.frame_blob", "runtime.call.load_frame"]
 FATAL = [AssertionError("broken"), torch.OutOfMemoryError("CUDA out of memory"), MemoryError()]
 
 

@@ -197,8 +197,8 @@ def test_a_miss_is_explained_by_the_variant_that_differs_least(project):
 
 def test_a_change_anywhere_in_a_large_model_is_noticed_on_the_next_call(project):
     code = """
-        import magicache.capture.frame.recheck
-        magicache.capture.frame.recheck._STEPS_IN_A_PART = 7
+        import magicache.capture.trace.recheck
+        magicache.capture.trace.recheck._STEPS_IN_A_PART = 7
         layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)), torch.nn.LeakyReLU(0.5))
         layers[3].weight = layers[0].weight
         compiled = magicache.compile(lambda x: layers(x), backend="aot_eager")

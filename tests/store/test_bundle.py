@@ -93,7 +93,7 @@ def test_a_damaged_variant_is_not_exported(store):
 def test_a_bundle_that_expands_hugely_is_refused_before_it_is_expanded(new_store, tmp_path, monkeypatch):
     source, file = new_store(), io.BytesIO()
     write_bundle(source.settings, [put(source, contents={"zeros": bytes(300 << 20)})], file)
-    monkeypatch.setattr("magicache.store.format._expanded", None)
+    monkeypatch.setattr("magicache.store.format._decompressed_parts", None)
     with pytest.raises(MagicacheError, match="expands to more than"):
         import_bundle(new_store(dir=str(tmp_path / "target")).settings, io.BytesIO(file.getvalue()))
 
@@ -106,3 +106,14 @@ def test_a_large_blob_is_imported_in_parts(new_store, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 80 << 20
+
+
+@pytest.mark.parametrize(("is_needed", "cause"), [(True, "MAGICACHE_MAX_SIZE"), (False, "none of its variants needs")])
+def test_a_blob_that_will_be_refused_is_not_read(new_store, is_needed, cause):
+    variant, blobs = sample(contents={"large": bytes(1_000_000)})
+    record = (format.record_name(variant.key, variant.id), format.encode_record(variant, ()))
+    blob = (format.blob_name(variant.blobs["large"]), b"magicache/1 raw\n" + blobs[variant.blobs["large"]])
+    file = forge([record, blob] if is_needed else [blob])
+    with pytest.raises(MagicacheError, match=cause):
+        import_bundle(new_store(max_size=100_000).settings, file)
+    assert file.tell() < 2000

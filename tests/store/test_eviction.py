@@ -1,10 +1,29 @@
+import errno
+import fcntl
 import os
+import sys
+import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from magicache.store import eviction
 from tests.store import faults
-from tests.store.samples import KEY, blob_path, files, hex32, left_behind, loadable, noise, put, record_path, sample
+from tests.store.samples import (
+    KEY,
+    blob_path,
+    files,
+    hex32,
+    left_behind,
+    loadable,
+    noise,
+    put,
+    record_path,
+    run,
+    sample,
+)
+from tests.store.servers import until
 
 DAY = 86400
 
@@ -104,3 +123,82 @@ def test_a_shared_folder_is_bounded_too(machine, tmp_path):
         put(store, number, contents={"own": noise(10_000, number)})
         store.flush()
     assert 20_000 < size(tmp_path / "remote") <= 40_000
+
+
+def test_the_graph_and_kernels_of_a_frame_in_use_stay(new_store):
+    store = new_store(max_size=50_000)
+    parts = [
+        put(store, 1, kind="graph", contents={"graph": b"graph", "kernel-0": b"kernel"}),
+        put(store, 2, kind="graph", contents={"binary": b"kernel"}),
+        put(store, 3, kind="graph", contents={"graph": b"graph", "tuned": b"tuned kernel"}),
+        put(store, 4, kind="graph", contents={"binary": b"tuned kernel"}),
+    ]
+    stray = put(store, 5, kind="graph", contents={"graph": b"of no frame"})
+    for variant in (*parts, stray):
+        os.utime(record_path(store, variant), (1, 1))
+    hot = put_aged(store, 6, graph=b"graph")
+    for number in range(7, 15):
+        store.used(hot)
+        put_aged(store, number)
+    kept = loadable(store)
+    assert kept[:5] == [*parts, hot] and len(kept) < 9
+
+
+def test_bytes_written_during_a_sweep_count_towards_the_next(store, monkeypatch):
+    put(store)
+    listed = eviction.list_blobs
+
+    def list_while_another_writes(folder):
+        eviction.note_write(folder, 5000, 10**9)
+        return listed(folder)
+
+    monkeypatch.setattr(eviction, "list_blobs", list_while_another_writes)
+    kept = eviction.sweep(store.local.folder, 10**9)
+    assert int(store.local.folder.get("usage").split()[-1]) == kept + 5000
+
+
+@pytest.fixture
+def large_and_due(store):
+    """Makes the store too large to sweep in a call, with a sweep due. Gives a file that the sweep removes."""
+    for number in range(300):
+        store.local.write(*sample(number, key=hex32(number), contents={}), sync=False)
+    left = Path(left_behind(store, b"of a killed writer"))
+    os.utime(left, (1, 1))
+    store.local.folder.put("usage", b"swept 1000\n1\n")
+    return left
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_one_other_process_sweeps_a_large_store(store, large_and_due, tmp_path, monkeypatch, has_locks):
+    python = tmp_path / "python"
+    wait = f"while [ ! -e {tmp_path}/go ]; do sleep 0.05; done"
+    python.write_text(f'#!/bin/sh\necho >> {tmp_path}/starts\n{wait}\nexec {sys.executable} "$@"')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", lambda *arguments: faults.failing(errno.ENOLCK)("flock", arguments))
+    try:
+        written = [put(store, number) for number in (1, 2, 3)]
+        assert large_and_due.exists()
+    finally:
+        (tmp_path / "go").touch()
+    until(lambda: int(store.local.folder.get("usage").split()[2]) > 1)
+    assert not large_and_due.exists() and loadable(store) == written
+    assert (tmp_path / "starts").read_text() == "\n"
+
+
+def test_the_sweep_of_a_large_store_outlives_its_writer(store, large_and_due):
+    output, _ = run(f"put(store); print(os.path.exists('{large_and_due}'))", dir=store.settings.dir)
+    assert output == "True\n"
+    until(lambda: not store.local.folder.get("usage").startswith(b"swept 1000\n"))
+    assert not large_and_due.exists()
+
+
+@pytest.mark.parametrize("executable", ["", "/nonexistent", "/bin/false"])
+def test_a_thread_sweeps_where_no_python_can_be_started(store, large_and_due, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    sweepers, sweep = [], eviction.sweep
+    monkeypatch.setattr(eviction, "sweep", lambda *given: sweepers.append((sweep(*given), threading.get_ident())))
+    put(store)
+    [(_, thread)] = until(lambda: sweepers)
+    assert thread != threading.get_ident() and not large_and_due.exists()

@@ -92,10 +92,32 @@ def test_a_lost_object_is_a_miss_that_the_next_publish_heals(remote, machine, wh
     backend.delete(name) if damage == "evicted" else backend.put(name, stored[:-1] + bytes([stored[-1] ^ 1]))
 
     assert loadable(reader) == []
+    reader.discard(variant)
     reader.flush()
     assert not backend.ids(KEY)
     uploaded(reader)
     assert loadable(machine(remote)) == [variant]
+
+
+def test_a_lost_blob_that_no_load_needs_costs_no_hit(remote, machine):
+    variant = uploaded(machine(remote), contents={"code": b"code", "summary": b"only for people"})
+    connect(machine(remote).settings).delete(format.blob_name(variant.blobs["summary"]))
+    for reader in (machine(remote), machine(remote)):
+        assert list(reader.variants(KEY)) == [variant]
+        assert reader.read(variant, "code") == b"code"
+        assert reader.used(variant) == "remote"
+        with pytest.raises(Damaged):
+            reader.read(variant, "summary")
+        reader.flush()
+
+
+def test_a_writer_sends_again_what_the_remote_has_lost(remote, machine):
+    writer = machine(remote)
+    first = uploaded(writer, 1, contents={"kernel": b"shared"})
+    for name in (format.record_name(KEY, first.id), format.blob_name(first.blobs["kernel"])):
+        connect(writer.settings).delete(name)
+    second = uploaded(writer, 2, contents={"kernel": b"shared"})
+    assert loadable(machine(remote)) == [second]
 
 
 def test_an_object_past_the_size_limit_is_refused(remote, machine, monkeypatch):

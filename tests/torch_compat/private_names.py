@@ -1,4 +1,4 @@
-"""Find the private names of torch in magicache. `make lint` runs this, and it fails for one outside `torch_compat`."""
+"""Find the private names of torch in magicache. `make lint` runs this, and it fails for one outside `ALLOWED`."""
 
 import ast
 import re
@@ -6,13 +6,23 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[2] / "magicache"
-ROOM = PACKAGE / "torch_compat"
+# The folders and modules that may use private names of torch. `test_contract.py` looks up each name that they use.
+ALLOWED = """
+    torch_compat/ state/ cpython/wrappers
+    keys/process_state premises/guard_helpers premises/purity artifacts/triton_tuners
+    capture/trace/breaks capture/trace/reads capture/trace/self_check capture/trace/shapes capture/trace/stances
+    capture/trace/trace capture/untraced/roots
+    capture/graph/aot_hooks capture/graph/dry_run capture/graph/identity capture/graph/inductor_hooks
+    capture/graph/lowering capture/graph/nodes capture/graph/plan capture/graph/shape_guards
+    replay/stand_ins replay/graph/autograd replay/graph/cuda_graphs replay/graph/launchers replay/graph/through_torch
+    runtime/attempts runtime/shared_kernels
+""".split()
 WITHOUT_TORCH = ("cli", "explain", "store")  # their strings only spell stored expressions for people
 PRIVATE = re.compile(r"(?<![\w}\]*])_[A-Za-z]\w*")
 # Of Python and other libraries, and `_orig_mod`, which users' checkpoints spell out.
 NOT_TORCHS = """_abc_impl _asdict _backward_cls _con _data _fields _getframe _handle _lru_cache_wrapper _missing_
 _bootstrap _ModuleLockManager _load_unlocked _module_locks _exit _thread _asyncio _dynamic_class_reduce
-_dynamic_function_reduce _replace _CAN_RECORD_REGISTRY _orig_mod _tuple_new"""
+_dynamic_function_reduce _replace _CAN_RECORD_REGISTRY _orig_mod _tuple_new _get_dump _make _initializing"""
 
 
 def trees(folder):
@@ -58,15 +68,27 @@ def paths_into_torch(tree):
             yield from re.findall(r"^torch(?:\.\w+)+$", ast.unparse(node))
 
 
+def paths_in_strings(tree):
+    """Each string that is a dotted name in torch, or the target of a patch."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and re.fullmatch(r"torch(\.\w+)+(:[\w.]+)?", str(node.value)):
+            yield node.value
+
+
+def is_allowed(path, package=PACKAGE):
+    name = path.relative_to(package).with_suffix("").as_posix()
+    return any(name.startswith(entry) if entry.endswith("/") else name == entry for entry in ALLOWED)
+
+
 def strays(package=PACKAGE):
-    modules = {path: tree for path, tree in trees(package).items() if "torch_compat" not in path.parts}
+    modules = {path: tree for path, tree in trees(package).items() if not is_allowed(path, package)}
     ours = {name for tree in modules.values() for name in defined_in(tree)}
     for path, tree in modules.items():
         in_strings = path.relative_to(package).parts[0] not in WITHOUT_TORCH
         line_of = path.read_text().splitlines()
         for word, line in private_words(tree, in_strings):
             if word not in ours or f"torch.{word}" in line_of[line - 1]:
-                yield f"{path}:{line}: {word} is private; use it through magicache/torch_compat"
+                yield f"{path}:{line}: {word} is private; use it through torch_compat, or add this module to ALLOWED"
 
 
 if __name__ == "__main__":

@@ -1,42 +1,38 @@
 """What magicache assumes of torch's private parts. When a new release breaks one, this says what moved."""
 
+import ast
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import pkgutil
 import re
-from pathlib import Path
+import textwrap
 
 import pytest
 import torch
 import torch._dynamo
 
-from magicache.capture.frame import guards
+from magicache.capture.trace import guards
 from magicache.keys import compiler_config
-from magicache.torch_compat import patches, settings, stand_ins, tables
-from tests.torch_compat import private_names
+from magicache.replay import stand_ins
+from magicache.state import dtensor, settings, tables
+from magicache.torch_compat import patches, releases
+from tests.torch_compat import homes, private_names
 
-TREES = private_names.trees(private_names.ROOM).values()
+# These two list names that are harmless if they are gone: a function that is not listed is refused or observed.
+LISTS = ("purity.py", "source_layout.py")
+EVERYTHING = private_names.trees(private_names.PACKAGE)
+TREES = [tree for path, tree in EVERYTHING.items() if private_names.is_allowed(path) and path.name not in LISTS]
 PATHS = sorted({path for tree in TREES for path in private_names.paths_into_torch(tree)})
-WORDS = sorted({word for tree in TREES for word, _ in private_names.private_words(tree)})
-RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
-# Names that only some of the supported releases have -> the first and the last that must. The code allows for that.
-SPANS = {
-    **dict.fromkeys(("_FastCudaLauncher", "_FlatLayout", "_defers_input_alignment"), (13, 99)),
-    **dict.fromkeys(("_dynamo_propagated_dynamic_indices", "_has_dynamo_dim_marking", "_make_fn", "_native"), (13, 99)),
-    **dict.fromkeys(("_clear_modes_wrapper", "_tf_subclass_disabled_wrapper", "_is_fake_tensor"), (16, 99)),
-    **dict.fromkeys(("_HEURISTIC_REGISTRY", "_cudagraph_override"), (14, 99)),
-    "_registered_inductor_choices": (16, 99),
-    "_TEMPLATE_HEURISTIC_REGISTRY": (11, 13),
-    "_tf_disabled_wrapper": (13, 14),
-    "_default_backend": (13, 99),
-}
-ABSENT = {name for name, (first, last) in SPANS.items() if not (2, first) <= RELEASE <= (2, last)}
-ABSENT |= {"_backends", "_local_type", "_partition_spec", "_type2backend"}  # of spmd_types and einops
-ABSENT |= {"_get_dump"}  # of Python's abc
-ABSENT |= set() if torch.version.cuda else {"_FastCudaLauncher", "_StaticCudaLauncher"}
-
-PARTS_OF_NAMES = {"_custom_", "_dynamo_", "_global_", "_log_api_usage", "_marked_static", "_sdp", "_static_input_type"}
+STRINGS = sorted({path for tree in TREES for path in private_names.paths_in_strings(tree)})
+TARGETS = [path for path in STRINGS if ":" in path]
+TABLES = [f"torch._inductor.{name}" for name in tables.OF_INDUCTOR]
+GLOBALS = [path for path in STRINGS if ":" not in path and "._" in path and path not in homes.PREFIXES] + TABLES
+WORDS = {word for tree in TREES for word, _ in private_names.private_words(tree)}
+HOME_OF = {word: home for home, words in homes.HOMES.items() for word in words.split()}
+ABSENT = {name for name, (first, last) in homes.SPANS.items() if not (2, first) <= releases.RELEASE <= (2, last)}
+ABSENT |= set() if torch.version.cuda else homes.ONLY_WITH_CUDA
 
 # Fields of AOTAutograd's metadata that capture/graph/plan.py follows, refuses, or knows to have no effect at run time.
 METADATA = """input_info output_info num_intermediate_bases keep_input_mutations traced_tangents traced_tangents_descs
@@ -54,43 +50,68 @@ HARMLESS = re.compile(
 )
 
 
-@pytest.mark.parametrize("path", [path for path in PATHS if ABSENT.isdisjoint(path.split("."))])
+def is_in_this_release(path):
+    return ABSENT.isdisjoint(path.split("."))
+
+
+@pytest.mark.parametrize("path", [*filter(is_in_this_release, PATHS)])
 def test_a_name_that_we_reach_from_torch_is_there(path):
     owner, _, name = path.rpartition(".")
     assert hasattr(pkgutil.resolve_name(owner), name) or importlib.util.find_spec(path)
 
 
-def names_in_torch():
-    source = b"".join(path.read_bytes() for path in Path(torch.__file__).parent.rglob("*.py*") if path.suffix != ".pyc")
-    native = {*dir(torch._C), *dir(torch._C._dynamo.guards), *dir(torch.Tensor)}
-    return native | {word.decode() for word in set(re.findall(rb"\b_\w+", source))}
+@pytest.mark.parametrize("path", [path for path in GLOBALS if releases.is_expected(path) and is_in_this_release(path)])
+def test_a_module_or_a_global_that_a_string_names_is_there(path):
+    pkgutil.resolve_name(path)
 
 
-def test_every_other_private_name_is_still_in_torchs_source():
-    """Attributes of objects, and names in strings. Each has to be there as a whole word, but for the listed parts."""
-    known = names_in_torch()
-    assert len(WORDS) > 100
-    assert [word for word in WORDS if word not in known | ABSENT | PARTS_OF_NAMES] == []
-    assert [part for part in PARTS_OF_NAMES if not any(part in name for name in known)] == []
-
-
-def test_no_name_is_excused_that_we_do_not_use():
-    assert {*SPANS, *ABSENT, *PARTS_OF_NAMES} <= set(WORDS)
-
-
-@pytest.mark.parametrize(("module", "path"), sorted({row[:2] for rows in patches.PATCHES.values() for row in rows}))
-def test_what_a_patch_replaces_is_there(module, path):
+@pytest.mark.parametrize("target", TARGETS)
+def test_what_a_patch_replaces_is_there(target):
+    module, _, path = target.partition(":")
     if module.endswith(".config"):
         assert path in importlib.import_module(module)._config
-    elif path == "ConstDictVariable.items":  # an attribute of each instance
-        assert "self.items" in inspect.getsource(torch._dynamo.variables.ConstDictVariable.__init__)
     else:
-        found = patches.targets(module, path)
-        assert found and all(hasattr(owner, name) for owner, name in found)
+        assert has(*patches.owner_and_name(target))
+
+
+def has(owner, name):
+    """Say whether a class or a module has an attribute, or its own code gives one to an object."""
+    if hasattr(owner, name):
+        return True
+    owners = owner.__mro__ if isinstance(owner, type) else [owner]
+    sources = []
+    for each in owners:
+        with contextlib.suppress(TypeError, OSError):  # it is written in C++
+            sources.append(textwrap.dedent(inspect.getsource(each)))
+    nodes = (node for source in sources if name in source for node in ast.walk(ast.parse(source)))
+    return any(name in (getattr(node, field, None) for field in ("attr", "name", "id", "value")) for node in nodes)
+
+
+@pytest.mark.parametrize("word", sorted(HOME_OF.keys() - ABSENT))
+def test_an_attribute_is_where_we_expect_it(word):
+    assert has(pkgutil.resolve_name(HOME_OF[word]), word)
+
+
+def test_a_name_is_not_found_in_another_part_of_torch():
+    assert has(torch.nn.Module, "_forward_hooks") and not has(torch.fx.Graph, "_forward_hooks")
+
+
+def test_each_private_name_is_looked_up_by_one_of_these_tests():
+    dotted = {word for path in (*PATHS, *STRINGS, *TABLES) for word in re.split("[.:]", path)}
+    excused = homes.OF_OTHER_PACKAGES | homes.NOT_LOOKED_UP
+    assert len(TARGETS) > 30 and len(WORDS) > 100
+    assert sorted(WORDS - dotted - HOME_OF.keys() - excused) == []
+    assert sorted({*HOME_OF, *homes.SPANS, *excused} - WORDS - dotted) == []
+
+
+def test_each_module_that_may_use_private_names_does():
+    users = {path for path, tree in EVERYTHING.items() if any(private_names.private_words(tree))}
+    modules = [entry for entry in private_names.ALLOWED if not entry.endswith("/")]
+    assert [name for name in modules if private_names.PACKAGE / f"{name}.py" not in users] == []
 
 
 @pytest.mark.parametrize("code", ["torch._C.f()", "from torch._ops import Op", "x._version", "getattr(x, '_base')"])
-def test_lint_finds_a_private_name_outside_its_package(tmp_path, code):
+def test_lint_finds_a_private_name_in_a_module_that_is_not_listed(tmp_path, code):
     (tmp_path / "new.py").write_text(code)
     assert len(list(private_names.strays(tmp_path))) == 1
 
@@ -115,18 +136,11 @@ def test_every_variable_that_the_compiler_config_reads_is_in_the_key_or_known_to
     assert [n for n in names if not n.startswith(settings.VARIABLE_PREFIXES) and not HARMLESS.match(n)] == []
 
 
-@pytest.mark.parametrize("name", [name for name in tables.OF_INDUCTOR if name.rpartition(".")[2] not in ABSENT])
-def test_inductor_keeps_a_table_where_the_key_looks_for_it(name):
-    module, _, table = f"torch._inductor.{name}".rpartition(".")
-    assert hasattr(importlib.import_module(module), table)
-
-
 def test_dtensor_keeps_its_rules_where_the_key_looks_for_them(monkeypatch):
     monkeypatch.setattr(compiler_config.distributed, "has_ranks", lambda: True)
-    propagator = pkgutil.resolve_name("torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator")
-    dicts = {name for name, table in vars(propagator).items() if isinstance(table, dict)}
-    assert {name for name in dicts if "rules" in name or "funcs" in name} == set(tables._SHARDING_TABLES)
-    assert tables.sharding_rules() and not any("DTensor" in name for name in compiler_config.overrides({}))
+    importlib.import_module(dtensor.MODULE)
+    assert {"_custom_op_handlers", "op_to_rules", "op_strategy_funcs"} <= dtensor.tables().keys()
+    assert not any("DTensor" in name for name in compiler_config.overrides({}))
 
 
 @pytest.mark.parametrize("name", stand_ins.IN_BYTECODE)

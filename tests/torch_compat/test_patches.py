@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch._inductor import compile_fx
 
+from magicache.cpython.undo import collector_paused
 from magicache.torch_compat.patches import patched
-from magicache.torch_compat.undo import collector_paused
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def original(monkeypatch):
 
 
 def ours():
-    return patched("inductor's graphs", fx_codegen_and_compile=lambda original: f"ours, around {original()}")
+    return patched({"torch._inductor.compile_fx:fx_codegen_and_compile": lambda original: f"ours, around {original()}"})
 
 
 def test_a_patch_is_for_its_own_thread_and_is_undone_after_an_error(original):
@@ -44,28 +44,3 @@ def test_a_child_forked_during_another_threads_compile_has_torch_as_it_was(origi
             os._exit(not (gc.isenabled() and compile_fx.fx_codegen_and_compile is original))
         forked.set()
     assert os.waitpid(pid, 0)[1] == 0
-
-
-def test_the_collector_is_on_again_when_a_pause_ends_just_as_another_begins(monkeypatch):
-    first, is_enabled = collector_paused(), gc.isenabled
-    first.__enter__()
-
-    def asked_just_before_the_first_ends():
-        answer = is_enabled()
-        first.__exit__(None, None, None)
-        return answer
-
-    monkeypatch.setattr(gc, "isenabled", asked_just_before_the_first_ends)
-    with collector_paused():
-        pass
-    assert is_enabled()
-
-
-def test_a_collector_that_the_program_turned_off_stays_off():
-    gc.disable()
-    try:
-        with collector_paused():
-            pass
-        assert not gc.isenabled()
-    finally:
-        gc.enable()

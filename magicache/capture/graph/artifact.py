@@ -1,7 +1,6 @@
 """Write a lowered graph as the blobs that `replay/graph/` loads."""
 
 import copy
-import functools
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -10,20 +9,23 @@ import torch
 from torch import fx
 
 from magicache.artifacts import pickling
+from magicache.artifacts.backward import BackwardGraph
 from magicache.artifacts.records import BackendsGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
 from magicache.artifacts.tuning import Tuners
 from magicache.capture.graph import host
 from magicache.capture.graph.callables import copy_of
 from magicache.capture.graph.identity import held_tensors
+from magicache.capture.graph.inductor_hooks import Output
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.graph.plan import plan_of
 from magicache.capture.graph.summary import summary_blob
 from magicache.capture.graph.triton_kernels import Collected
 from magicache.capture.graph.wrapper import ParsedWrapper
 from magicache.capture.untraced.uses import Uses
+from magicache.cpython.names import load_module
 from magicache.errors import Unportable
-from magicache.keys.values import digest
-from magicache.torch_compat import distributed, operators
+from magicache.fingerprint.values import digest
+from magicache.state import distributed, late_operators, operators
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.aot_autograd import (
     FrozenOutput,
@@ -32,7 +34,6 @@ from magicache.torch_compat.compiler.aot_autograd import (
     outputs_of,
     rewrites_inputs,
 )
-from magicache.torch_compat.compiler.inductor import Output
 from magicache.torch_compat.protocols import Backend
 
 _PATHS = {DirectGraph: "direct", TorchGraph: "torch", FxGraph: "fx", BackendsGraph: "backend"}
@@ -43,6 +44,8 @@ _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_gra
 
 @dataclass(frozen=True)
 class Artifact:
+    """The blobs of one graph, and the facts about it from which its premises are made."""
+
     contents: dict[str, bytes]  # by role
     path: str  # how it loads
     indirect: str  # why it loads through torch
@@ -55,29 +58,35 @@ class Artifact:
     untuned: list[tuple[Output, Tuners]]  # Triton kernels that will choose a configuration when they first run
 
 
-def artifact_of(lowered: Lowered, backend: Backend, inputs: int, uses: Uses) -> Artifact:
-    writer = _Writer(backend, uses)
+def artifact_of(lowered: Lowered, backend: Backend, inputs: int, uses: Uses, secrets: set[str]) -> Artifact:
+    """Write a lowered graph as blobs, or raise Unportable. `secrets` are stored as hashes. See Note [Hidden text]."""
+    writer = _Writer(backend, uses, secrets)
     best, for_torch = writer.forms(lowered)
     cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
     contents = {kernel_role(source): binary for source, (_, binary) in lowered.cpp_kernels.items()}
-    contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward)}
-    dumps = functools.partial(pickling.dumps, live=uses.reads.kept, packed=lowered.packed)
-    contents["graph"] = dumps(StoredGraph(best, cpp, writer.triton.kernels))
-    if for_torch is not best:
-        contents["torch graph"] = dumps(StoredGraph(for_torch, cpp, writer.triton.kernels))
+    contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward, secrets)}
+    forms = {"graph": best} if for_torch is best else {"graph": best, "torch graph": for_torch}
+    for role, form in forms.items():
+        needed = _needed_first(writer.sources, is_direct=form is best and not writer.indirect)
+        stored = pickling.LoadedAfter(needed, StoredGraph(form, cpp, writer.triton.kernels))
+        pickler = pickling.Pickler(None, secrets, live=uses.reads.kept, packed=lowered.packed)
+        contents[role] = pickler.dumps(stored)
+        for text in sorted(pickler.hashed, key=repr):
+            uses.reads.require_text(text)
     labels, rows = distributed.labels(), lowered.forward + lowered.backward
     names = {row["collective"]["group"] for row in rows if "collective" in row} & labels.keys()
     groups = sorted({*map(labels.__getitem__, names), *writer.groups})
     traits = host.needs(writer.sources, bool(cpp), bool(backend.level))
-    is_movable, path = writer.is_movable and not writer.indirect, "buckets" if lowered.pieces else _PATHS[type(best)]
+    is_movable = writer.is_movable and not writer.indirect
+    path = "buckets" if lowered.pieces else _PATHS[type(best)]
     placement = (traits, groups, sorted(writer.fixed_names), is_movable)
     triton = (writer.triton.tuners, writer.untuned)
     return Artifact(contents, path, writer.indirect, _mutated(lowered, inputs), *placement, *triton)
 
 
 class _Writer:
-    def __init__(self, backend: Backend, uses: Uses) -> None:
-        self.backend, self.uses = backend, uses
+    def __init__(self, backend: Backend, uses: Uses, secrets: set[str]) -> None:
+        self.backend, self.uses, self.secrets = backend, uses, secrets
         self.triton = Collected()
         self.untuned: list[tuple[Output, Tuners]] = []
         self.indirect = ""
@@ -87,7 +96,7 @@ class _Writer:
         self.is_movable = True
 
     def forms(self, lowered: Lowered) -> tuple[Form, Form]:
-        """The form that loads quickest, and the one that loads through torch. They may be one."""
+        """Return the form that loads quickest, and the one that loads through torch. They may be one object."""
         entry = lowered.entry
         if (lowered.pieces or lowered.is_plain) and held_tensors(lowered.module):
             raise Unportable("it keeps live tensors as attributes")
@@ -98,6 +107,7 @@ class _Writer:
             return plain, plain
         if entry is None:
             return self._backends_own(lowered)
+        entry.serialized_bw_module = self._backward_graph(entry)
         entry.pre_save()  # from here on it holds copies of the graphs that this process runs
         for name in _ENTRY_LOGS:
             setattr(entry, name, None)
@@ -123,7 +133,7 @@ class _Writer:
     def _backends_own(self, lowered: Lowered) -> tuple[Form, Form]:
         if not lowered.entries:
             raise Unportable("its backend compiles nothing with AOTAutograd or Inductor")
-        pickled = copy_of(lowered.run, lowered.entries, self.uses, self._checked)
+        pickled = copy_of(lowered.run, lowered.entries, self.uses, self._checked, self.secrets)
         best, for_torch = zip(*(self.forms(replace(lowered, entry=entry)) for entry in lowered.entries), strict=True)
         return BackendsGraph(pickled, [*best]), BackendsGraph(pickled, [*for_torch])
 
@@ -145,6 +155,7 @@ class _Writer:
             raise Unportable("its compiler returns neither an FX graph nor one of Inductor's")
         self.sources.append(graph.source_code)
         vars(graph).update(dict.fromkeys(_LOGS, ""))
+        _keep_opaque_constants(graph)
         output = lowered.outputs.get(graph.cache_key)
         try:
             wrapper = ParsedWrapper(graph, output, kept)
@@ -156,7 +167,7 @@ class _Writer:
             return error
         self.groups |= wrapper.relocation.groups
         self.fixed_names |= wrapper.relocation.fixed_names
-        self.is_movable &= not any(tensor.is_cuda for tensor in wrapper.constants.values())
+        self.is_movable &= not any(torch.is_tensor(value) and value.is_cuda for value in wrapper.constants.values())
         if not set(wrapper.cpp.values()) <= lowered.cpp_kernels.keys():
             raise Unportable("a kernel binary could not be read from torch's cache folder")
         if output and (wrapper.triton or wrapper.relocation.groups):
@@ -164,7 +175,7 @@ class _Writer:
         return wrapper
 
     def _with_regions(self, lowered: Lowered, module: fx.GraphModule) -> tuple[Any, Any]:
-        """Both forms of an FX graph, in which regional Inductor may have compiled some parts."""
+        """Return both forms of an FX graph, in which regional Inductor may have compiled some parts."""
         entries = {node.name: entry for node in module.graph.nodes if (entry := entry_of_region(node.target))}
         if not entries:
             return self._checked(module), module
@@ -178,12 +189,11 @@ class _Writer:
         return FxGraph(outer, best), FxGraph(outer, for_torch)
 
     def _checked(self, module: fx.GraphModule) -> fx.GraphModule:
+        """Note what an FX graph relies on, and return it. Raise Unportable if it calls a Triton kernel."""
         self.sources.append(module.code)
         self.is_movable &= not any(tensor.is_cuda for tensor in module.buffers())
         labels = distributed.labels()
-        for node in (
-            node for child in module.modules() if isinstance(child, fx.GraphModule) for node in child.graph.nodes
-        ):
+        for node in _all_nodes(module):
             if "kernel_idx" in node.kwargs:
                 raise Unportable("only the inductor backend can store a Triton kernel")
             if labels and operators.group_position(node.target) is None:
@@ -196,9 +206,9 @@ class _Writer:
         for variable, (name, source) in wrapper.triton.items():
             tuners[source] = output.scope[variable]
             self.triton.add(name, source, output.scope[variable], output.triton_cache)
-        if untuned := {
-            source: tuner for source, tuner in tuners.items() if self.triton.kernels[digest(source)].needs_tuning
-        }:
+        kernels = self.triton.kernels
+        untuned = {source: tuner for source, tuner in tuners.items() if kernels[digest(source)].needs_tuning}
+        if untuned:
             self.untuned.append((output, untuned))
         needs_triton = any(digest(source) in self.triton.refusals for source in tuners)
         inductor.replace_wrapper(wrapper.graph, wrapper.for_torch(), needs_triton)
@@ -214,11 +224,61 @@ class _Writer:
                         raise Unportable(refusal)
                 part = part.direct()
             programs.append(part)
-        return DirectGraph(plan_of(entry), programs[0], programs[1] if entry.compiled_bw else None)
+        backward = programs[1] if entry.compiled_bw else None
+        return DirectGraph(plan_of(entry), programs[0], backward, entry.serialized_bw_module)
+
+    def _backward_graph(self, entry: Any) -> BackwardGraph | None:
+        """Pickle the FX graph of the backward.
+
+        Return None if there is none, or if it needs an object of this process. See Note [Compiled autograd].
+        """
+        module = entry.serialized_bw_module
+        if not isinstance(module, fx.GraphModule) or entry.runtime_metadata.num_graphsafe_rng_states:
+            return None
+        has_triton_kernel = any("kernel_idx" in node.kwargs for node in _all_nodes(module))
+        if has_triton_kernel or any(map(torch.is_tensor, self.uses.reads.kept.values())):
+            return None
+        pickler = pickling.Pickler(None, self.secrets)
+        try:
+            pickled = pickler.dumps(module)
+        except Unportable:
+            return None
+        return None if pickler.hashed else BackwardGraph(pickled)
+
+
+def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Return the nodes of a graph and of its subgraphs."""
+    return [node for child in module.modules() if isinstance(child, fx.GraphModule) for node in child.graph.nodes]
+
+
+def _needed_first(sources: list[str], is_direct: bool) -> list[object]:
+    """Return what a load must find first: the modules that define a graph's operators, and the operators.
+
+    torch's loader looks for none, so a missing one would fail the first call and not the load. The direct loader looks
+    for its own, and has stand-ins for the compiler's.
+    """
+    ops = late_operators.called_in("\n".join(sources))
+    modules = late_operators.defining_modules(ops)
+    if is_direct:
+        return [load_module(name) for name in modules if distributed.knows_ranks(name)]
+    return [*map(load_module, modules), *ops]
+
+
+def _keep_opaque_constants(graph: Any) -> None:
+    """Move the objects that a wrapper has as globals to its `constants`, which are all that both loaders set.
+
+    A mesh or a group is found again by its ranks. Any other such object has state that a copy would not share.
+    """
+    objects = {name: distributed.real_mesh_or_group(value) for name, value in graph.torchbind_constants.items()}
+    if any(value is None for value in objects.values()):
+        raise Unportable("it holds a script object or an opaque object as a constant")
+    classes = getattr(graph, "opaque_value_type_classes", {})
+    graph.constants = (graph.constants or {}) | objects | classes
+    graph.torchbind_constants = {}
 
 
 def _mutated(lowered: Lowered, inputs: int) -> list[int]:
-    """The inputs that a graph writes to. Where AOTAutograd numbers them in its own way, all inputs count."""
+    """Return the inputs that a graph writes to. Where AOTAutograd numbers them in its own way, all inputs count."""
     if lowered.entry is None:
         pieces = [piece for piece, _ in lowered.pieces.values()] + [replace(lowered, entry=e) for e in lowered.entries]
         return list(range(inputs)) if any(_mutated(piece, 1) for piece in pieces) else []

@@ -2,6 +2,7 @@
 
 A block is a child of a ModuleList or a Sequential that has a sibling of its class. Where blocks nest, the outermost
 count. A cut is like a graph break, but no guard looks at what crosses it. So only what is known in advance may cross.
+`cuts.py` then takes back those cuts that would change a gradient or the effect of a write.
 """
 
 from __future__ import annotations
@@ -12,11 +13,9 @@ import operator
 import re
 from collections.abc import Iterator
 
-import torch
 from torch import fx
 
-from magicache.keys.owners import Owner, owner_of_module
-from magicache.torch_compat.compiler import nodes
+from magicache.capture.graph import nodes
 
 MIN_NODES = 4  # of a block; a single layer such as Linear is compiled with its neighbours
 _INDEXED = re.compile(r"(?:getattr\()?(.*)(?:\.\d+|\['?\d+'?\]|, '\d+'\))")
@@ -25,30 +24,38 @@ Block = tuple[str, object, str]  # the path of its list, its class, and which ca
 
 
 def repeated_blocks(module: fx.GraphModule) -> int:
+    """Count the calls of repeated blocks in a graph."""
     return len({*_blocks(module).values()} - {None})
 
 
 def segments(module: fx.GraphModule) -> list[list[fx.Node]]:
-    """The nodes that compute, cut wherever a block begins or ends and a cut is safe."""
+    """Return the nodes that compute, cut wherever a block begins or ends and all that would cross is known."""
     blocks = _blocks(module)
     runs = [list(run) for _, run in itertools.groupby(blocks, blocks.get)]
     places = {node: index for index, run in enumerate(runs) for node in run}
     barred = {*_barred_by_state(runs, blocks), *_barred_by_values(module, places, len(runs))}
+    barred.update(index for index, run in enumerate(runs) if all(map(nodes.is_for_effect, run)))
+    return merged(runs, barred)
+
+
+def merged(runs: list[list[fx.Node]], barred: set[int]) -> list[list[fx.Node]]:
+    """Join each run whose number is `barred` to the one before it."""
     found: list[list[fx.Node]] = []
     for index, run in enumerate(runs):
-        if found and (index in barred or all(map(nodes.is_for_effect, run))):
+        if found and index in barred:
             found[-1] += run
         else:
-            found.append(run)
+            found.append(list(run))
     return found
 
 
 def is_copied(node: fx.Node) -> bool:
-    """Whether each piece that needs the node gets its own: a subgraph, or the value of a float argument."""
-    return node.op == "get_attr" or (node.target == "item" and nodes.reads_a_float_argument(node))
+    """Say whether each piece that needs the node gets its own copy, as of a subgraph or a float argument's value."""
+    return node.op == "get_attr" or nodes.reads_a_float_argument(node)
 
 
 def _blocks(module: fx.GraphModule) -> dict[fx.Node, Block | None]:
+    """Return, for each node that computes, the outermost repeated block that it is in, or None."""
     computing = (node for node in module.graph.nodes if node.op.startswith("call_") and not is_copied(node))
     around = {node: list(_children_around(module, node)) for node in computing}
     sizes = collections.Counter(block for blocks in around.values() for block in blocks)
@@ -66,7 +73,10 @@ def _is_region(block: Block) -> bool:
 
 
 def _children_around(module: fx.GraphModule, node: fx.Node) -> Iterator[Block]:
-    """Outermost first. A node that runs a subgraph, as a checkpoint does, is where that subgraph is."""
+    """Yield the children of module lists that a node is in, outermost first.
+
+    A node that runs a subgraph, as a checkpoint does, is where that subgraph is.
+    """
     for call, (path, cls) in (node.meta.get("nn_module_stack") or {}).items():
         if found := _INDEXED.fullmatch(path):
             yield found[1], cls, call
@@ -77,7 +87,7 @@ def _children_around(module: fx.GraphModule, node: fx.Node) -> Iterator[Block]:
 
 
 def _barred_by_state(runs: list[list[fx.Node]], blocks: dict[fx.Node, Block | None]) -> Iterator[int]:
-    """The runs that begin in a state that `split.py` cannot set up again, as it does autocast and the grad mode."""
+    """Yield the runs that begin in a state that `split.py` cannot set up again, as it does autocast and grad mode."""
     depth, is_unknown = 0, False
     for index, run in enumerate(runs):
         if depth or is_unknown:
@@ -89,36 +99,11 @@ def _barred_by_state(runs: list[list[fx.Node]], blocks: dict[fx.Node, Block | No
 
 
 def _barred_by_values(module: fx.GraphModule, places: dict[fx.Node, int], end: int) -> Iterator[int]:
-    """The runs before which something is alive that must not cross a cut."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    of_inputs = {nodes.storage(node) for node in inputs}
-    trains = any(getattr(nodes.example(node), "requires_grad", False) for node in places)
-    last_write = {nodes.storage(argument): run for node, run in places.items() for argument in _written_by(node)}
-    alive: dict[int | None, list[tuple[fx.Node, range]]] = collections.defaultdict(list)
-    for node in (*inputs, *places):
-        last_use = max((places.get(user, end - 1) for user in node.users), default=-1)
-        if cuts := range(places.get(node, -1) + 1, last_use + 1):
-            alive[nodes.storage(node)].append((node, cuts))
-    for storage, group in alive.items():
-        for node, cuts in group:
-            if node not in places or nodes.opens_autocast(node):
-                continue
-            if not nodes.is_known_in_advance(value := nodes.example(node), storage in of_inputs):
-                yield from cuts
-            elif storage is not None:
-                # An earlier piece may have saved it for its backward, or may return a copy in place of a view.
-                views = {cut for other, its in group if nodes.example(other) is not value for cut in its}
-                yield from (cut for cut in cuts if cut <= last_write.get(storage, -1) and (trains or cut in views))
-
-
-def _written_by(node: fx.Node) -> Iterator[fx.Node]:
-    """The arguments that it may write to."""
-    name = getattr(node.target, "__name__", str(node.target))
-    module = str(getattr(node.target, "__module__", ""))
-    is_torchs = node.op == "call_method" or module == "_operator" or owner_of_module(module) is Owner.TORCH
-    is_unknown = not is_torchs or isinstance(node.target, nodes.ANY_OPERATOR) or name.endswith("_")
-    for argument in node.all_input_nodes:
-        value, result = nodes.example(argument), nodes.example(node)
-        is_changed = isinstance(value, torch.Tensor) and nodes.was_written(value)
-        if is_changed and (is_unknown or result is None or nodes.storage(node) == nodes.storage(argument)):
-            yield argument
+    """Yield the runs before which a value is alive that a compiled piece might not return as its example shows it."""
+    of_inputs = {nodes.storage(node) for node in module.graph.find_nodes(op="placeholder")}
+    for node, place in places.items():
+        last_use = max((places.get(user, end - 1) for user in node.users), default=place)
+        if last_use == place or nodes.opens_autocast(node):
+            continue
+        if not nodes.is_known_in_advance(nodes.example(node), nodes.storage(node) in of_inputs):
+            yield from range(place + 1, last_use + 1)

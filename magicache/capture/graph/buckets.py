@@ -1,4 +1,4 @@
-"""Under DDP, a graph is cut at the gradient buckets, so that all-reduces overlap the backward.
+"""Cut a graph at DDP's gradient buckets, so that all-reduces overlap the backward.
 
 Dynamo would cut it before we see it. We have it cut here instead, and so store the pieces as one graph.
 """
@@ -9,18 +9,19 @@ from typing import Any
 from torch import fx
 
 from magicache.capture.graph.lowering import Lowered
-from magicache.torch_compat import distributed
+from magicache.state import distributed
 from magicache.torch_compat.compiler import dynamo
 
 
 def bucket_bytes() -> int | None:
-    """The bucket size that Dynamo would cut by now, if it would."""
+    """Return the size of the DDP buckets at which Dynamo would cut this graph, or None if it would not."""
     return distributed.ddp_bucket_bytes() if dynamo.get_optimize_ddp_mode() == "ddp_optimizer" else None
 
 
 def lower_in_buckets(
     size: int, lower: Callable[[fx.GraphModule, list[Any]], Lowered], module: fx.GraphModule, inputs: list[Any]
 ) -> Lowered:
+    """Cut a graph at buckets of `size` bytes with Dynamo's DDPOptimizer, and lower each piece."""
     pieces: dict[int, Lowered] = {}
 
     def lower_piece(piece: fx.GraphModule, piece_inputs: list[Any]) -> Any:

@@ -23,25 +23,32 @@ from torch import fx
 
 from magicache.artifacts import pickling, unpickling
 from magicache.capture.untraced.uses import Uses
+from magicache.cpython.names import class_name, codes_in, reference
+from magicache.cpython.wrappers import functions_in
 from magicache.errors import Unportable
-from magicache.keys.names import class_name, codes_in, functions_in, reference
-from magicache.keys.owners import is_programs
-from magicache.torch_compat import operators, private
+from magicache.state import operators
+from magicache.state.owners import is_programs
+from magicache.torch_compat import private
 from magicache.torch_compat.compiler.aot_autograd import entry_of
 
 _PLAIN = (
     *(type, enum.Enum, range, slice, dict, functools.partial, operator.itemgetter),
     *(torch.dtype, torch.device, torch.Size),
     *(types.ModuleType, types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType),
-    *(fx.Node, torch.memory_format, torch.layout, *operators.OPERATORS),
+    *(fx.Node, unpickling.NodeName, torch.memory_format, torch.layout, *operators.OPERATORS),
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _COMPILES_LATER = frozenset({"meta", "compile", "compile_fx", "standalone_compile", "aot_autograd"})
 
 
-def copy_of(result: object, entries: list[Any], uses: Uses, checked: Callable[[fx.GraphModule], object]) -> bytes:
-    """A pickle that is loaded with the callables of `entries`, by their index, as its own globals."""
-    copier = _Copier(entries, uses, checked)
+def copy_of(
+    result: object, entries: list[Any], uses: Uses, checked: Callable[[fx.GraphModule], object], secrets: set[str]
+) -> bytes:
+    """Pickle what a backend returned, or raise Unportable.
+
+    The pickle is loaded with the callables of `entries`, by their index, as its own globals.
+    """
+    copier = _Copier(entries, uses, checked, secrets)
     data = copier.dumps(result)
     if len(copier.reached) < len(entries):
         raise Unportable("its backend keeps a compiled piece outside what it returns")
@@ -49,12 +56,16 @@ def copy_of(result: object, entries: list[Any], uses: Uses, checked: Callable[[f
         raise Unportable("what its backend returns may read state that the backend sets, and a hit would not set it")
     if copier.has_graph and not _COMPILES_LATER.isdisjoint(copier.names):
         raise Unportable("what its backend returns keeps a graph to compile it later")
+    for text in sorted(copier.hashed, key=repr):
+        uses.reads.require_text(text)
     return data
 
 
 class _Copier(pickling.Pickler):
-    def __init__(self, entries: list[Any], uses: Uses, checked: Callable[[fx.GraphModule], object]) -> None:
-        super().__init__(own_globals={})
+    def __init__(
+        self, entries: list[Any], uses: Uses, checked: Callable[[fx.GraphModule], object], secrets: set[str]
+    ) -> None:
+        super().__init__({}, secrets)
         self.numbers = {id(entry): number for number, entry in enumerate(entries)}
         self.reads, self.checked = uses.reads, checked
         self.outside_cells = {id(cell) for function in self.reads.functions() for cell in function.__closure__ or ()}
@@ -62,10 +73,9 @@ class _Copier(pickling.Pickler):
         self.names: set[str] = set()  # that its code uses
         self.reaches_the_program = self.has_graph = False
 
-    def persistent_id(self, value: object) -> str | None:
-        is_named = isinstance(value, type | types.ModuleType) or (
-            type(value) is types.FunctionType and reference(value)
-        )
+    def persistent_id(self, value: object) -> Any:
+        is_named_function = type(value) is types.FunctionType and reference(value)
+        is_named = is_named_function or isinstance(value, type | types.ModuleType)
         if is_named or pickling.module_of(value) or not self.reads.has_path(value):
             self.reaches_the_program |= bool(is_named) and is_programs(value)
             return super().persistent_id(value)
@@ -85,19 +95,15 @@ class _Copier(pickling.Pickler):
         if isinstance(value, types.MethodType) and isinstance(value.__self__, fx.GraphModule):
             return getattr, (value.__self__, "forward" if value.__name__.endswith("forward") else value.__name__)
         if isinstance(value, fx.GraphModule):
-            if (
-                "forward" in vars(value)
-                or private.has_hooks(value)
-                or value.code != value.graph.python_code("self").src
-            ):
+            is_customized = "forward" in vars(value) or private.has_hooks(value)
+            if is_customized or value.code != value.graph.python_code("self").src:
                 raise Unportable("what its backend returns has a graph module that does more than its graph says")
             self.has_graph = True
             self.checked(value)
         elif is_programs(type(value)) and not isinstance(value, torch.Tensor):
             methods = (method for cls in type(value).__mro__ if is_programs(cls) for method in vars(cls).values())
-            for function in (
-                each for method in methods for each in functions_in(method) if each.__name__ != "__init__"
-            ):
+            functions = (each for method in methods for each in functions_in(method) if each.__name__ != "__init__")
+            for function in functions:
                 self.names.update(*(code.co_names for code in codes_in(function.__code__)))
         elif not isinstance(value, _PLAIN):
             raise Unportable(f"what its backend returns holds a {class_name(type(value))}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from magicache.keys.values import digest
+from magicache.fingerprint.values import digest
 from magicache.torch_compat.compiler.inductor import StartBuild, cpp_source, intercepting_builds
 
 Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, binary
@@ -36,6 +36,6 @@ def keeping(built: Built, find: Callable[[str], tuple[Any, bytes] | None]) -> co
 
 
 def defined_by(builder: str, call: ast.Call) -> str | None:
-    """The digest of the kernel that this call in a wrapper builds, if it is a C++ kernel."""
+    """Return the digest of the kernel that this call in a wrapper builds, or None if it is no C++ kernel."""
     is_cpp = builder == "async_compile.cpp_pybinding" and not call.keywords
     return digest(cpp_source(*map(ast.literal_eval, call.args))) if is_cpp else None

@@ -1,16 +1,16 @@
-"""Take how Inductor makes CUDA graphs of a wrapper. See Note [CUDA graphs without the compiler]."""
+"""Record how Inductor makes CUDA graphs of a wrapper. See Note [CUDA graphs without the compiler]."""
 
 import re
 
 import torch
 
 from magicache.artifacts.records import CudaGraph, CudaGraphs
+from magicache.capture.graph import inductor_hooks
 from magicache.errors import Unportable
-from magicache.torch_compat.compiler import inductor
 
 
-def cuda_graphs_of(output: inductor.Output) -> CudaGraphs | None:
-    """Raises Unportable if only torch can make them."""
+def cuda_graphs_of(output: inductor_hooks.Output) -> CudaGraphs | None:
+    """Return the record of a wrapper's CUDA graphs, or None. Raise Unportable if only torch can make them."""
     if not (output.recordings or output.ends_step_on):
         return None
     if re.search(r"higher_order\.(cond|while_loop)", output.graph.source_code):
@@ -25,4 +25,4 @@ def cuda_graphs_of(output: inductor.Output) -> CudaGraphs | None:
         graphs.append(CudaGraph(list(recording.static), device, [names[id(each)] for each in constants], keywords))
     are_partitions = any(recording.is_partition for recording in output.recordings)
     ends_step_on = torch.device("cuda", output.ends_step_on[0]) if output.ends_step_on else None
-    return CudaGraphs(graphs, are_partitions, ends_step_on, inductor.defaults_of_cuda_graphs())
+    return CudaGraphs(graphs, are_partitions, ends_step_on, inductor_hooks.defaults_of_cuda_graphs())

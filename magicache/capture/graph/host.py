@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from magicache.torch_compat import settings
+from magicache.state import settings
 
 UNKNOWN_CODE = "?"
 # Calls of MKL and oneDNN, and matrix templates, are chosen for the CPU at hand.
@@ -12,7 +12,10 @@ _CHOSEN_FOR_THE_CPU = re.compile(r"\b(mkl|mkldnn|onednn)[._]|\bmicro_gemm")
 
 
 def needs(sources: list[str], has_kernels: bool, is_portable: bool) -> list[str]:
-    """The traits of the host that a graph relies on, by its code. `is_portable` kernels were built for a level."""
+    """Return the traits of the host that a graph's code relies on.
+
+    Kernels are portable if they were built for a level of x86-64.
+    """
     code = "\n".join(sources)
     has_kernels |= UNKNOWN_CODE in sources
     is_chosen = UNKNOWN_CODE in sources or _CHOSEN_FOR_THE_CPU.search(code)

@@ -6,25 +6,29 @@ hash has the names in it, and refuses graphs with a custom autograd function or 
 
 import operator
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from magicache.cpython.names import home
 from magicache.errors import Unportable
+from magicache.fingerprint.depths import Depth, definition, fingerprint
+from magicache.fingerprint.values import digest, tensor_digest
+from magicache.fingerprint.walk import is_triton_kernel
 from magicache.keys import machine
-from magicache.keys.contents import contents, definition
-from magicache.keys.devices import spelt
-from magicache.keys.names import home
-from magicache.keys.values import digest, outline, tensor_digest
-from magicache.keys.walk import is_triton_kernel
-from magicache.torch_compat import distributed, launchers, operators, private
+from magicache.keys.dtensor import fingerprints as dtensor_state
+from magicache.keys.process_state import portable_state
+from magicache.state import distributed, dtensor, operators
+from magicache.state.devices import spelt
+from magicache.torch_compat import private
 from magicache.torch_compat.compiler import dynamo
-from magicache.torch_compat.thread_state import portable_state
+from magicache.torch_compat.tensors import flatten_subclass, is_misaligned
 
 _NODE_META = ("custom", "recompute", "ac_graph_id", "tensor_dict", "partitioner_tag", "nested_region_config")
-_GRAPH_META = (private.CHECKPOINT_CONTEXT, "cudagraph_annotation", "nested_region_config")
+_GRAPH_META = (private.CHECKPOINT_CONTEXT, "cudagraph_annotation", "nested_region_config", "local_map_kwargs")
 _SIDE_TABLE_INDICES = ("kernel_idx", "constant_args_idx")  # counters; what they stand for is read instead
 _ONLY_FOR_LOGS = frozenset(
     """val tensor_meta stack_trace nn_module_stack fwd_nn_module_stack source_fn_stack fwd_source_fn_stack torch_fn
@@ -46,49 +50,62 @@ class Dependencies:
     weights: list[str] = field(default_factory=list)  # with freezing, fingerprints of the held tensors' values
     sources: list[Any] = field(default_factory=list)  # of the held tensors and then the inputs; None for the rest
     surroundings: str = ""  # a digest of all but what the graph computes
+    has_dtensors: bool = False
+    texts: set[str] = field(default_factory=set)  # the strings among its arguments and labels
 
 
 def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
-    """Tensors that a graph has as attributes, such as an optimizer's state. AOTAutograd passes them first."""
+    """Return the tensors that a graph has as attributes, such as an optimizer's state.
+
+    AOTAutograd passes them first.
+    """
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
 def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
+    """Return the fingerprint of one of Dynamo's graphs, with all else that it depends on."""
     reader = _Reader()
     held = held_tensors(module)
     parts = [reader.graph(module), [reader.example(tensor) for tensor in held.values()]]
-    parts.append(launchers.misaligned_static_inputs(module, held.values()))
+    parts.append(misaligned_static_inputs(module, held.values()))
     devices = sorted(reader.devices - {"cpu", "meta"})
     known = dynamo.sources_of_attributes(module)
     sources = [known.get(name) for name in held]
     for node in module.graph.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
         sources.append(dynamo.source_of(node) if is_tensor else None)
-    context: list[object] = [[machine.traits(device) for device in devices], portable_state(outline), reader.offsets]
+    context: list[object] = [[machine.traits(device) for device in devices], portable_state(), reader.offsets]
     streams = reader.uses_streams or len(dynamo.graph_bytecode_inputs.index_to_external_object_weakref) > 1
     weights = [tensor_digest(tensor) for tensor in held.values()] if freezes else []
     named = {name: label for name, label in distributed.labels().items() if name in reader.texts}
     context += [weights, [distributed.rank(), named] if reader.knows_ranks or named else None]
-    knows = (reader.knows_ranks or bool(named), reader.knows_gpu or any(t.startswith("cuda:") for t in reader.texts))
+    context.append(dtensor_state(dtensor.modules_with_state()) if reader.has_dtensors else None)
+    knows_ranks = reader.knows_ranks or bool(named)
+    knows_gpu = reader.knows_gpu or any(text.startswith("cuda:") for text in reader.texts)
     inputs = [reader.target(module, node) for node in module.graph.find_nodes(op="placeholder")]
     surroundings = digest(inputs, reader.beside(module), parts[1:], context)
     found = [*reader.parts.values()]
-    return Dependencies(digest(parts, context), found, devices, streams, *knows, weights, sources, surroundings)
+    whole = digest(parts, context)
+    uses = Dependencies(whole, found, devices, streams, knows_ranks, knows_gpu, weights, sources, surroundings)
+    uses.has_dtensors, uses.texts = reader.has_dtensors, reader.texts
+    return uses
 
 
 def identify_aten(module: fx.GraphModule, around: object, traced: Dependencies) -> str:
-    """Of what AOTAutograd made of the graph `traced`. `around` has all that it knows besides the nodes."""
+    """Fingerprint what AOTAutograd made of the graph `traced`. `around` has all that it knows besides the nodes."""
     reader = _AtenReader()
     return digest("ATen", reader.graph(module), reader.value(around, {}), reader.offsets, traced.surroundings)
 
 
 class _Reader:
+    """Turns a graph into plain data to hash, and notes on the way what the graph depends on."""
+
     def __init__(self) -> None:
         self.parts: dict[int, object] = {}
         self.devices: set[str] = set()
         self.offsets: list[object] = []
         self.texts: set[str] = set()
-        self.uses_streams = self.knows_ranks = self.knows_gpu = False
+        self.uses_streams = self.knows_ranks = self.knows_gpu = self.has_dtensors = False
         self._objects: dict[int, tuple[object, str]] = {}
 
     def graph(self, module: fx.GraphModule) -> list[object]:
@@ -100,10 +117,16 @@ class _Reader:
             parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
                 self.devices.add(spelt(example.device))
-                self.knows_ranks |= bool(distributed.layout(example))
+            for result in private.tree_leaves(example):
+                self.note_layout(result)
         return parts
 
+    def note_layout(self, value: object) -> None:
+        self.has_dtensors |= dtensor.is_dtensor(value)
+        self.knows_ranks |= self.has_dtensors or (isinstance(value, torch.Tensor) and distributed.has_spmd_types(value))
+
     def beside(self, module: fx.GraphModule) -> list[object]:
+        """Return what a backend reads of a module besides its nodes: its `meta` and its saved-tensor hooks."""
         hooks = [getattr(module, f"saved_tensors_hooks_{way}_0", None) for way in ("pack", "unpack")]
         meta = [self.value(module.meta.get(name), {}) for name in _GRAPH_META]
         return meta + [self.graph(hook) for hook in hooks if hook]
@@ -162,20 +185,17 @@ class _Reader:
         if value.layout != torch.strided or value.is_nested:
             raise Unportable("it takes a sparse or nested tensor")
         self.devices.add(spelt(value.device))
+        self.note_layout(value)
         geometry = [self.value(part, {}) for part in (tuple(value.shape), value.stride())]
         offset = self.value(value.storage_offset(), {})
         self.offsets.append(offset if isinstance(offset, str) else 0)  # a fixed one is a premise, if the graph uses it
         flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
-        traits = [
-            str(value.dtype),
-            spelt(value.device),
-            isinstance(value, torch.nn.Parameter),
-            distributed.layout(value),
-        ]
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        traits = [str(value.dtype), spelt(value.device), is_parameter, distributed.layout(value)]
         if private.is_traceable_wrapper_subclass(value):
-            inner, context = value.__tensor_flatten__()
-            traits += [self.object(type(value)), [self.example(getattr(value, name)) for name in inner]]
-            traits += [] if distributed.layout(value) else [self.value(context, {})]
+            parts, context = flatten_subclass(value)
+            traits += [self.object(type(value)), [self.example(part) for part in parts.values()]]
+            traits.append(self.value(context, {}))
         return geometry, flags, private.is_view(value) and private.base_of(value).requires_grad, traits
 
     def object(self, value: object) -> str:
@@ -190,13 +210,13 @@ class _Reader:
     def _fingerprint(self, value: Any) -> str:
         try:
             if not (callable(value) or is_triton_kernel(value)):
-                return contents(value)
+                return fingerprint(value, Depth.EVERYTHING)
             found = definition([value])
             self.parts |= {id(part): part for part in found.parts}
             return digest(found.digest, [[*self.parts].index(id(part)) for part in found.parts])
         except Unportable as error:
             is_named = isinstance(value, type | types.FunctionType)
-            name = value.__qualname__ if is_named else outline(value).removeprefix("operator ")
+            name = value.__qualname__ if is_named else fingerprint(value, Depth.OUTLINE).removeprefix("operator ")
             raise Unportable(f"the compiler runs {name}, and {error}") from None
 
 
@@ -232,7 +252,14 @@ def _is_about_streams(node: fx.Node) -> bool:
 
 
 def _spells_a_gpu(node: fx.Node) -> bool:
-    """As `x.to(0)` and `torch.ones(1, device=0)` do, and whatever switches the device."""
+    """Say whether a node names a GPU by its index, as `x.to(0)` does, or may switch the device."""
     devices = [node.kwargs.get("device"), *(node.args[1:2] if node.target in ("to", "cuda") else ())]
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return any(type(device) is int for device in devices) or "device" in name
+
+
+def misaligned_static_inputs(graph: torch.fx.GraphModule, held: Iterable[torch.Tensor]) -> list[Any]:
+    """Return `is_misaligned` for each tensor that one of Dynamo's graphs holds, and for each of its static inputs."""
+    metas = (node.meta for node in graph.graph.find_nodes(op="placeholder"))
+    static = (meta["example_value"] for meta in metas if "_dynamo_static_input_type" in meta.get("tensor_dict", ()))
+    return [is_misaligned(tensor) for tensor in (*held, *static)]

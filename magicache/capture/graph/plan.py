@@ -1,20 +1,53 @@
 """Read from AOTAutograd's metadata what `replay/graph/direct.py` has to do around a graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd import runtime_wrappers
 
 from magicache.artifacts.records import Plan, Training
 from magicache.errors import Unportable
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import aot_autograd
+from magicache.torch_compat.compiler.aot_autograd import rewrites_inputs
+
+# The fields of an entry, and of the records in it, that the direct loader follows or that have no effect on a call.
+_SUPPORTED = frozenset(
+    """compiled_fw compiled_bw result aot_joint_graph_str aot_forward_graph_str aot_backward_graph_str min_cut_info_str
+    runtime_metadata dispatch_wrappers num_fw_outs_saved_for_bw indices_of_inps_to_detach forward_time_taken_ns
+    backward_time_taken_ns sanitized_aot_config guards_expr serialized_bw_module num_symints_saved_for_bw_
+
+    input_info output_info output_types is_train keep_input_mutations grad_enabled_mutation deterministic
+    traced_tangents traced_tangents_descs traced_tangent_metas tangent_source_stack_traces compile_id_str
+    subclass_inp_meta subclass_fw_graph_out_meta subclass_tangent_meta static_input_indices bw_donated_idxs
+    saved_tensor_is_graph_input dynamic_saved_tensors_idxs dynamic_outputs aliased_out_indices unsafe_view_out_indices
+    indices_of_inputs_that_requires_grad_with_mutations_in_bw mutated_inp_runtime_indices mutated_inp_stream_indices
+    mutated_graph_handled_indices mutated_graph_handled_indices_seen_by_autograd graphsafe_rng_state_index
+    graphsafe_rng_device num_graphsafe_rng_states num_intermediate_bases num_symints_saved_for_bw num_forward
+    num_tensors_saved_with_no_vc_check num_forward_returns num_mutated_inp_runtime_indices num_unsafe_view_outputs
+    num_mutated_graph_handled_indices num_mutated_graph_handled_indices_seen_by_autograd num_outputs
+    num_outputs_aliased num_outputs_aliased_to_inputs num_outputs_aliased_to_intermediates num_outputs_non_aliased
+
+    is_leaf requires_grad mutates_data mutates_metadata mutates_storage_metadata mutation_is_shallow_copy_data
+    mutations_hidden_from_autograd mutations_under_no_grad_or_inference_mode mutation_inductor_storage_resize
+    mutation_type output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
+    unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders""".split()
+)
+# These it supports only while they are empty, and any other field not at all.
+_SUPPORTED_IF_EMPTY = frozenset(
+    """maybe_subclass_meta backward_state_indices tokens num_backward_tokens is_rng_op_functionalized
+    num_outputs_rng_offset num_opaque_objects_saved_for_bw act_input_indices act_input_paths
+    disable_saved_tensors_hooks""".split()
+)
 
 _FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
 
 
 def plan_of(entry: Any) -> Plan:
+    """Return the plan for an AOTAutograd cache entry, or raise Unportable if it needs torch's runtime."""
     meta = entry.runtime_metadata
-    if need := next(aot_autograd.needs_of(entry), None):
+    if need := next(needs_of(entry), None):
         raise Unportable(f"it needs torch's runtime for {need}")
     written = [(index, meta.input_info[index]) for index in meta.mutated_inp_runtime_indices]
     outputs = list(enumerate(meta.output_info))
@@ -89,4 +122,32 @@ def _training(entry: Any) -> Training:
 
 def _has_tangent(info: Any) -> bool:
     is_fresh_tensor = info.output_type.name in _FRESH_OUTPUTS and issubclass(info.raw_type, torch.Tensor)
-    return is_fresh_tensor and aot_autograd.gets_gradient(info)
+    return is_fresh_tensor and gets_gradient(info)
+
+
+def needs_of(entry: Any) -> Iterator[str]:
+    """Yield what an entry asks for that the direct loader does not do, or does not know."""
+    meta, backward = entry.runtime_metadata, entry.compiled_bw
+    if entry.maybe_subclass_meta is not None:
+        yield "tensor subclasses"
+    if rewrites_inputs(entry):
+        yield "merged inputs"
+    if backward and runtime_wrappers._should_disable_saved_tensors_hooks():
+        yield "saved-tensor hooks that are compiled into the graph"
+    if any(meta.input_info[index].mutates_storage_metadata for index in meta.mutated_inp_runtime_indices):
+        yield "set_()"
+    if any(index is not None for index in meta.mutated_inp_stream_indices or ()):
+        yield "streams"
+    if meta.num_graphsafe_rng_states and torch.device(getattr(meta, "graphsafe_rng_device", "cuda")).type != "cuda":
+        yield "random generators"
+    tangents = [part for tangent in meta.subclass_tangent_meta for part in (tangent, tangent.memory_format)]
+    records = (entry, entry.compiled_fw, backward, meta, *meta.input_info, *meta.output_info, *tangents)
+    for record in filter(None, records):
+        for name, value in vars(record).items():
+            if name not in _SUPPORTED and (name not in _SUPPORTED_IF_EMPTY or value):
+                yield name
+
+
+def gets_gradient(output_info: Any) -> bool:
+    """Say whether the backward takes a gradient for this output."""
+    return getattr(output_info, "requires_grad_for_backward", output_info.requires_grad)

@@ -2,8 +2,8 @@
 
 import ast
 
-from magicache.keys.devices import current_gpu
-from magicache.torch_compat import distributed, operators
+from magicache.state import distributed, operators
+from magicache.state.devices import current_gpu
 from magicache.torch_compat.compiler.inductor import TAKE_A_DEVICE_INDEX
 
 
@@ -17,6 +17,7 @@ class Relocation(ast.NodeTransformer):
         self.fixed_names: set[str] = set()  # of groups, where they stand in some other place
 
     def applied_to(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Return a wrapper's statements with those variables in them, and with the lines that define the variables."""
         changed = [self.visit(statement) for statement in statements]
         lines = [f"from {distributed.__name__} import name_of as magicache_group_name"]
         lines += [f"{variable} = {value}" for value, variable in self._variables.items()]

@@ -6,11 +6,11 @@ from typing import Any
 
 from magicache.artifacts.records import TritonKernel
 from magicache.artifacts.tuning import Tuners, first_choice, save_choices
+from magicache.capture.graph.inductor_hooks import Output
 from magicache.errors import Unportable
-from magicache.keys.devices import current_gpu
-from magicache.keys.values import digest
+from magicache.fingerprint.values import digest
+from magicache.state.devices import current_gpu
 from magicache.store import Store, Variant
-from magicache.torch_compat.compiler.inductor import Output
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Collected:
     refusals: dict[str, str] = field(default_factory=dict)  # kernel -> why only Triton can launch it
 
     def add(self, name: str, source: str, tuner: object, cache: str) -> None:
-        """`cache` is the folder that Triton compiled into."""
-        from magicache.torch_compat.compiler.triton import needs_tuning
+        """Add a compiled kernel with its autotuner. `cache` is the folder that Triton compiled into."""
+        from magicache.artifacts.triton_tuners import always_sets_allocator, needs_tuning
 
         if not getattr(tuner, "launchers", None):
             raise Unportable(f"Triton has not compiled kernel {name}")
@@ -32,11 +32,12 @@ class Collected:
         first, refusal = first_choice(tuner, self.cubins, current_gpu(), cache)
         if refusal:
             self.refusals[digest(source)] = f"kernel {name} {refusal}"
-        self.kernels[digest(source)] = TritonKernel(name, source, current_gpu(), first, needs_tuning(tuner))
+        traits = (needs_tuning(tuner), always_sets_allocator(tuner))
+        self.kernels[digest(source)] = TritonKernel(name, source, current_gpu(), first, *traits)
 
 
 def defined_by(builder: str, call: ast.Call) -> tuple[str, str] | None:
-    """The name and the source of the kernel that this call in a wrapper builds, if it is a Triton kernel."""
+    """Return the name and the source of the Triton kernel that this call in a wrapper builds, or else None."""
     if builder != "async_compile.triton":
         return None
     return ast.literal_eval(call.args[0]), ast.literal_eval(call.args[1])

@@ -11,15 +11,16 @@ import torch
 
 from magicache.artifacts.pickling import FunctionByValue
 from magicache.artifacts.records import Wrapper
-from magicache.capture.graph import cpp_kernels, triton_kernels
+from magicache.capture.graph import cpp_kernels, inductor_hooks, triton_kernels
 from magicache.capture.graph.cuda_graphs import cuda_graphs_of
 from magicache.capture.graph.relocation import Relocation
+from magicache.cpython.names import codes_in, home, load_module
 from magicache.errors import Unportable
-from magicache.keys.names import codes_in, home, load_module
-from magicache.keys.values import digest
-from magicache.torch_compat import operators, private
+from magicache.fingerprint.values import digest
+from magicache.replay.stand_ins import draw_seeds
+from magicache.state import operators
+from magicache.torch_compat import private
 from magicache.torch_compat.compiler import inductor
-from magicache.torch_compat.stand_ins import draw_seeds
 
 _OTHER_HEADER = re.compile(r"#\s*include\s*(?!\s|<(torch/|ATen/|c10/|\w+>))")
 _INJECTED = {"extern_kernels"}
@@ -27,7 +28,10 @@ _SCAFFOLDING = ("async_compile.wait(", "del async_compile", "if __name__ ==", "t
 
 
 def kernels_in(wrapper: str) -> tuple[list[str], list[str]]:
-    """The digests of a wrapper's C++ kernels that need no header but torch's, and the sources of its Triton kernels."""
+    """Return the digests of a wrapper's C++ kernels, and the sources of its Triton kernels.
+
+    A C++ kernel that needs a header other than torch's is left out.
+    """
     statements = ast.parse(wrapper).body if "async_compile." in wrapper else []
     calls = [each.value for each in statements if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call)]
     cpp, triton = [], []
@@ -43,8 +47,8 @@ def kernels_in(wrapper: str) -> tuple[list[str], list[str]]:
 class ParsedWrapper:
     """A wrapper's kernels, and its other statements. Raises Unportable for one that does more than define those."""
 
-    def __init__(self, graph: Any, output: inductor.Output | None, kept: list[int] | None) -> None:
-        """A frozen graph takes only the `kept` inputs."""
+    def __init__(self, graph: Any, output: inductor_hooks.Output | None, kept: list[int] | None) -> None:
+        """Parse the wrapper of Inductor's `graph`. A frozen graph takes only the `kept` inputs."""
         self.graph, self.kept, self.relocation, self._output = graph, kept, Relocation(), output
         self.overwritten = output.overwritten if output else []
         frozen = getattr(graph, "frozen_param_names", None) or ()
@@ -72,7 +76,7 @@ class ParsedWrapper:
                 self.triton[variable] = kernel
 
     def _needed(self, wanted: set[str], given: set[str]) -> list[ast.stmt]:
-        """The statements that define the `wanted` names and all that those use, but for the `given` ones."""
+        """Return the statements that define the `wanted` names and all that those use, but for the `given` ones."""
         kept: set[ast.stmt] = set()
         while fresh := [s for s in self._statements if s not in kept and wanted.intersection(_defined(s))]:
             kept.update(fresh)
@@ -80,7 +84,7 @@ class ParsedWrapper:
         return [statement for statement in self._statements if statement in kept]
 
     def for_torch(self) -> str:
-        """Source for torch's loader, which takes its Triton kernels from the store."""
+        """Return the wrapper's source for torch's loader, in which the Triton kernels come from the store."""
         lines = ["from magicache.replay.graph.through_torch import triton_kernel as stored_kernel"]
         lines += [f"{variable} = stored_kernel({digest(source)!r})" for variable, (_, source) in self.triton.items()]
         lines += map(ast.unparse, self._needed({"call", "runner", "recursively_apply_fns"}, set(self.triton)))
@@ -89,7 +93,7 @@ class ParsedWrapper:
         return "\n".join([*lines, ""])
 
     def direct(self) -> Wrapper:
-        """Raises Unportable if this wrapper has to load through torch."""
+        """Return the wrapper for the direct loader, or raise Unportable if it has to load through torch."""
         graph = self.graph
         if others := sorted(set(graph.device_types) - {"cpu", "cuda"}):
             raise Unportable(f"it runs on {others[0]}")
@@ -128,7 +132,10 @@ class ParsedWrapper:
 
 
 def _replace_seeds_operator(statements: list[ast.stmt]) -> dict[str, Any]:
-    """Where backward recomputes a random op, the wrapper passes Inductor's operator for seeds as an argument."""
+    """Put our `draw_seeds` in place of Inductor's operator for seeds, and return the helpers that this needs.
+
+    The wrapper passes that operator as an argument where backward recomputes a random op.
+    """
     calls = (node for s in statements for node in ast.walk(s) if isinstance(node, ast.Call) and node.args)
     seeding = [call for call in calls if _operator(_dotted(call.args[0])) == "prims.inductor_seeds"]
     if not (seeding and _draws_the_same_seeds()):
@@ -151,7 +158,10 @@ def _is_compiler(module: str) -> bool:
 
 
 def _by_value(value: object, name: str) -> Any:
-    """A small function of Inductor's that needs nothing else of it is stored whole, not by its name."""
+    """Return a helper of the wrapper in a form that loads without Inductor, or raise Unportable.
+
+    A small function of Inductor's that needs nothing else of it is stored whole, not by its name.
+    """
     if not _is_compiler(home(value)):
         return value
     if not isinstance(value, types.FunctionType) or value.__closure__:
@@ -190,7 +200,7 @@ def _is_scaffolding(statement: ast.stmt) -> bool:
 
 
 def _paths(statements: list[ast.stmt]) -> set[tuple[str, ...]]:
-    """Every dotted name in the statements."""
+    """Return every dotted name in the statements."""
     return {_dotted(node) for s in statements for node in ast.walk(s) if isinstance(node, ast.Attribute)}
 
 

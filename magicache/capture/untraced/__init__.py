@@ -8,9 +8,9 @@ while a graph is compiled. No guard covers what they read:
     def scale(x):
         return x * settings.gain    # the graph now holds that number
 
-So Python stops before each of their instructions (`events.py`), and we look at its operands (`instructions.py`,
-`calls.py`). What comes from outside the compile becomes a premise with a path that another process can follow
-(`reads.py`), here `attribute(attribute(module('model'), 'settings'), 'gain')`.
+So Python stops before each of their instructions (`cpython/events.py`), and we look at its operands
+(`instructions.py`, `calls.py`). What comes from outside the compile becomes a premise with a path that another process
+can follow (`reads.py`), here `attribute(attribute(module('model'), 'settings'), 'gain')`.
 
 Paths start at a module's name, or at a root: an object of the program's that torch holds (`roots.py`). An object
 that has no path was made during the compile, from things that have one. The code of libraries is not observed. So

@@ -1,4 +1,4 @@
-"""Inductor's decompositions and lowerings as torch ships them, to tell what `make_fallback` and the like have changed.
+"""List Inductor's decompositions and lowerings as torch ships them, to tell what `make_fallback` and the like changed.
 
 Those leave no trace of who called them. So if the program has imported Inductor before us, a new process lists them.
 That takes seconds: it runs beside the compile, and its answer is kept in torch's cache folder.
@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 
 from magicache.errors import Unportable
+from magicache.fingerprint.values import digest
 from magicache.keys import machine
-from magicache.keys.values import digest
-from magicache.torch_compat import settings, source_layout, tables
+from magicache.state import settings, source_layout, tables
 
 Rules = dict[str, dict[str, str]]  # table -> op -> the name of its function
 _SECONDS = 300
@@ -24,6 +24,7 @@ _listers: dict[Path, subprocess.Popen[bytes]] = {}  # by the file that each writ
 
 
 def import_inductor() -> None:
+    """Import Inductor and note its rules. If it was imported before, have a new process list them."""
     is_untouched = sys.modules.keys().isdisjoint(tables.RULES_OF_INDUCTOR)
     importlib.import_module(source_layout.INDUCTOR)
     if is_untouched:
@@ -36,6 +37,7 @@ def import_inductor() -> None:
 
 
 def shipped_rules(ops: list[str]) -> Rules:
+    """Return Inductor's own rules for these ops, waiting for the process that lists them if there is one."""
     if not _shipped:
         try:
             for lister in _listers.values():
@@ -51,6 +53,7 @@ def _path() -> Path:
 
 
 def write(path: str) -> None:
+    """Write Inductor's rules to a file. This is what the new process runs."""
     importlib.import_module(source_layout.INDUCTOR)
     Path(temporary := f"{path}.{os.getpid()}").write_text(json.dumps(tables.inductor_rules(None)))
     os.replace(temporary, path)

@@ -1,4 +1,7 @@
-"""Untraced code calls a function. One that is not observed is pure, is repeated at load, or is refused."""
+"""Handle the calls that untraced code makes.
+
+A callee that is not observed is pure, is repeated at load, or is refused.
+"""
 
 import abc
 import builtins
@@ -6,14 +9,11 @@ import collections
 import dataclasses
 import functools
 import importlib
-import importlib.metadata
-import importlib.util
 import inspect
 import io
 import logging
 import os
 import pathlib
-import sys
 import types
 import typing
 import warnings
@@ -22,17 +22,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, NATIVE, has_library_state, leaves, module_and_name
+from magicache.capture.untraced.reads import has_library_state
 from magicache.capture.untraced.uses import DICTS, Uses
+from magicache.cpython.names import is_immutable
+from magicache.cpython.wrappers import is_cached_function, unbound_call
 from magicache.errors import Unportable
-from magicache.keys.names import is_immutable
-from magicache.keys.owners import Owner, is_library, is_programs, owner_of, owner_of_module
 from magicache.keys.patches import function_behind
-from magicache.torch_compat import distributed, operators, private, purity, source_layout
+from magicache.premises import kinds, purity
+from magicache.premises.purity import NATIVE, Verdict, module_and_name
+from magicache.state import distributed, operators, source_layout
+from magicache.state.arguments import leaves
+from magicache.state.owners import Owner, is_library, is_programs, owner_of_module
+from magicache.torch_compat import private
 
 
 class Call(NamedTuple):
+    """A call that untraced code is about to make."""
+
     function: Any
     args: list[Any]
     kwargs: dict[str, Any]
@@ -48,23 +54,19 @@ Rule = Callable[[Uses, Call], bool | None]
 _CONTAINERS = (*DICTS, list, tuple, set, frozenset, collections.deque)
 _ADDING = ("append", "appendleft", "add", "extend", "update")
 _TAKING_APART = ("vars", "dir", "__dir__", "format", "format_map", "__getstate__", "__reduce__", "__reduce_ex__")
-_MAKING_TEXT = frozenset(
-    "str repr ascii format format_map pformat __str__ __repr__ __format__ array2string array_repr array_str".split()
-)
 _SHOWING = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "write", "writelines", "flush")
 
 
 def call(uses: Uses, made: Call) -> bool:
-    """Says whether the call is repeated at load, or only shows something. Then the code under it does not count."""
-    function = made.function
-    if isinstance(function, functools.partial):
-        args, kwargs = [*function.args, *made.args], function.keywords | made.kwargs
-        return call(uses, made._replace(function=function.func, args=args, kwargs=kwargs))
-    if isinstance(function, types.MethodType):
-        return call(uses, made._replace(function=function.__func__, args=[function.__self__, *made.args]))
+    """Add the premises for a call, and say whether the code that runs under it does not count.
+
+    That is so if the call is repeated at load, or only shows something.
+    """
+    function, args, kwargs = unbound_call(made.function, made.args, made.kwargs)
+    made = made._replace(function=function, args=args, kwargs=kwargs)
     if isinstance(function, types.BuiltinFunctionType | types.MethodWrapperType) and (method := _unbound(function)):
         return call(uses, made._replace(function=method, args=[function.__self__, *made.args]))
-    if isinstance(function, functools._lru_cache_wrapper):
+    if is_cached_function(function):
         return _cached(uses, made)
     if isinstance(function, operators.OPERATORS):
         return _operator(uses, made)
@@ -76,7 +78,10 @@ def call(uses: Uses, made: Call) -> bool:
 
 
 def _unbound(method: Any) -> Any:
-    """The method of a built-in class that this is bound from. `__self__` may also be a module or a class."""
+    """Return the method of a built-in class that this is bound from, or None.
+
+    Its `__self__` may also be a module or a class.
+    """
     holder = method.__self__
     if isinstance(holder, type):
         found = inspect.getattr_static(holder, method.__name__, None)
@@ -86,7 +91,10 @@ def _unbound(method: Any) -> Any:
 
 
 def _object_or_class(uses: Uses, made: Call) -> bool:
-    """Its methods are observed, but for those that it inherits from a library."""
+    """Handle the call of a class or an object of the program's.
+
+    Its methods are observed, but for those that it inherits from a library.
+    """
     function = made.function
     cls = function if isinstance(function, type) else type(function)
     uses.reads.path_to(cls)
@@ -94,38 +102,56 @@ def _object_or_class(uses: Uses, made: Call) -> bool:
     if is_immutable(cls):
         raise Unportable(f"it calls a {cls.__name__}, which is native code")
     if has_library_state(cls) and not is_programs(method):
-        uses.hand_over([function, *made.values], opens_instances=False)
+        uses.note_escape_to_library([function, *made.values], opens_instances=False)
     return False
 
 
 def _cached(uses: Uses, made: Call) -> bool:
-    """An `lru_cache` may answer with what an earlier call read. So it is the answer that counts."""
+    """Have a load repeat the call of an `lru_cache`, as that may answer with what an earlier call read."""
     inner = made._replace(function=made.function.__wrapped__)
     if not (uses.reads.has_path(made.function) and is_programs(inner.function)):
         return call(uses, inner)
     if any(type(value).__hash__ is None or isinstance(value, torch.SymInt) for value in leaves(made.values)):
-        return False  # it raises
+        return False  # the call raises, as its arguments cannot be hashed
     return _repeat(uses, made)
 
 
 def _operator(uses: Uses, made: Call) -> bool:
-    uses.hand_over([made.function, *made.values], opens_instances=True)
+    uses.note_escape_to_library([made.function, *made.values], opens_instances=True)
     if operators.is_custom(made.function) and private.computes_for_real(leaves(made.values)):
         uses.reads.add_device_kernels(made.function)
-    _refuse_chance(uses, str(made.function))
+    if "c10d" in operators.name_of(made.function):
+        _refuse_real_collective(made)
     return False
 
 
-def _refuse_chance(uses: Uses, name: str) -> None:
-    if purity.draws_random_numbers(name) and not (uses.may_draw or private.has_fake_mode()):
-        raise Unportable(f"it draws real random numbers with {name}")
+def _refuse_real_collective(made: Call) -> None:
+    values = leaves(made.values)
+    if any(map(torch.is_tensor, values)) and private.computes_for_real(values):
+        raise Unportable("it gives real tensors to torch.distributed, so its result may depend on other ranks")
+
+
+def may_draw_unobserved(made: Call) -> bool:
+    """Say whether random numbers that are drawn during this call may get into the graph.
+
+    Those that the compiler draws while it compiles a graph, as for tuning, do not. See Note [Real random numbers].
+    """
+    function = function_behind(made.function)
+    if type(function) is types.FunctionType and is_programs(function):
+        return False
+    is_compiler = module_and_name(function)[0].startswith(purity.TAKE_EXAMPLES)
+    has_graph = any(isinstance(value, torch.fx.GraphModule) for value in made.values)
+    return not ((is_compiler and has_graph) or private.has_fake_mode())
 
 
 def _library(uses: Uses, made: Call) -> bool | None:
+    """Handle the call of a library's function that has no rule of its own."""
     function, first = made.function, made.args[0] if made.args else None
     module, name = module_and_name(function)
-    if id(function) in _BLIND:
+    if id(function) in _READ_NOTHING:
         return None
+    if purity.is_question(function):
+        return _repeat(uses, made)
     if isinstance(function, _METHODS) and type(first) in _CONTAINERS:
         _of_container(uses, made, name)
         return None
@@ -133,22 +159,19 @@ def _library(uses: Uses, made: Call) -> bool | None:
         return _variable(uses, made._replace(args=made.args[1:]))
     if isinstance(first, logging.Logger | logging.LoggerAdapter | io.IOBase) and hasattr(type(first), name):
         return _of_output(uses, made, name)
-    if name in _MAKING_TEXT or (function is map and module_and_name(first)[1] in _MAKING_TEXT):
-        uses.make_text(made.args[1:] if function is map else made.values)
     if owner_of_module(module) in (Owner.TORCH, Owner.DEPENDENCY):
         return _of_torch(uses, made, module, name)
     if module == "logging" and name in _SHOWING:
         return True
-    is_pure = owner_of_module(module) is Owner.PYTHON and purity.is_pure_in_python(module, name)
-    if not (is_pure or owner_of_module(module) is Owner.MAGICACHE or (name, made.caller) == ("hash", "__hash__")):
-        raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
-    uses.go_through(made.values, in_order=id(function) not in _UNORDERED)
+    if purity.judge(function, made.values) is Verdict.REFUSE and (name, made.caller) != ("hash", "__hash__"):
+        raise purity.refusal(function)
+    uses.note_iteration(made.values, in_order=id(function) not in _UNORDERED)
     calls_first = function in (map, filter) or (function is iter and len(made.args) == 2)
     if not (is_programs(first) if calls_first else id(function) in _SHALLOW):
         # A builtin looks inside an object only if it is given a function that does, as in `key=attrgetter("size")`.
         has_helper = any(callable(each) and is_library(each) and not isinstance(each, type) for each in made.values)
         takes_apart = module != "builtins" or name in _TAKING_APART or has_helper
-        uses.hand_over([function, *made.values], opens_instances=takes_apart)
+        uses.note_escape_to_library([function, *made.values], opens_instances=takes_apart)
     return None
 
 
@@ -160,31 +183,34 @@ def _of_container(uses: Uses, made: Call, name: str) -> None:
             uses.item(container, rest[0])
     elif name in _ADDING and made.is_result_unused:
         uses.add_to(container)
-        uses.go_through(rest if name in ("extend", "update") else (), in_order=name == "extend")
+        uses.note_iteration(rest if name in ("extend", "update") else (), in_order=name == "extend")
     else:
-        uses.go_through([container], in_order=name == "pop")
-        uses.go_through(rest if name in ("extend", "update", "union", "intersection", "difference") else ())
+        uses.note_iteration([container], in_order=name == "pop")
+        uses.note_iteration(rest if name in ("extend", "update", "union", "intersection", "difference") else ())
 
 
 def _of_output(uses: Uses, made: Call, name: str) -> bool:
-    """A method of a logger or of a file. What is read from a file that was opened in the compile has a premise."""
+    """Handle a method of a logger or of a file.
+
+    What is read from a file that was opened in the compile has a premise already.
+    """
     if name in ("isEnabledFor", "getEffectiveLevel", "hasHandlers"):
         if (logger := uses.reads.path_to(made.args[0])) is not None:
-            uses.reads.read(f"{{0}}.{name}({', '.join(map(uses.reads.spelt, made.args[1:]))})", logger)
+            uses.reads.read(f"{{0}}.{name}({', '.join(map(uses.reads.spell, made.args[1:]))})", logger)
     elif name not in _SHOWING and uses.reads.has_path(made.args[0]):
-        raise Unportable(
-            f"it uses `{name}` of a {type(made.args[0]).__name__}, whose result may differ in another process"
-        )
+        class_name = type(made.args[0]).__name__
+        raise Unportable(f"it uses `{name}` of a {class_name}, whose result may differ in another process")
     return True
 
 
 def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
-    """Or of a library that torch needs, such as numpy."""
+    """Handle a function of torch's, or of a library that torch needs, such as numpy."""
     function, values = made.function, leaves(made.values)
     if f"{module}.{name}".startswith(purity.SHOWING):
         return True
     if distributed.knows_ranks(module):
         uses.reads.require_here(kinds.ALL_GROUPS)
+        _refuse_real_collective(made)
     if purity.may_name_a_gpu(name, made.args, made.kwargs):
         uses.use_gpu_index()
     if name in purity.ABOUT_THE_GPU:
@@ -193,31 +219,30 @@ def _of_torch(uses: Uses, made: Call, module: str, name: str) -> bool | None:
         uses.reads.libraries.add(module.partition(".")[0])
     elif part := source_layout.other_part_of_torch(module):
         uses.reads.libraries.add(part)
-    _refuse_chance(uses, f"{module}.{name}")
-    works_on_torchs = any(
-        (type(value) not in CONSTANTS and owner_of(type(value)) is Owner.TORCH) or isinstance(value, torch.Tensor)
-        for value in values
-    )
-    if purity.is_question(module, name) and not works_on_torchs:
+    verdict = purity.judge(function, made.values)
+    if verdict is Verdict.REPEAT:
         return _repeat(uses, made)
-    is_instance = not isinstance(function, _NAMED) and "random" not in module
-    if not (works_on_torchs or is_instance or purity.is_pure_in_torch(function, module, name)):
-        raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+    if verdict is Verdict.REFUSE:
+        raise purity.refusal(function)
     takes_examples = module.startswith(purity.TAKE_EXAMPLES) or name in purity.TRAITS_OF_TENSOR
-    uses.hand_over([function, *made.values], opens_instances=False, takes_examples=takes_examples)
-    uses.hand_over([value for value in values if not callable(value)], opens_instances=True, takes_examples=True)
+    uses.note_escape_to_library([function, *made.values], opens_instances=False, takes_examples=takes_examples)
+    data = [value for value in values if not callable(value)]
+    uses.note_escape_to_library(data, opens_instances=True, takes_examples=True)
     return None
 
 
 def _repeat(uses: Uses, made: Call) -> bool:
-    spelt = functools.partial(uses.reads.spelt, may_be_long=True)
+    """Have a load make the call again and compare the outcome."""
+    spelt = functools.partial(uses.reads.spell, may_be_long=True)
     arguments = [
         *map(spelt, [made.function, *made.args]),
         *(f"{name}={spelt(value)}" for name, value in made.kwargs.items()),
     ]
     template = f"outcome({', '.join(arguments)})"
-    if uses.reads.has_path(result := uses.reads.read(template)):
-        uses.hand_over([result], opens_instances=True)  # the program may get another one, which has no path
+    result = uses.reads.read(template)
+    if uses.reads.has_path(result):
+        # The program's own call may return another object, which has no path.
+        uses.note_escape_to_library([result], opens_instances=True)
     return True
 
 
@@ -235,13 +260,7 @@ def _open(uses: Uses, made: Call) -> bool:
     if made.function in (pathlib.Path.read_text, pathlib.Path.read_bytes) or "r" in mode or "+" in mode:
         if not isinstance(path, str | pathlib.Path) or (os.path.exists(path) and not os.path.isfile(path)):
             raise Unportable("it reads from something that is not a plain file")
-        uses.reads.read(f"file({uses.reads.spelt(os.fspath(path), may_be_long=True)})")
-        uses.reads.read("locale_settings()")
-    return True
-
-
-def _warn(uses: Uses, made: Call) -> bool:
-    uses.reads.read("warning_errors()")
+        uses.reads.read(f"file({uses.reads.spell(os.fspath(path), may_be_long=True)})")
     return True
 
 
@@ -252,7 +271,10 @@ def _catch_warnings(uses: Uses, made: Call) -> bool | None:
 
 
 def _subclass(uses: Uses, made: Call) -> None:
-    """A class's fingerprint has its bases, but not what was registered with an ABC."""
+    """Have a load repeat a test against an ABC.
+
+    A class's fingerprint has its bases, but not what was registered with an ABC.
+    """
     for cls in leaves(made.args[1:]):
         is_open = type(cls) is abc.ABCMeta and (is_programs(cls) or is_programs(made.args[0]))
         if is_open and uses.reads.has_path(made.args[0]):
@@ -260,7 +282,7 @@ def _subclass(uses: Uses, made: Call) -> None:
 
 
 def _introspect(uses: Uses, made: Call) -> bool | None:
-    """It reads defaults or annotations, which the fingerprint of a function or a class leaves out."""
+    """Have a load repeat a call that reads defaults or annotations, which the fingerprint of their owner leaves out."""
     subject = getattr(made.values[0], "__func__", made.values[0])
     if made.function is dataclasses.fields and not isinstance(subject, type):
         subject = type(subject)
@@ -273,10 +295,9 @@ def _by_id(rule: Rule, *functions: object) -> dict[int, Rule]:
     return dict.fromkeys(map(id, functions), rule)
 
 
-_NAMED = (type, types.FunctionType, *NATIVE)
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_BLIND = frozenset(map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial)))
-_BLIND |= {id(builtins.__build_class__)}
+_READ_NOTHING = frozenset(map(id, (type, id, callable, super, object.__new__, object.__init__, functools.partial)))
+_READ_NOTHING |= {id(builtins.__build_class__)}
 _UNORDERED = frozenset(map(id, (len, bool, set, frozenset, any, all)))
 _SHALLOW = _UNORDERED | set(map(id, (list, tuple, dict, iter, next, enumerate, zip, reversed)))
 _Path = pathlib.Path
@@ -288,11 +309,8 @@ _RULES: dict[int, Rule] = {
     **_by_id(_introspect, typing.get_type_hints, dataclasses.fields),
     **_by_id(_variable, os.getenv),
     **_by_id(_open, open, _Path.open, _Path.read_text, _Path.read_bytes),
-    **_by_id(lambda uses, made: True, print, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes),
-    **_by_id(_warn, warnings.warn),
+    **_by_id(lambda uses, made: True, print, warnings.warn),
+    **_by_id(lambda uses, made: True, os.makedirs, _Path.mkdir, _Path.write_text, _Path.write_bytes),
     **_by_id(_catch_warnings, warnings.catch_warnings),
-    **_by_id(_repeat, os.path.exists, os.path.isfile, os.path.isdir),
-    **_by_id(_repeat, _Path.exists, _Path.is_file, _Path.is_dir),
-    **_by_id(_repeat, importlib.util.find_spec, importlib.metadata.version, logging.getLogger, sys.getrecursionlimit),
     **_by_id(lambda uses, made: uses.imported(made.args[0], ()) or True, importlib.import_module),  # type: ignore[func-returns-value]
 }

@@ -9,17 +9,21 @@ import threading
 import types
 from typing import Any
 
-from magicache.capture.untraced.events import have_run
-from magicache.keys.owners import is_programs
+from magicache.cpython.events import have_run
 from magicache.keys.patches import Listing, function_behind, is_patch
-from magicache.torch_compat import private, source_layout
+from magicache.state import source_layout
+from magicache.state.owners import is_programs
+from magicache.torch_compat import private
 
 Place = tuple[str, str]  # a class, as in a Listing, and an attribute
 _code_of = operator.attrgetter("__code__")
 
 
 class _Module:
-    """Looking through a module takes long, so the result is kept until the module or one of its classes changes."""
+    """The functions of one library module.
+
+    Looking through a module takes long, so the result is kept until the module or one of its classes changes.
+    """
 
     def __init__(self, name: str) -> None:
         scope = getattr(sys.modules.get(name), "__dict__", {})
@@ -47,7 +51,11 @@ class _Module:
         return [value for value in members if callable(value) or hasattr(type(value), "__get__")]
 
     def is_current(self) -> bool:
-        """Our own patches change the versions of a few modules at each compile, and leave them as they were."""
+        """Say whether the module and its classes still have the members and the code that were listed.
+
+        Versions alone do not tell: our own patches change those of a few modules at each compile, and leave the modules
+        as they were.
+        """
         if (versions := [*map(private.dict_version, self._spaces)]) != self._versions:
             if [*map(id, self._members_now())] != [*map(id, self._members)]:
                 return False
@@ -55,6 +63,7 @@ class _Module:
         return all(map(operator.is_, map(_code_of, self._functions), self._codes))
 
     def listed(self) -> dict[str, str]:
+        """Return, by class, the names of the functions that have run or were replaced."""
         if (ran := self._have_run()) != self._listed[0]:
             places = sorted([*itertools.compress(self._places, ran), *self.patched])
             groups = itertools.groupby(places, key=operator.itemgetter(0))
@@ -73,7 +82,10 @@ def _modules_of(library: str, rechecks: bool) -> dict[str, _Module]:
 
 
 def listing(library: str) -> Listing:
-    """For torch, `patched_code` has been called when the compile began."""
+    """Return, by module, the functions of a library that have run or were replaced.
+
+    The modules of torch are not looked through again, as `patched_code` did that when the compile began.
+    """
     modules = _modules_of(library, rechecks=library != "torch").items()
     found = {name: listed for name, module in modules if (listed := module.listed())}
     if library == "torch":
@@ -83,13 +95,16 @@ def listing(library: str) -> Listing:
 
 
 def patched_code() -> list[tuple[str, str]]:
-    """The module and the path of each attribute of torch that holds the program's code."""
+    """Return the module and the path of each attribute of torch that holds the program's code."""
     modules = _modules_of("torch", rechecks=True).items()
     return [(name, ".".join(place).lstrip(".")) for name, module in modules for place in module.patched]
 
 
 def system_wrappers() -> dict[int, list[types.FunctionType]]:
-    """By id of the code: what the program has put around Python's processes and threads, as tools for monitoring do."""
+    """Return the functions that the program has put around Python's processes and threads, by id of their code.
+
+    Tools for monitoring do that.
+    """
     spaces = [vars(subprocess), vars(subprocess.Popen), vars(threading.Thread)]
     found: dict[int, list[types.FunctionType]] = {}
     for value in [value for space in spaces for value in list(space.values())]:

@@ -1,4 +1,4 @@
-"""Where torch holds the program's code, and so when a compile has to be observed. See Note [Untraced code].
+"""Find where torch holds the program's code, and so when a compile has to be observed. See Note [Untraced code].
 
 A compile with no such code is not observed at all. In others, observing pauses where only torch's code is known to run.
 """
@@ -13,17 +13,18 @@ from typing import Any
 import torch
 
 from magicache.capture.untraced import listing
-from magicache.capture.untraced.events import Switch, listening
 from magicache.capture.untraced.instructions import Observer
-from magicache.capture.untraced.reads import Reads, leaves
+from magicache.capture.untraced.reads import Reads
 from magicache.capture.untraced.uses import Uses
+from magicache.cpython.events import Switch, listening
+from magicache.cpython.wrappers import functions_in
+from magicache.fingerprint.depths import Depth, definition, fingerprint
 from magicache.keys import compiler_config, patches
-from magicache.keys.contents import definition
-from magicache.keys.names import functions_in
-from magicache.keys.owners import Owner, has_programs_code, is_library, is_programs, owner_of
 from magicache.keys.patches import function_behind
-from magicache.keys.values import outline
-from magicache.torch_compat import operators, private, settings, source_layout
+from magicache.state import operators, settings, source_layout
+from magicache.state.arguments import leaves
+from magicache.state.owners import Owner, has_programs_code, is_library, is_programs, owner_of
+from magicache.torch_compat import private
 from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function
 
@@ -36,14 +37,16 @@ class Watch:
     """Observes one frame's compile. `trace` has what was read while Dynamo traced."""
 
     def __init__(self, given: dict[str, object]) -> None:
-        """`given` has the values behind those factors of the key that hold the program's code."""
+        """Find the roots. `given` has the values behind those factors of the key that hold the program's code."""
         self.given, self._patches = given, listing.patched_code()
         self._roots = [f"resolve{place!r}" for place in self._patches]
         self._observer = Observer(Reads(given))
-        with self._observer.reads.covering("a kernel over one of torch's ops"):
+        with self._observer.reads.refuse_on_error("a kernel over one of torch's ops"):
             self._roots += [f"added_rule({name!r})" for name in patches.added_rules(None)]
         self._problems = self._observer.reads.problems
-        self._is_anywhere = bool(self._roots or self._problems) or any(name.startswith("DTensor") for name in given)
+        self._may_run_anywhere = bool(self._roots or self._problems) or any(
+            name.startswith("DTensor") for name in given
+        )
         self._roots += [f"GIVEN[{name!r}]" for name in given]
         self._has_only_passes = all(map(settings.is_graph_pass, given))
         self.has_roots = bool(self._roots or self._problems)
@@ -57,23 +60,34 @@ class Watch:
 
     @contextlib.contextmanager
     def observing(self, base: FrameType) -> Iterator[None]:
-        hooks = {"run_node": self._on_node, "from_tensor": self._on_input, "dispatch": self._on_fake_op}
-        hooks |= {"call_function": self._on_substitute}
+        """Install the hooks and listen to Python's events during the block.
+
+        `base` is the frame that starts the compile.
+        """
+        hooks = {
+            "torch._dynamo.utils:run_node": self._on_node,
+            "torch._dynamo.variables.functions:PolyfilledFunctionVariable.call_function": self._on_substitute,
+            "torch._subclasses.fake_tensor:FakeTensorMode.from_tensor": self._on_input,
+            "torch._subclasses.fake_tensor:FakeTensorMode.dispatch": self._on_fake_op,
+        }
         self._observer.base = base
         in_dynamo = any(private.is_dynamo(module) for module, _ in self._patches)
         self._observer.follows_only_roots = True
-        with listening(self._observer) as self._switch, patched("untraced code", **hooks), self._switched(in_dynamo):
+        with listening(self._observer) as self._switch, patched(hooks), self._switched(in_dynamo):
             yield
 
     def start_trace(self) -> None:
-        """Dynamo starts over at a graph break."""
+        """Begin a new record of reads, as Dynamo starts over at a graph break."""
         with self._switched(False):
             self._observer.uses = Uses(self._new_reads(()))
         self.trace = self._observer.reads
         self._uses.append(self._observer.uses)
 
     def meet(self, value: object, is_called: bool = False) -> None:
-        """The trace has got hold of `value`. If Dynamo may run its methods for real, the rest of it is observed."""
+        """Note that the trace has got hold of `value`.
+
+        If Dynamo may run its methods for real, the rest of the trace is observed.
+        """
         cls = value if issubclass(type(value), type) else type(value)
         if (id(cls), is_called) in self._met or not (cls is value or issubclass(cls, enum.Enum)):  # type: ignore[arg-type]
             return
@@ -85,7 +99,10 @@ class Watch:
             self._follow_state()
 
     def was_stored(self, remove: Callable[[], None]) -> None:
-        """`remove` takes the frame and its graph out of the store again. See Note [State of a pass]."""
+        """Note that the frame and its graph were stored.
+
+        `remove` takes them out of the store again. See Note [State of a pass].
+        """
         for uses in self._uses:
             uses.was_stored(remove)
 
@@ -93,46 +110,61 @@ class Watch:
         reads = Reads(self.given)
         reads.problems += self._problems
         for part in parts:
-            with reads.covering(_name_of(part)):
+            with reads.refuse_on_error(_name_of(part)):
                 reads.add_root(part)
         for root in self._roots:
-            with reads.covering(root):
+            with reads.refuse_on_error(root):
                 reads.add_path(root)
         return reads
 
     @contextlib.contextmanager
-    def apart(self, parts: list[Any], inputs: Iterable[object] = ()) -> Iterator[Uses]:
+    def record_separately(self, parts: list[Any], inputs: Iterable[object] = ()) -> Iterator[Uses]:
         """Observe a backend, or one function, into `reads` of its own. `parts` are the program's objects in it."""
         with self._switched(False):
             observer, uses = self._observer, Uses(self._new_reads(parts))
         self._uses.append(uses)
         uses.examples = {id(value) for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
         outer, observer.uses = observer.uses, uses
-        hooks = {"call_function": self._on_folding, "__torch_dispatch__": self._on_traced_op}
-        hooks |= dict.fromkeys(("aot_stage2_compile", "fx_codegen_and_compile"), self._on_compiler)
-        hooks |= dict.fromkeys(("apply_gm_pass", "apply_graph_pass"), self._on_pass)
         is_needed = bool(parts or self.has_roots or self.trace.operators)
-        groups = ["untraced code in Inductor"] if is_needed and source_layout.INDUCTOR in sys.modules else []
-        groups += ["untraced code in AOTAutograd"] if is_needed and "backend" not in self.given else []
         try:
-            with patched(*groups, **hooks), self._following_all(is_needed):
+            with patched(self._hooks_into_backends() if is_needed else {}), self._following_all(is_needed):
                 yield uses
         finally:
             observer.uses = outer
 
+    def _hooks_into_backends(self) -> dict[str, object]:
+        """Return the patches that pause the observer where AOTAutograd and Inductor run only torch's code."""
+        hooks: dict[str, object] = {}
+        if source_layout.INDUCTOR in sys.modules:
+            hooks |= {
+                "torch._inductor.constant_folding:ConstantFolder.call_function": self._on_folding,
+                "torch._inductor.compile_fx:fx_codegen_and_compile": self._on_compiler,
+                "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_gm_pass": self._on_pass,
+                "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass": self._on_pass,
+            }
+        if "backend" not in self.given:
+            hooks |= {
+                "torch._functorch.aot_autograd:aot_stage2_compile": self._on_compiler,
+                "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__": self._on_traced_op,
+            }
+        return hooks
+
     def run_constant(self, function: Function, args: Any, kwargs: Any) -> tuple[object, str]:
-        """An installed package's `assume_constant_result` function is not observed: most ask what else is installed."""
+        """Call an `assume_constant_result` function. Return its result, and why a load must not call it again, or "".
+
+        An installed package's function is not observed: most ask what else is installed.
+        """
         if owner_of(function_behind(function)) is not Owner.USER:
             with self._switched(False):
                 return function(*args, **kwargs), ""
-        with self.apart(self._parts_of(function)) as uses:
+        with self.record_separately(self._parts_of(function)) as uses:
             uses.may_draw = True  # a load calls it with the generator as it is, and puts that back
             result = function(*args, **kwargs)
         uses.reads.check_unchanged()
         return result, next(iter(uses.reads.problems), "").partition(", and ")[2]
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        """For our own work in the middle of a compile."""
+        """Stop observing during the block, for our own work in the middle of a compile."""
         return self._switched(False)
 
     def run_given(self, function: Function, *args: object) -> Any:
@@ -142,6 +174,7 @@ class Watch:
 
     @contextlib.contextmanager
     def _switched(self, is_on: bool) -> Iterator[None]:
+        """Turn the observer on or off for the block."""
         self._states.append(is_on)
         try:
             self._follow_state()
@@ -157,7 +190,7 @@ class Watch:
 
     @contextlib.contextmanager
     def _following_all(self, is_on: bool) -> Iterator[None]:
-        """Any code of the program's that runs in the block counts, and not only what a root leads to."""
+        """Count any code of the program's that runs in the block, and not only what a root leads to."""
         outer, self._observer.follows_only_roots = self._observer.follows_only_roots, False
         try:
             with self._switched(is_on):
@@ -166,17 +199,21 @@ class Watch:
             self._observer.follows_only_roots = outer
 
     def _with_roots(self, parts: list[Any], call: Function, *args: object, **kwargs: object) -> Any:
-        if not (parts or self._is_anywhere):
+        """Make a call, and observe it if these `parts` or any other code of the program's may run in it."""
+        if not (parts or self._may_run_anywhere):
             return call(*args, **kwargs)
         with self._switched(False):
             for part in parts:
-                with self._observer.reads.covering(_name_of(part)):
+                with self._observer.reads.refuse_on_error(_name_of(part)):
                     self._observer.reads.add_root(part)
         with self._following_all(True):
             return call(*args, **kwargs)
 
     def _on_node(self, run: Function, tracer: object, node: Any, args: object, kwargs: object, module: object) -> Any:
-        """Dynamo runs each node on fake tensors, to learn the sizes of its result."""
+        """Observe a node that holds the program's code.
+
+        Dynamo runs each on fake tensors, to learn its result's sizes.
+        """
         parts: list[Any] = []
         for value in map(private.function_in_spec, leaves([node.target, args, kwargs])):
             if isinstance(value, torch.Tensor):
@@ -187,7 +224,7 @@ class Watch:
 
     def _parts_of(self, target: object) -> list[Any]:
         if id(target) not in self._parts:
-            with self._observer.reads.covering(_name_of(target)):
+            with self._observer.reads.refuse_on_error(_name_of(target)):
                 is_subgraph = isinstance(target, torch.fx.GraphModule)  # whose nodes have been run
                 self._parts[id(target)] = (target, [] if is_subgraph else definition([target]).parts)
         return self._parts.get(id(target), (target, []))[1]
@@ -196,7 +233,7 @@ class Watch:
         return self._with_roots(_subclasses_in(tensor), make_fake, mode, tensor, *args, **kwargs)
 
     def _on_substitute(self, call: Function, variable: Any, tx: object, args: Any, kwargs: Any) -> Any:
-        """Given constants, Dynamo may run the function itself in place of its `substitute_in_graph`."""
+        """Observe a function that Dynamo may run in place of its `substitute_in_graph`, as it does given constants."""
         is_run = (
             not is_library(variable.fn)
             and variable.can_constant_fold_through()
@@ -225,7 +262,7 @@ class Watch:
 
     def _note_kernels(self, op: object, values: list[Any]) -> None:
         if not values or (any(map(torch.is_tensor, values)) and private.computes_for_real(values)):
-            with self._switched(False), self._observer.reads.covering(_name_of(op)):
+            with self._switched(False), self._observer.reads.refuse_on_error(_name_of(op)):
                 self._observer.reads.add_device_kernels(op)
 
     def _on_traced_op(self, dispatch: Function, mode: object, op: object, *args: object, **kwargs: object) -> Any:
@@ -234,9 +271,12 @@ class Watch:
             return dispatch(mode, op, *args, **kwargs)
 
     def _on_compiler(self, compile_graph: Function, *args: object, **kwargs: object) -> Any:
-        """A custom backend may have added hooks of its own by now, so the settings are looked at again."""
+        """Pause the observer while a compiler runs only torch's code.
+
+        A custom backend may have added hooks of its own by this point, so the settings are looked at again.
+        """
         may_pause = False
-        with self._switched(False), self._observer.reads.covering("a pass that its backend adds"):
+        with self._switched(False), self._observer.reads.refuse_on_error("a pass that its backend adds"):
             _, configured = compiler_config.fingerprints(compiler_config.overrides({}))
             are_passes = all(map(settings.is_graph_pass, {*configured, *self.given} - {"backend"}))
             has_lowerings = has_programs_code([*map(operators.lowerings_of, self._observer.reads.operators)])
@@ -249,12 +289,15 @@ class Watch:
             return apply(observer, run_pass)
 
     def _may_pause(self) -> bool:
-        """Whether the program's code is only in the graph, the backend and Inductor's settings."""
-        return not (self._is_anywhere or self._observer.uses.has_patched)
+        """Say whether the program's code is only in the graph, the backend and Inductor's settings."""
+        return not (self._may_run_anywhere or self._observer.uses.has_patched)
 
 
 def _methods_that_dynamo_may_run(cls: Any) -> list[FunctionType]:
-    """To Dynamo a class is a constant, and so is the member of an enum. It does not trace `Mode("fast")` or `C[0]`."""
+    """Return the program's methods of a class that Dynamo may run for real.
+
+    To Dynamo a class is a constant, and so is the member of an enum. It does not trace `Mode("fast")` or `C[0]`.
+    """
     owners = (*type(cls).__mro__, *cls.__mro__) if issubclass(cls, enum.Enum) else type(cls).__mro__
     spaces = (vars(owner) for owner in owners if is_programs(owner))
     members = [member for space in spaces for name, member in space.items() if name not in _GIVE_NO_VALUE]
@@ -263,6 +306,7 @@ def _methods_that_dynamo_may_run(cls: Any) -> list[FunctionType]:
 
 
 def _subclasses_in(tensor: object) -> list[type]:
+    """Return the program's classes among those of a tensor and of the tensors that it holds, without running them."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter, private.FakeTensor):
         return []
     inner = vars(tensor).values() if private.is_traceable_wrapper_subclass(tensor) else ()
@@ -273,4 +317,4 @@ def _subclasses_in(tensor: object) -> list[type]:
 def _name_of(part: object) -> str:
     if isinstance(part, operators.OPERATORS):
         return operators.name_of(part)
-    return getattr(part, "__qualname__", None) or outline(part)
+    return getattr(part, "__qualname__", None) or fingerprint(part, Depth.OUTLINE)

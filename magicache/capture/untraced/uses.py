@@ -11,7 +11,6 @@ Only a later compile may turn out to read what an earlier one wrote. Then the ea
 """
 
 import collections
-import functools
 import inspect
 import os
 import types
@@ -20,14 +19,17 @@ from typing import Any
 
 import torch
 
-from magicache import kinds
-from magicache.capture.untraced.reads import CONSTANTS, Reads, has_library_state, leaves, module_and_name
+from magicache.capture.untraced.reads import Reads, has_library_state
+from magicache.capture.writer import CONSTANTS
+from magicache.cpython.names import home
+from magicache.cpython.wrappers import held_by, is_plain_wrapper
 from magicache.errors import Unportable
-from magicache.keys.names import home
-from magicache.keys.owners import LIBRARIES, Owner, is_programs, owner_of, owner_of_module
-from magicache.premises import lookups
+from magicache.fingerprint.values import MISSING
+from magicache.premises import kinds, lookups, purity
+from magicache.state import operators, settings, source_layout
+from magicache.state.owners import LIBRARIES, Owner, is_programs, owner_of_module
 from magicache.store.records import escaped
-from magicache.torch_compat import operators, private, purity, source_layout
+from magicache.torch_compat import private
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter, types.MappingProxyType)
 _ITEMS = (list, tuple, set, frozenset, collections.deque)
@@ -39,22 +41,24 @@ _written_by_stored: dict[int, list[tuple[object, set[object], Callable[[], None]
 
 
 class Uses:
+    """Turns each use of an object by untraced code into premises in `reads`, and tracks what the code writes."""
+
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
         self.examples: set[int] = set()  # ids of the real tensors that the backend was given
-        self.may_draw = False  # torch's random numbers
-        self.has_patched = False  # one of torch's modules or classes
+        self.may_draw = False  # whether the code may draw torch's random numbers
+        self.has_patched = False  # whether the code has written to a library's module or class
         self._written: set[tuple[int, object]] = set()  # id of an owner, and a name or a key
         self._updated: set[object] = set()  # names and keys whose new value follows from one that was not required
         self._changed: dict[int, tuple[object, set[object]]] = {}  # by id: an object, and where it was written to
 
     @property
     def has_written(self) -> bool:
-        """To an object from outside the compile."""
+        """Say whether the code has written to an object from outside the compile."""
         return bool(self._changed)
 
     def was_stored(self, remove: Callable[[], None]) -> None:
-        """See Note [State of a pass]."""
+        """Remember what this stored compile wrote, in case a later one reads it. See Note [State of a pass]."""
         for owner, keys in self._changed.values():
             _written_by_stored[id(owner)].append((owner, keys, remove))
 
@@ -62,27 +66,29 @@ class Uses:
         self._changed.setdefault(id(owner), (owner, set()))[1].add(key)
 
     def _refuse_if_written_earlier(self, owner: object, key: object) -> None:
-        writers = [
-            remove for _, keys, remove in _written_by_stored.get(id(owner), ()) if key is _ALL or keys & {key, _ALL}
-        ]
+        earlier = _written_by_stored.get(id(owner), ())
+        writers = [remove for _, keys, remove in earlier if key is _ALL or keys & {key, _ALL}]
         for remove in writers:
             remove()
         if writers:
             raise Unportable(_OWN_STATE)
 
     def load(self, owner: object, name: str, is_update: bool) -> Any:
-        """An attribute, a cell's contents, or a global of a module or of a dict."""
+        """Note the read of an attribute, a cell's contents or a global.
+
+        Return the value, or None if it needs no premise.
+        """
         source = self.reads.path_to(owner)
         if source is None or is_update or (id(owner), name) in self._written:
             return None
         if _slot(owner, name) in self._updated:
             raise Unportable(f"{_OWN_STATE} ({name})")
         self._refuse_if_written_earlier(owner, name)
-        return self.reads.read(
-            f"{'item' if type(owner) is dict else 'attribute'}({{0}}, {escaped(repr(name))})", source
-        )
+        lookup = "item" if type(owner) is dict else "attribute"
+        return self.reads.read(f"{lookup}({{0}}, {escaped(repr(name))})", source)
 
     def store(self, owner: object, name: str, is_update: bool) -> None:
+        """Note a write to an attribute, a cell's contents or a global."""
         self.has_patched |= isinstance(owner, type | types.ModuleType) and not is_programs(owner)
         if (source := self.reads.path_to(owner)) is not None:
             self._change(owner, name)
@@ -92,7 +98,10 @@ class Uses:
                 self._written.add((id(owner), name))
 
     def attribute(self, owner: Any, name: str, is_update: bool = False) -> bool:
-        """Says whether the premise repeats a getter, whose own reads then do not count."""
+        """Note the read of an attribute.
+
+        Say whether the premise repeats a getter, whose own reads then do not count.
+        """
         cls = type(owner)
         is_method_of_container = (cls in _ITEMS or cls in DICTS) and callable(getattr(cls, name, None))
         if cls in CONSTANTS or is_method_of_container:
@@ -101,16 +110,16 @@ class Uses:
             return False
         if id(owner) in self.examples and hasattr(torch.Tensor, name) and name not in purity.TRAITS_OF_TENSOR:
             raise Unportable(f"it reads `{name}` of an example input")
-        if cls is super:
+        if setting := settings.setting_outside_the_key(owner, name):
+            self.reads.read("module({!r}).{}".format(*setting))
+        elif cls is super:
             self.inherited(owner.__self__, name)
         elif cls is private.OpNamespace:
             if operators.is_custom_namespace(owner.name):
                 self.reads.read(f"hasattr(torch.ops.{owner.name}, {name!r})")
         elif issubclass(cls, types.ModuleType):
-            if not (
-                source_layout.is_of_the_compiler(home(owner))
-                or source_layout.is_of_the_compiler(f"{home(owner)}.{name}")
-            ):
+            module = home(owner)
+            if not any(map(source_layout.is_of_the_compiler, (module, f"{module}.{name}"))):
                 return self._by_getter(owner, name, is_update)
         elif self.reads.path_to(owner) is not None:
             return self._by_getter(owner, name, is_update)
@@ -119,7 +128,7 @@ class Uses:
         return False
 
     def _by_getter(self, owner: object, name: str, is_update: bool) -> bool:
-        found = inspect.getattr_static(owner, name, lookups.MISSING)
+        found = inspect.getattr_static(owner, name, MISSING)
         if not is_programs(type(owner)) and isinstance(found, types.MethodDescriptorType):
             return False
         value = self.load(owner, name, is_update)
@@ -129,28 +138,32 @@ class Uses:
         return is_computed
 
     def inherited(self, owner: object, name: str) -> None:
+        """Note a read through `super()`, which may find the name in any of the program's base classes."""
         for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if is_programs(base):
                 self.load(base, name, False)
 
     def item(self, container: object, key: Any, is_update: bool = False) -> None:
+        """Note the read of `container[key]`."""
         if container is os.environ:
             self._variable(key)
         elif not self._is_keyed(container, key):
-            self.go_through([container])
-            self.hand_over([key], opens_instances=False)
+            self.note_iteration([container])
+            self.note_escape_to_library([key], opens_instances=False)
         elif not is_update and not self._is_written(container, key):
             self._by_key("item({{0}}, {})", container, key)
 
     def membership(self, container: object, key: Any) -> None:
+        """Note the test `key in container`."""
         if container is os.environ:
             self._variable(key)
         elif type(container) in (list, tuple) or not self._is_keyed(container, key):
-            self.go_through([container])
+            self.note_iteration([container])
         elif not self._is_written(container, key):
             self._by_key("({} in {{0}})", container, key)
 
     def store_item(self, container: object, key: object, is_update: bool) -> None:
+        """Note a write to `container[key]`."""
         if container is os.environ or self._is_keyed(container, key):
             self._change(container, key)
             if is_update and (id(container), key) not in self._written:
@@ -160,10 +173,10 @@ class Uses:
         elif type(container) in DICTS or type(container) in _ITEMS:
             self.add_to(container)
         else:
-            self.go_through([container])
+            self.note_iteration([container])
 
     def add_to(self, container: object) -> None:
-        """Nothing that is in it counts, and so it may not be read afterwards."""
+        """Note that a container was added to. Nothing that is in it counts, and so it may not be read afterwards."""
         if self.reads.has_path(container):
             self._change(container, _ALL)
             self._updated.add(id(container))
@@ -185,34 +198,33 @@ class Uses:
 
     def _by_key(self, template: str, container: object, key: object) -> None:
         try:
-            spelt = self.reads.spelt(key)
+            spelt = self.reads.spell(key)
         except Unportable:
-            self.go_through([container])
+            self.note_iteration([container])
         else:
             self.reads.read(template.format(spelt), self.reads.path_to(container) or 0)
 
     def imported(self, name: str, members: Iterable[str]) -> None:
+        """Have a load repeat an import, unless it is of torch."""
         if owner_of_module(name) is not Owner.TORCH:
             self.reads.read(f"imported{(name, *members)!r}")
 
-    def go_through(self, values: Iterable[Any], in_order: bool = False) -> None:
-        """Python looks at these objects and their items, but not inside the items."""
+    def note_iteration(self, values: Iterable[Any], in_order: bool = False) -> None:
+        """Note that Python looks at these objects and their items, but not inside the items."""
         for value in values:
             if id(value) in self.examples:
                 raise Unportable(_BAKES_IN)
             cls = type(value)
-            if (
-                in_order
-                and cls in (set, frozenset)
-                and len(value) > 1
-                and any(type(item) in (str, bytes) for item in value)
-            ):
+            uses_order_of_set = in_order and cls in (set, frozenset) and len(value) > 1
+            if uses_order_of_set and any(type(item) in (str, bytes) for item in value):
                 self.reads.read(purity.hash_seed())
             if self.reads.has_path(value) and _is_opaque(value):
                 self._whole(value)
 
-    def hand_over(self, values: Iterable[Any], opens_instances: bool, takes_examples: bool = False) -> None:
-        """Unobserved code gets these objects, and may look at all that is in them."""
+    def note_escape_to_library(
+        self, values: Iterable[Any], opens_instances: bool, takes_examples: bool = False
+    ) -> None:
+        """Note that unobserved code gets these objects, and may look at all that is in them."""
         pending, seen = [*values], set()
         while pending:
             cls = type(value := pending.pop())
@@ -235,22 +247,15 @@ class Uses:
                 pending += [*self._whole(value), cls] if _is_opaque(value) or opens_instances else ()
             elif issubclass(cls, (dict, *_ITEMS)):
                 pending += [*dict.keys(value), *dict.values(value)] if issubclass(cls, dict) else _items_of(value)
-            elif cls is functools.partial:
-                pending += [value.func, value.args, value.keywords]
-            elif cls is types.MethodType:
-                pending += [value.__func__, value.__self__]
+            elif is_plain_wrapper(value):
+                pending += held_by(value)
             elif is_programs(cls):
                 self.reads.path_to(cls)
                 is_opened = opens_instances and not issubclass(cls, torch.Tensor)
                 pending += [*getattr(value, "__dict__", {}).values(), cls] if is_opened else ()
 
-    def make_text(self, values: Iterable[object]) -> None:
-        self.reads.read("locale_settings()")
-        if any(map(_may_show_an_array, leaves(values))):
-            self.reads.read("print_options()")
-
     def _members(self, owner: object) -> list[Any]:
-        """Of a class or a module of the program's."""
+        """Require and return the values in a class or a module of the program's, but for callables and modules."""
         if not is_programs(owner):
             return []
         source = self.reads.path_to(owner) or 0
@@ -266,36 +271,33 @@ class Uses:
         return self.reads.use_whole(value)
 
     def _refuse_if_impure(self, function: object) -> None:
-        """A library may call it, as `map` does."""
-        module, name = module_and_name(function)
+        """Refuse a function that is not pure, as the library that gets it may call it, the way `map` does."""
+        module, name = purity.module_and_name(function)
         owner = owner_of_module(module)
         if type(function) is not types.FunctionType and owner not in LIBRARIES:
             raise Unportable(f"it uses {module}.{name}, which is native code")
         is_random = owner is Owner.DEPENDENCY and "random" in module
-        if is_random or (owner is Owner.PYTHON and not purity.is_pure_in_python(module, name)):
-            raise Unportable(f"it uses {module}.{name}, whose result may differ in another process")
+        if is_random or (owner is Owner.PYTHON and purity.judge(function, []) is not purity.Verdict.PURE):
+            raise purity.refusal(function)
 
     def use_gpu_index(self) -> None:
-        """See Note [The current GPU]."""
+        """Require the index of the current GPU, if CUDA has started. See Note [The current GPU]."""
         if torch.cuda.is_initialized():
             self.reads.require_here(kinds.GPU_INDEX)
 
 
 def _slot(owner: object, name: str) -> object:
-    """An attribute is known by its name alone, as one of a class may also be read through an instance."""
+    """Return the key under which an update is remembered.
+
+    An attribute is known by its name alone, as one of a class may also be read through an instance.
+    """
     return id(owner) if type(owner) is types.CellType else name
 
 
 def _is_opaque(value: object) -> bool:
-    """Whether operators on it run code that is not observed."""
+    """Say whether Python's operators on this value run code that is not observed."""
     is_definition = isinstance(value, type | types.FunctionType | types.ModuleType)
     return not is_definition and (has_library_state(type(value)) or not is_programs(type(value)))
-
-
-def _may_show_an_array(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return not isinstance(value, private.FakeTensor)
-    return type(value) not in CONSTANTS and owner_of(type(value)) is not Owner.TORCH
 
 
 def _is_own_attribute(owner: object, name: str) -> bool:

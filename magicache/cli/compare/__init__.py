@@ -1,4 +1,4 @@
-"""`magicache compare`: does training give the same numbers eager, cold and warm?"""
+"""`magicache compare`: check that training gives the same numbers eager, cold and warm."""
 
 import importlib.util
 import os
@@ -22,7 +22,7 @@ _NOT_INHERITED = ("MAGICACHE_REMOTE", "MAGICACHE_ON_MISS", "MAGICACHE_MAX_SIZE",
 _LAST_LINES = 30
 
 
-def _pattern(ctx: click.Context, option: click.Parameter, text: str | None) -> re.Pattern[str] | None:
+def _parse_pattern(ctx: click.Context, option: click.Parameter, text: str | None) -> re.Pattern[str] | None:
     if text is None:
         return None
     try:
@@ -34,7 +34,7 @@ def _pattern(ctx: click.Context, option: click.Parameter, text: str | None) -> r
     return pattern
 
 
-def _words(ctx: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
+def _parse_command(ctx: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
     if text is None:
         return None
     try:
@@ -46,8 +46,8 @@ def _words(ctx: click.Context, option: click.Parameter, text: str | None) -> lis
     return ["env", *words] if re.match(r"\w+=", words[0]) else words
 
 
-def _plot_file(ctx: click.Context, option: click.Parameter, path: str | None) -> str | None:
-    """Checked now, and not after three training runs."""
+def _check_plot_file(ctx: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    """Check that the plot can be written now, and not after three training runs."""
     if path is not None:
         if importlib.util.find_spec("matplotlib") is None:
             raise failures.Failure("--plot needs matplotlib: pip install matplotlib", failures.USAGE)
@@ -64,9 +64,15 @@ def _plot_file(ctx: click.Context, option: click.Parameter, path: str | None) ->
 @click.option("--assert-equal", is_flag=True, help="Fail unless warm is exactly cold, and both are close to eager.")
 @click.option("--rtol", type=click.FloatRange(0), default=1e-3, show_default=True, help="Relative tolerance.")
 @click.option("--atol", type=click.FloatRange(0), default=1e-4, show_default=True, help="Absolute tolerance.")
-@click.option("--baseline", metavar="COMMAND", callback=_words, help="Compare with this command in place of eager.")
-@click.option("--pattern", metavar="REGEX", callback=_pattern, help="A step's line, with a named group per number.")
-@click.option("--plot", type=click.Path(dir_okay=False), callback=_plot_file, help="Draw the curves into this image.")
+@click.option(
+    "--baseline", metavar="COMMAND", callback=_parse_command, help="Compare with this command in place of eager."
+)
+@click.option(
+    "--pattern", metavar="REGEX", callback=_parse_pattern, help="A step's line, with a named group per number."
+)
+@click.option(
+    "--plot", type=click.Path(dir_okay=False), callback=_check_plot_file, help="Draw the curves into this image."
+)
 @click.option("--logs", type=click.Path(file_okay=False), help="Keep each run's output in this folder.")
 @display.json_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")

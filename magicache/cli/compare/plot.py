@@ -23,7 +23,8 @@ def draw(runs: Sequence[Run], first: Deviation | None, path: str) -> None:
     rank = first.point.rank if first else min(point.rank for run in runs for point in run.steps)
     for axes, metric in zip(figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0], metrics, strict=True):
         for run, (colour, dashes, width, marker) in zip(runs, _STYLES, strict=False):
-            curve = {p.step: values[metric] for p, values in run.steps.items() if p.rank == rank and metric in values}
+            of_rank = {point.step: values for point, values in run.steps.items() if point.rank == rank}
+            curve = {step: values[metric] for step, values in of_rank.items() if metric in values}
             marker = marker if len(curve) <= 50 else ""
             style = {"color": colour, "linestyle": dashes, "linewidth": width, "marker": marker}
             axes.plot(list(curve), list(curve.values()), label=run.name, **style)

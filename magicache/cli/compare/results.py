@@ -12,10 +12,10 @@ _MAX_ROWS = 24
 
 
 def print_tables(runs: Sequence[Run], found: Sequence[Deviation]) -> None:
-    """A table for each metric. A long run shows its ends, and the steps around the first difference."""
+    """Print a table for each metric. A long run shows its ends, and the steps around the first difference."""
     points = sorted({point for run in runs for point in run.steps})
     has_ranks = len({point.rank for point in points}) > 1
-    shown = _worth_showing(points, found[0].point if found else None)
+    shown = _rows_to_show(points, found[0].point if found else None)
     notes = {(d.point, d.metric): f"{d.run} ≠ {d.against}" for d in reversed(found)}
     places = ["step", "rank"] if has_ranks else ["step"]
     headings = [name.upper() for name in (*places, *(run.name for run in runs))]
@@ -31,7 +31,8 @@ def print_tables(runs: Sequence[Run], found: Sequence[Deviation]) -> None:
         display.table([*headings, ""], rows, right=headings)
 
 
-def _worth_showing(points: list[Point], first: Point | None) -> list[Point | None]:
+def _rows_to_show(points: list[Point], first: Point | None) -> list[Point | None]:
+    """Choose the points to print, with None for each gap."""
     if len(points) <= _MAX_ROWS:
         return [*points]
     centre = points.index(first) if first else 0
@@ -51,22 +52,22 @@ def as_data(runs: Sequence[Run], found: Sequence[Deviation]) -> dict[str, Any]:
                 "exit_code": run.outcome.code,
                 "seconds": run.outcome.seconds,
                 "stats": run.outcome.counts,
-                "steps": [_place(point) | _numbers(values) for point, values in run.steps.items()],
+                "steps": [_point_as_json(point) | _values_as_json(values) for point, values in run.steps.items()],
             }
             for run in runs
         },
-        "first_difference": _difference(found[0]) if found else None,
+        "first_difference": _deviation_as_json(found[0]) if found else None,
     }
 
 
-def _difference(first: Deviation) -> dict[str, Any]:
-    values = _numbers({first.run: first.value, first.against: first.expected})
-    return _place(first.point) | {"metric": first.metric, "values": values}
+def _deviation_as_json(first: Deviation) -> dict[str, Any]:
+    values = _values_as_json({first.run: first.value, first.against: first.expected})
+    return _point_as_json(first.point) | {"metric": first.metric, "values": values}
 
 
-def _place(point: Point) -> dict[str, Any]:
+def _point_as_json(point: Point) -> dict[str, Any]:
     return {"step": point.step, "rank": point.rank if point.rank >= 0 else None}
 
 
-def _numbers(values: dict[str, float]) -> dict[str, Any]:
+def _values_as_json(values: dict[str, float]) -> dict[str, Any]:
     return {name: value if math.isfinite(value) else repr(value) for name, value in values.items()}  # JSON has no NaN

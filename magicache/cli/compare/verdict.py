@@ -30,7 +30,7 @@ class Deviation:
 
 
 def fault_of(run: Run) -> str:
-    """What makes this run useless, whatever the others do."""
+    """Say what makes this run useless whatever the others do, or return "" if nothing does."""
     if code := run.outcome.code:
         return f"the {run.name} run " + (f"failed with exit code {code}" if code > 0 else f"ended by signal {-code}")
     if run.unreadable:
@@ -43,7 +43,7 @@ def fault_of(run: Run) -> str:
 
 
 def problems(runs: Sequence[Run]) -> Iterator[str]:
-    """What fails a comparison even without --assert-equal."""
+    """Yield each problem that fails a comparison even without --assert-equal."""
     for run in runs:
         if fault := fault_of(run):
             yield fault
@@ -66,7 +66,7 @@ def problems(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def traced_when_warm(runs: Sequence[Run]) -> str:
-    """What the warm run traced, though it compiled nothing."""
+    """Say what the warm run traced without compiling it, or return "" if it traced nothing."""
     events = [event for run in runs if run.name == "warm" for event in run.outcome.events]
     if not (traced := [event for event in events if event.kind in ("fallback", "graph_hit")]):
         return ""
@@ -75,7 +75,7 @@ def traced_when_warm(runs: Sequence[Run]) -> str:
 
 
 def differences(runs: Sequence[Run], rtol: float, atol: float) -> list[Deviation]:
-    """Where warm is not exactly cold, or either is not close to the reference. Earliest first."""
+    """List where warm is not exactly cold, or either is not close to the reference, earliest first."""
     if len(runs) < 3:
         return []
     reference, cold, warm = runs

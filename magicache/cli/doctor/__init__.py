@@ -1,4 +1,4 @@
-"""`magicache doctor`: each setting, and whether the cache can work here."""
+"""`magicache doctor`: show each setting, and check that the cache can work here."""
 
 import os
 import sys
@@ -44,7 +44,7 @@ def doctor(device: str | None, as_json: bool) -> None:
 
     defaults = vars(Settings()) | {"log": "warning"}
     rows = [
-        (name, _shown(field, given.get(name, defaults[field])), "environment" if name in given else "default")
+        (name, _format_setting(field, given.get(name, defaults[field])), "environment" if name in given else "default")
         for name, field in config.variables().items()
     ]
     if as_json:
@@ -58,8 +58,8 @@ def doctor(device: str | None, as_json: bool) -> None:
     sys.exit(failures.FAILED if any(status == "fail" for _, status, _ in results) else 0)
 
 
-def _shown(field: str, value: Any) -> str:
-    """Never a key or a password."""
+def _format_setting(field: str, value: Any) -> str:
+    """Format a setting's value, without any key or password."""
     if isinstance(value, ConfigError):
         return "not valid"
     if isinstance(value, bool):
@@ -72,4 +72,6 @@ def _shown(field: str, value: Any) -> str:
         return public_url(value)
     if field == "max_size":
         return display.size(value)
-    return f"{value:g} s" if isinstance(value, float) else value.lower() if field == "log" else value
+    if isinstance(value, float):
+        return f"{value:g} s"
+    return value.lower() if field == "log" else value

@@ -1,4 +1,4 @@
-"""What the cache needs in order to work. Each check gives a status, `ok`, `warn` or `fail`, and a message."""
+"""Check what the cache needs in order to work. Each check returns `ok`, `warn` or `fail`, and a message."""
 
 import importlib.metadata
 import os
@@ -23,7 +23,7 @@ Result = tuple[str, str]
 _REMOTE_WAIT = 5  # times MAGICACHE_REMOTE_TIMEOUT
 
 
-def _torch(settings: Settings) -> Result:
+def _check_torch(settings: Settings) -> Result:
     try:
         version = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
@@ -35,15 +35,15 @@ def _torch(settings: Settings) -> Result:
     return "warn", f"{about} is not among the tested releases, {tested}, so frames are traced at each start (JIT)"
 
 
-def _compiler(settings: Settings) -> Result:
+def _check_compiler(settings: Settings) -> Result:
     name = os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
     if found := shutil.which(name):
         return "ok", found
     return "warn", f"{name} was not found: hits need none, but Inductor does to compile for the CPU"
 
 
-def _file_system(settings: Settings) -> Result:
-    free = shutil.disk_usage(_existing(settings.dir)).free
+def _check_file_system(settings: Settings) -> Result:
+    free = shutil.disk_usage(_nearest_existing(settings.dir)).free
     about = f"{mounts.file_system(settings.dir) or 'of unknown type'}, {display.size(free)} free"
     if mounts.is_network(settings.dir):
         return "warn", f"{about}; every hit reads the network, so prefer a local folder with this one as the remote"
@@ -54,10 +54,10 @@ def _file_system(settings: Settings) -> Result:
     return "ok", about
 
 
-def _permissions(settings: Settings) -> Result:
+def _check_permissions(settings: Settings) -> Result:
     local = Local(settings)
     local.check_trust()
-    existing = _existing(local.folder.top)
+    existing = _nearest_existing(local.folder.top)
     if not os.path.isdir(existing):
         return "fail", f"{existing} is not a folder; set MAGICACHE_DIR to one"
     if not os.access(existing, os.R_OK | os.X_OK):
@@ -74,16 +74,16 @@ def _permissions(settings: Settings) -> Result:
     return "ok", f"writable; {trust}" if os.path.isdir(settings.dir) else "the folder will be made by the first compile"
 
 
-def _locking(settings: Settings) -> Result:
+def _check_locking(settings: Settings) -> Result:
     """Take a lock on the store's file system, and see that a second taker has to wait."""
-    existing = _existing(settings.dir)
+    existing = _nearest_existing(settings.dir)
     if not Policy.of(settings).may_write or not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
         return "ok", "not needed, as nothing is written"
     with tempfile.TemporaryDirectory(prefix=".magicache-doctor-", dir=existing) as scratch:
         folder, key = Folder(scratch, shared=False), "0" * 32
         try:
             with _lock(folder, key, 1):
-                excludes = in_thread(_is_excluded, folder, key).result()
+                excludes = in_thread(_is_locked_out, folder, key).result()
         except OSError as error:
             return "warn", f"locks fail ({error}), so processes that start together each compile"
     if excludes:
@@ -95,7 +95,7 @@ def _lock(folder: Folder, key: str, timeout: float) -> locks.Hold:
     return locks.Hold(lambda hold: locks.acquire(hold, folder, key, "doctor", timeout), nullcontext)
 
 
-def _is_excluded(folder: Folder, key: str) -> bool:
+def _is_locked_out(folder: Folder, key: str) -> bool:
     try:
         with _lock(folder, key, 0):
             return False
@@ -103,7 +103,7 @@ def _is_excluded(folder: Folder, key: str) -> bool:
         return True
 
 
-def _remote(settings: Settings) -> Result:
+def _check_remote(settings: Settings) -> Result:
     if not settings.remote:
         return "ok", "none is set"
     from magicache.store.remote.direct import DirectRemote
@@ -135,17 +135,17 @@ def _remote(settings: Settings) -> Result:
     return "fail", f"{remote.name} gave no answer in {limit:g} s"
 
 
-def _existing(path: str) -> str:
+def _nearest_existing(path: str) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
 
 
 CHECKS: dict[str, Callable[[Settings], Result]] = {
-    "torch": _torch,
-    "C++ compiler": _compiler,
-    "file system": _file_system,
-    "permissions": _permissions,
-    "locking": _locking,
-    "remote": _remote,
+    "torch": _check_torch,
+    "C++ compiler": _check_compiler,
+    "file system": _check_file_system,
+    "permissions": _check_permissions,
+    "locking": _check_locking,
+    "remote": _check_remote,
 }

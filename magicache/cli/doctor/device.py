@@ -19,7 +19,7 @@ def check_device(device: str) -> Result:
 
 
 def judge(device: str, cold: dict[str, Any], warm: dict[str, Any]) -> Result:
-    """`cold` and `warm` are the reports of `api/selftest.py`."""
+    """Give the check's result from the reports that `api/selftest.py` made in the cold and the warm process."""
     if not cold["difference"] <= _TOLERANCE:
         return "fail", f"on {device}, torch's own compiled code differs from eager by {cold['difference']:.1e}"
     if not warm["difference"] <= _TOLERANCE:
@@ -33,7 +33,7 @@ def judge(device: str, cold: dict[str, Any], warm: dict[str, Any]) -> Result:
 
 
 def _run(device: str, folder: str, step: str) -> dict[str, Any]:
-    """Each process has empty caches of torch and Triton, and both have a store of their own."""
+    """Run the self-test with empty torch and Triton caches and the store in `folder`, and return its report."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAGICACHE_")}
     environment |= {
         "MAGICACHE_DIR": os.path.join(folder, "store"),

@@ -1,4 +1,4 @@
-"""`magicache explain`: why something compiled or fell back, and what to do."""
+"""`magicache explain`: say why something compiled or fell back, and what to do."""
 
 from typing import Any
 
@@ -13,8 +13,12 @@ from magicache.explain.spelling import short_name
 from magicache.store.events import TimedEvents
 
 _MAX_LINES = 5
-_OUTCOMES = {"compiled": "compiled", "traced": "fell back to JIT", "refused": "raised CacheMissError"}
-_OUTCOMES["uncompiled"] = "ran uncompiled"
+_OUTCOMES = {
+    "compiled": "compiled",
+    "traced": "fell back to JIT",
+    "refused": "raised CacheMissError",
+    "uncompiled": "ran uncompiled",
+}
 _AOT_OFF = "AOT was off, so it is traced at each start. Set MAGI_COMPILE_AOT=1 to store it whole."
 
 
@@ -27,7 +31,7 @@ def explain(name: str | None, as_json: bool) -> None:
     Explains the first miss of the latest process that missed, on anything or on this TAG.
     With an ID, it explains the miss that stored that variant.
     """
-    view = selection.open_view()
+    view = selection.open_view(quick=True)
     events = misses.recent_events(view)
     miss = misses.find(view, events, name)
     variant, reason = miss.variant, miss.reason
@@ -57,7 +61,7 @@ def explain(name: str | None, as_json: bool) -> None:
         "rebuilt": {things: rebuilt for things, (_, rebuilt) in work.items()},
         "advice": " ".join(filter(None, steps)),
         "hits_since": _hits_since(events, miss),
-        "same_process": _same_process(events, miss),
+        "same_process": _other_reasons_in_process(events, miss),
     }
     if as_json:
         display.print_json(data)
@@ -71,8 +75,8 @@ def _hits_since(events: TimedEvents, miss: misses.Miss) -> int:
     return sum((event.key, event.variant) == (variant.key, variant.id) for event in hits) if variant else 0
 
 
-def _same_process(events: TimedEvents, miss: misses.Miss) -> list[dict[str, str]]:
-    """Its other reasons, earliest first: one edit can cost several frames, and the first tells most."""
+def _other_reasons_in_process(events: TimedEvents, miss: misses.Miss) -> list[dict[str, str]]:
+    """List the process's other misses and faults, earliest first, since the first often causes the rest."""
     told = [miss.reason.text, *([miss.fallback.text] if miss.fallback else [])]
     others = dict.fromkeys(
         (event.tag, event.message)
@@ -86,7 +90,7 @@ def _same_process(events: TimedEvents, miss: misses.Miss) -> list[dict[str, str]
     return [{"tag": tag, "reason": message} for tag, message in others]
 
 
-def _counted(numbers: dict[str, int]) -> str:
+def _format_counts(numbers: dict[str, int]) -> str:
     return ", ".join(display.count(number, things.removesuffix("s")) for things, number in numbers.items() if number)
 
 
@@ -102,7 +106,7 @@ def _print(data: dict[str, Any], nearest: str) -> None:
         ("frame", short_name(data["frame"] or "")),
         ("stored as", f"{data['variant'][:8]} ({data['mode']}){since}" if data["variant"] else ""),
         ("nearest variant", nearest),
-        *((verb, _counted(data[verb])) for verb in ("reused", "rebuilt")),
+        *((verb, _format_counts(data[verb])) for verb in ("reused", "rebuilt")),
     ]
     if any(value for _, value in facts):
         display.line()

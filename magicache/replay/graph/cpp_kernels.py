@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from magicache.artifacts.records import kernel_role
+from magicache.replay.graph import launchers
 from magicache.store import Store, Variant
-from magicache.torch_compat import launchers
 
 Kernel = Callable[..., Any]
 
@@ -23,7 +23,7 @@ def load_cpp_kernel(store: Store, variant: Variant, source: str, entry: str) -> 
 
 
 def load_binary(sha: str, read: Callable[[], bytes], entry: str) -> Kernel:
-    """The function `entry` of a kernel's binary, which is read only if it is not loaded yet."""
+    """Return the function `entry` of a kernel's binary, which is read only if it is not loaded yet."""
     if sha not in _loaded:
         launchers.prepare_cpp_kernels()
         binary, name = read(), f"magicache_{sha}.{entry}"
@@ -33,7 +33,7 @@ def load_binary(sha: str, read: Callable[[], bytes], entry: str) -> Kernel:
 
 
 def _spelling_out(sha: str, path: str) -> str:
-    """`path`, written so that no other binary is ever loaded under it.
+    """Return `path`, spelt so that no other binary is ever loaded under the same spelling.
 
     Given a path that it has seen, dlopen returns the library it loaded then, and /proc/self/fd/N is reused.
     So the bits of the binary's hash go into the path as `./` and `/`, which do not change where it leads.

@@ -1,4 +1,4 @@
-"""What AOTAutograd does around a lowered graph at run time, done without importing it.
+"""Do what AOTAutograd does around a lowered graph at run time, without importing it.
 
 A lowered graph is pure. Around it, writes to inputs are applied, outputs that are views are made
 views again, and for training the graph and its backward become one autograd function.
@@ -11,17 +11,27 @@ from typing import Any
 
 import torch
 
+from magicache.artifacts.backward import BackwardGraph
 from magicache.artifacts.records import Plan, Training
+from magicache.replay.graph import autograd
 from magicache.replay.graph.generators import Generators
-from magicache.torch_compat import autograd, frame_hook, private
-from magicache.torch_compat.protocols import Program
+from magicache.torch_compat import frame_hook, private
+from magicache.torch_compat.protocols import BoxedFunction
 from magicache.torch_compat.tensors import storage_id
 
 
-def runtime(plan: Plan, forward: Program, backward: Program | None) -> Callable[..., Any]:
+def runtime(
+    plan: Plan, forward: BoxedFunction, backward: BoxedFunction | None, in_aten: BackwardGraph | None
+) -> Callable[..., Any]:
+    """Return the callable that runs a lowered forward, and its backward, as the plan says."""
     if plan.autocast:
         forward, backward = _without_autocast(forward), backward and _without_autocast(backward)
-    call = _training(plan, plan.training, forward, backward) if plan.training and backward else _inference(forward)
+    if plan.training and backward:
+        call = _training(
+            plan.training, _autograd_function(plan.training, plan.dynamic_mark, forward, backward, in_aten)
+        )
+    else:
+        call = _inference(forward)
     written, has_epilogue = plan.written_in_graph, bool(plan.written_after or plan.views)
 
     def run(*inputs: object) -> Sequence[Any]:
@@ -44,7 +54,7 @@ def _mark_dynamic(tensors: Sequence[object], dynamic_dims: list[tuple[int, set[i
         setattr(tensors[index], mark, dims | getattr(tensors[index], mark, set()))
 
 
-def _without_autocast(program: Program) -> Program:
+def _without_autocast(program: BoxedFunction) -> BoxedFunction:
     def run(inputs: list[Any]) -> Sequence[Any]:
         with private.no_autocast():
             return program(inputs)
@@ -52,7 +62,7 @@ def _without_autocast(program: Program) -> Program:
     return run
 
 
-def _inference(forward: Program) -> Program:
+def _inference(forward: BoxedFunction) -> BoxedFunction:
     def run(inputs: list[Any]) -> Sequence[Any]:
         if not torch.is_grad_enabled():
             return forward(inputs)
@@ -63,6 +73,7 @@ def _inference(forward: Program) -> Program:
 
 
 def _epilogue(plan: Plan, inputs: Sequence[Any], returns: Sequence[Any]) -> list[Any]:
+    """Apply the graph's writes to its inputs, and return its outputs with each view made a view again."""
     for (index, data, shape, is_leaf), new in zip(plan.written_after, returns, strict=False):
         target = inputs[index]
         if shape:
@@ -81,7 +92,7 @@ def _epilogue(plan: Plan, inputs: Sequence[Any], returns: Sequence[Any]) -> list
 
 
 def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: Any, adds_offset: bool) -> torch.Tensor:
-    """A true view of `base`, for autograd and for later writes, that shows what `like` shows."""
+    """Return a view of `base` that shows what `like` shows, and is a true view for autograd and for later writes."""
     view = None
     if steps is not None:
         view = private.apply_view_steps(base, steps)
@@ -101,9 +112,7 @@ def _view(base: torch.Tensor, like: torch.Tensor, requires_grad: bool, steps: An
     return view if view.dtype == like.dtype else view.view(like.dtype)
 
 
-def _training(plan: Plan, training: Training, forward: Program, backward: Program) -> Program:
-    function = _autograd_function(training, plan.dynamic_mark, forward, backward)
-
+def _training(training: Training, function: Any) -> BoxedFunction:
     def run(inputs: list[Any]) -> Sequence[Any]:
         for index in training.detached:
             if isinstance(inputs[index], torch.Tensor):
@@ -117,8 +126,11 @@ def _training(plan: Plan, training: Training, forward: Program, backward: Progra
     return run
 
 
-def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, backward: Program) -> Any:
+def _autograd_function(
+    plan: Training, dynamic_mark: str, forward: BoxedFunction, backward: BoxedFunction, in_aten: BackwardGraph | None
+) -> Any:
     generators, is_view = Generators(plan.generators), private.is_view
+    traceable: list[torch.fx.GraphModule] = []  # the backward for Dynamo to trace. See Note [Compiled autograd]
 
     class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
         boxed_grads_call = autograd.BoxedUnlessCompiled()
@@ -147,7 +159,9 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
 
         @staticmethod
         def backward(ctx: Any, *given: object) -> tuple[Any, ...]:
-            autograd.stay_out_of_compiled_autograd()
+            if torch.compiler.is_dynamo_compiling():
+                tangents = [_tangent(given[index], *layout) for index, *layout in plan.tangents]
+                return tuple(traceable[0](*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked, *tangents))
             _check_backward_may_run(plan)
             gradients = given[0] if type(given[0]) is list else list(given)
             inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
@@ -166,6 +180,11 @@ def _autograd_function(plan: Training, dynamic_mark: str, forward: Program, back
         anchor = torch.empty(0, requires_grad=plan.always_refuses_double_backward)
         return _OnceDifferentiable.apply(backward, anchor, *inputs)
 
+    def load_traceable() -> None:
+        if in_aten and not traceable:
+            traceable.append(in_aten.deserialize())
+
+    autograd.before_compiled_autograd(CompiledFunction, load_traceable)
     frame_hook.shield(CompiledFunction.backward.__code__)
     return CompiledFunction
 
@@ -180,7 +199,7 @@ def _check_backward_may_run(plan: Training) -> None:
 
 
 def _tangent(gradient: Any, memory_format: Any, size: Any, stride: Any) -> Any:
-    """A gradient as the backward graph expects it: a plain tensor, laid out as when it was traced."""
+    """Return a gradient as the backward graph expects it: a plain tensor, laid out as when it was traced."""
     if not isinstance(gradient, torch.Tensor):
         return gradient
     if type(gradient) is not torch.Tensor:
@@ -200,7 +219,7 @@ class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
     """Makes a second derivative an error, where it would silently be zero."""
 
     @staticmethod
-    def forward(ctx: object, backward: Program, anchor: torch.Tensor, *inputs: object) -> tuple[Any, ...]:
+    def forward(ctx: object, backward: BoxedFunction, anchor: torch.Tensor, *inputs: object) -> tuple[Any, ...]:
         return tuple(backward(list(inputs)))
 
     @staticmethod

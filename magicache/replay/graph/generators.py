@@ -15,6 +15,8 @@ from magicache.torch_compat import private
 
 
 class Generators:
+    """Holds the generators of one graph, and keeps those of the backward in step with those of the forward."""
+
     def __init__(self, devices: list[int]) -> None:
         self._devices = devices
         self.of_forward: list[torch.Generator] = []
@@ -25,7 +27,7 @@ class Generators:
         self._states: dict[int, list[torch.Tensor]] = {}
 
     def before_forward(self) -> int:
-        """Give the number of this call."""
+        """Return the number of this call. Save the generators' states if its backward is not the next one due."""
         if not self.of_forward:
             self._seed()
         call = next(self._calls)
@@ -33,6 +35,7 @@ class Generators:
         return call
 
     def before_backward(self, call: int, is_retained: bool) -> None:
+        """Put the backward's generators into the states that the forward of this call began with."""
         is_in_order = call == self._next_backward
         if self._states.get(self._next_backward) == [] and (is_retained or not is_in_order):
             self._states[self._next_backward] = [generator.get_state() for generator in self.of_backward]
@@ -44,7 +47,7 @@ class Generators:
         self._next_backward = call + 1
 
     def _seed(self) -> None:
-        """As torch seeds them, so that one `manual_seed` gives the same numbers in a cold and a warm process."""
+        """Seed the generators as torch does, so that one `manual_seed` gives the same numbers cold and warm."""
         with private.no_dispatch_modes():
             seeds = torch.randint(0, torch.iinfo(torch.int64).max, (len(self._devices),), device="cpu").tolist()
         defaults = [torch.cuda.default_generators[device] for device in self._devices]

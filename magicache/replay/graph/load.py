@@ -25,21 +25,23 @@ from magicache.artifacts.records import (
     piece_role,
 )
 from magicache.config import Settings
-from magicache.replay.graph import direct
+from magicache.replay.graph import autograd, direct
 from magicache.replay.graph.cpp_kernels import Kernel, load_cpp_kernel
+from magicache.replay.graph.donation import copying_if_retained
+from magicache.replay.graph.launchers import aligning
+from magicache.replay.stand_ins import without_prims
+from magicache.state import operators
+from magicache.state.as_if_imported import raise_recursion_limit
 from magicache.store import Store, Variant
-from magicache.torch_compat import operators, private
-from magicache.torch_compat.donation import copying_if_retained
-from magicache.torch_compat.launchers import aligning
-from magicache.torch_compat.protocols import Program
-from magicache.torch_compat.stand_ins import without_prims
+from magicache.torch_compat import private
+from magicache.torch_compat.protocols import BoxedFunction
 
 if TYPE_CHECKING:
     from magicache.replay.graph.triton_kernels import TritonKernels
 
 
 def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
-    """A callable that takes the tensors that the graph holds on to, and then its inputs."""
+    """Return a callable that takes the tensors that the graph holds on to, and then its inputs."""
     role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
     with private.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
         stored: StoredGraph | JoinedGraph = unpickling.loads(store.read(variant, role))
@@ -62,12 +64,17 @@ def _piece(variant: Variant, number: int) -> Variant:
 
 def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Callable[..., Any]:
     match form:
-        case DirectGraph(plan, forward, backward):
+        case DirectGraph(plan, forward, backward, backward_graph):
             backward_program = None if backward is None else _program(backward, cpp, triton)
-            return direct.runtime(plan, _program(forward, cpp, triton), backward_program)
-        case TorchGraph():
+            if backward is not None and backward_graph is None:
+                autograd.keep_compiled_autograd_off()
+            return direct.runtime(plan, _program(forward, cpp, triton), backward_program, backward_graph)
+        case TorchGraph(entry):
             from magicache.replay.graph import through_torch
 
+            raise_recursion_limit()
+            if entry.compiled_bw and entry.serialized_bw_module is None:
+                autograd.keep_compiled_autograd_off()
             return through_torch.load(form, cpp, triton, lambda stored: _program(stored, cpp, triton))
         case FxGraph(module, pieces):
             for name, (piece, has_one_output) in pieces.items():
@@ -88,10 +95,11 @@ def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
     return first
 
 
-def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Program:
-    """One lowered graph, forward or backward."""
+def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) -> BoxedFunction:
+    """Return the callable for one lowered graph, forward or backward."""
     if not isinstance(stored, Wrapper):
         return _callable(stored, cpp, triton) if isinstance(stored, FxGraph) else without_prims(stored).forward
+    raise_recursion_limit()
     for name in stored.operators:
         operators.load(name)
     find = triton.find if triton else cpp.__getitem__
@@ -106,11 +114,11 @@ def _program(stored: Any, cpp: dict[str, Kernel], triton: TritonKernels | None) 
     return call if stored.kept is None else _only_with_inputs(call, stored.kept)
 
 
-def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> Program:
-    """The `call` of a wrapper whose globals are `scope`."""
-    from magicache.torch_compat import cuda_graphs
+def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> BoxedFunction:
+    """Return the `call` of the wrapper whose globals are `scope`, set up to run as CUDA graphs."""
+    from magicache.replay.graph import cuda_graphs
 
-    def record(graph: CudaGraph, program: Program) -> Program:
+    def record(graph: CudaGraph, program: BoxedFunction) -> BoxedFunction:
         given = {"device_index": graph.device.index, "constants": tuple(scope[name] for name in graph.constants)}
         return cuda_graphs.recorded(program, graph.static, graph.keywords | given, stored.defaults)
 
@@ -122,7 +130,7 @@ def _with_cuda_graphs(stored: CudaGraphs, scope: dict[str, Any]) -> Program:
     return scope["call"]
 
 
-def _only_with_inputs(call: Program, kept: list[int]) -> Program:
+def _only_with_inputs(call: BoxedFunction, kept: list[int]) -> BoxedFunction:
     def run(inputs: list[Any]) -> Any:
         inputs[:] = [inputs[index] for index in kept]
         return call(inputs)

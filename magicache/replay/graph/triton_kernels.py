@@ -15,11 +15,12 @@ from magicache.artifacts.records import Choice, Launch, TritonKernel, kernel_rol
 from magicache.artifacts.tuning import save_choices, tuning_key
 from magicache.config import Settings
 from magicache.errors import log, raise_if_fatal, warn_once
-from magicache.keys.devices import current_gpu
 from magicache.policy import Policy
+from magicache.replay.graph import launchers
+from magicache.state import triton_setup
+from magicache.state.devices import current_gpu
 from magicache.store import Event, Store, Variant
-from magicache.torch_compat import launchers
-from magicache.torch_compat.protocols import Program
+from magicache.torch_compat.protocols import BoxedFunction
 
 Launcher = Callable[..., Any]  # takes the wrapper's arguments, and `stream`
 
@@ -32,30 +33,35 @@ class TritonKernels:
     def __init__(self, store: Store, settings: Settings, graph: Variant, kernels: dict[str, TritonKernel]) -> None:
         self._store, self._settings, self._graph, self._kernels = store, settings, graph, kernels
         self._gpu = current_gpu() or 0
+        triton_setup.set_variables(self._gpu)
         self._runs = {
             source: self._load(graph, source, kernel.first)
             for source, kernel in kernels.items()
             if not kernel.needs_tuning
         }
-        self._tuners: dict[str, Any] = {}  # Inductor's, whose choices are not stored yet
+        self._tuners: dict[str, Any] = {}  # Inductor's autotuners whose choices are not stored yet
         self._has_tuned = False
         self._read_choices()
 
     def find(self, source: str) -> SimpleNamespace:
-        """What stands for a kernel in the wrapper, which only calls its `run`."""
+        """Return the object that stands for a kernel in the wrapper, which only calls its `run`."""
 
         def run_first(*args: object, **kwargs: object) -> None:
-            self._read_choices()  # another process may have tuned it since the load
+            if source not in self._runs:
+                self._read_choices()  # another process may have tuned it since the load
             if source not in self._runs:
                 self._runs[source] = self._untuned(source)
+            triton_setup.set_allocator()  # see Note [What Inductor leaves behind]
             kernel.run = self._runs[source]
             kernel.run(*args, **kwargs)
 
-        kernel = SimpleNamespace(run=self._runs.get(source, run_first))
+        kernel = SimpleNamespace(run=run_first)
         return kernel
 
-    def saving(self, program: Program) -> Program:
-        """`program`, which also stores the choices of the kernels that it has to tune."""
+    def saving(self, program: BoxedFunction) -> BoxedFunction:
+        """Wrap `program` to store the choices of the kernels that it has to tune, and to set Triton's allocator."""
+        if any(kernel.always_sets_allocator for kernel in self._kernels.values()):
+            program = _setting_allocator(program)
         if len(self._runs) == len(self._kernels):
             return program
 
@@ -103,8 +109,18 @@ class TritonKernels:
         return self._load(self._graph, source, kernel.first)
 
 
+def _setting_allocator(program: BoxedFunction) -> BoxedFunction:
+    """Set Triton's allocator once for each call, where Inductor's launcher would for each kernel."""
+
+    def run(inputs: list[Any]) -> Any:
+        triton_setup.set_allocator()
+        return program(inputs)
+
+    return run
+
+
 def _new_tuner(kernel: TritonKernel, gpu: int, chosen: bytes = b"") -> Any:
-    from magicache.torch_compat.compiler.triton import new_tuner
+    from magicache.artifacts.triton_tuners import new_tuner
 
     source = kernel.source.replace(f"type='cuda', index={kernel.gpu},", f"type='cuda', index={gpu},")
     return new_tuner(kernel.name, source, chosen)

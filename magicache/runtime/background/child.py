@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import signal
 import socket
 import threading
@@ -14,21 +15,25 @@ from typing import NoReturn
 
 import torch
 
-from magicache import kinds
 from magicache.config import Options, Settings
+from magicache.cpython import forking
 from magicache.errors import log
 from magicache.policy import Policy
 from magicache.record import Record
+from magicache.runtime import bound
 from magicache.runtime.search import Searcher
 from magicache.store import open_store
-from magicache.torch_compat import forking, frame_hook
+from magicache.torch_compat import frame_hook
 from magicache.torch_compat.protocols import DynamosState, Frame
 
 DONE, LATER = "done", "later"  # any other answer says what went wrong
+_FLOAT = re.compile(r"-?\d+[.e][\d.e+-]+")  # as a fingerprint spells it
 _POLL_SECONDS = 0.1
 
 
 class Order(Record):
+    """Tells a child process what to compile a frame with."""
+
     options: Options
     settings: Settings
     tag: str
@@ -40,7 +45,7 @@ class _Finished(BaseException):
 
 
 def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: DynamosState) -> int:
-    """Give the pid of a copy of this process, which compiles `frame` once the other end of `channel` is shut."""
+    """Fork a child, which compiles `frame` once the other end of `channel` is shut, and return its pid."""
 
     def work(_: bytes) -> str:
         if forking.has_lost_an_import():
@@ -65,13 +70,16 @@ def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: Dyna
 
 
 def main(descriptor: int, server: int) -> None:
-    """Of a new process, which reads a copy of the frame from this socket."""
+    """Run a newly spawned child, which reads a copy of the frame from the socket with this descriptor."""
     os.set_inheritable(descriptor, False)
     _serve(socket.socket(fileno=descriptor), server, _compile_copy)
 
 
 def _let_go_of_files(keep: int) -> None:
-    """Else a connection or a lock that the server closes would stay open. Errors still go to its stderr."""
+    """Point the inherited files at /dev/null, except `keep` and the server's stderr, where errors still go.
+
+    Otherwise a connection or a lock that the server closes would stay open.
+    """
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {2, keep, null}:
         os.dup2(null, descriptor)
@@ -90,29 +98,32 @@ def _serve(channel: socket.socket, server: int, work: Callable[[bytes], str]) ->
 
 
 def _end_with(server: int) -> None:
+    """Kill this child and its compilers once the server has gone."""
     while os.getppid() == server:
         time.sleep(_POLL_SECONDS)
     os.killpg(0, signal.SIGKILL)
 
 
 def _compile(frame: Frame, order: Order, dynamos_state: DynamosState) -> frame_hook.Answer | None:
-    """Dynamo's answer, or None if the store has the frame by now."""
+    """Compile and store the frame. Return Dynamo's answer, or None if the store has the frame by now."""
     options, settings, store = order.options, order.settings, open_store(order.settings)
     search = Searcher(options, settings.cpu, Policy.of(settings, aot=True), store).first(frame, order.tag)
     if search.found:
         return None
     from magicache.runtime.miss import FrameCompiler
 
-    for _, check in search.others:  # a float that the server has seen change becomes dynamic, as a size does
-        check.only_shapes |= bool(check.difference and check.difference.premise.kind == kinds.EQUALS)
-    compiler = FrameCompiler(options, settings, store, frame_hook.Bound())
+    for variant, check in search.others:  # a float that the server has seen change becomes dynamic, as a size does
+        if check.difference and _FLOAT.fullmatch(str(check.difference.now)):
+            check.only_shapes = True
+            search = search.replace(seen_by_the_server=search.seen_by_the_server | {variant.id})
+    compiler = FrameCompiler(options, settings, store, bound.Bound())
     answer = compiler.compile(search, dynamos_state, lambda: order.dynamic_dims)
     store.flush()
     return answer
 
 
 def _compile_copy(message: bytes) -> str:
-    """Its graph is run too, on placeholders, since Triton's kernels are tuned when they first run."""
+    """Compile a copied frame, and run its graph on placeholders, since Triton's kernels are tuned as they run."""
     from magicache.runtime.background import copying
 
     Settings.from_environment()  # for the level of the log

@@ -16,10 +16,11 @@ from typing import Any
 import cloudpickle
 import torch
 
-from magicache.keys.names import load_module
-from magicache.keys.owners import Owner, owner_of_module
+from magicache.cpython.names import load_module
+from magicache.keys import process_state
 from magicache.runtime.weightless import Layout, Placeholders
-from magicache.torch_compat import frame_hook, tensors, thread_state
+from magicache.state.owners import Owner, owner_of_module
+from magicache.torch_compat import frame_hook, tensors
 from magicache.torch_compat.protocols import Frame
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -27,7 +28,10 @@ _placeholders = Placeholders()
 
 
 def dumps(frame: Frame, order: object) -> bytes:
-    """`order` is copied with it, so that it may refer to the frame's tensors."""
+    """Pickle the frame and the state of this process.
+
+    `order` goes with them, so it may refer to the frame's tensors.
+    """
     users = {name: getattr(module, "__dict__", {}) for name, module in [*sys.modules.items()] if _is_users(name)}
     # Importing one of these would build the model or start the server, so what is needed of them is copied.
     scripts = {name for name, scope in users.items() if name == "__main__" or any(map(_is_model, [*scope.values()]))}
@@ -37,14 +41,14 @@ def dumps(frame: Frame, order: object) -> bytes:
     }
     file = io.BytesIO()
     pickler = _Pickler(file, scripts)
-    pickler.dump((scripts, thread_state.setters()))
+    pickler.dump((scripts, process_state.setters()))
     pickler.dump((_call_of(frame), order, id(frame.f_code) in frame_hook.entry_codes))
     pickler.dump((scalars, [*pickler.definitions]))
     return file.getvalue()
 
 
 def loads(data: bytes) -> tuple[functools.partial[Any], Any]:
-    """Make this process like the server, and give the call that starts the frame."""
+    """Make this process like the server. Return the call that starts the frame, and the order."""
     unpickler = _Unpickler(io.BytesIO(data))
     scripts, setters = unpickler.load()
     for name in scripts:
@@ -73,9 +77,11 @@ def _is_model(value: object) -> bool:
 def _call_of(frame: Frame) -> functools.partial[Any]:
     code, values = frame.f_code, frame.f_locals
     names = inspect.getargs(code)
-    args = [values[name] for name in names.args[: code.co_argcount]] + [*values.get(names.varargs or "", ())]
-    kwargs = {name: values[name] for name in names.args[code.co_argcount :]} | values.get(names.varkw or "", {})
-    return functools.partial(types.FunctionType(code, frame.f_globals, None, None, frame.closure), *args, **kwargs)
+    positional, keyword_only = names.args[: code.co_argcount], names.args[code.co_argcount :]
+    args = [values[name] for name in positional] + [*values.get(names.varargs or "", ())]
+    kwargs = {name: values[name] for name in keyword_only} | values.get(names.varkw or "", {})
+    function = types.FunctionType(code, frame.f_globals, None, None, frame.closure)
+    return functools.partial(function, *args, **kwargs)
 
 
 def _placeholder(layout: Layout) -> torch.Tensor:
@@ -102,6 +108,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
             state = tensors.own_attributes(value) or None
             return _placeholder, (Layout.of(value, value.device),), state, None, None, _set_attributes
+        if hasattr(cls, "reduce_for_child_process"):  # see Note [Saving a wrapper]
+            return value.reduce_for_child_process()
         if cls is types.FunctionType or issubclass(cls, type):
             return self._definition(value)
         if cls.__module__ in ("_thread", "socket", "_asyncio"):  # no trace looks into these, and they cannot be copied
@@ -117,11 +125,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = by_value(value)
         else:
             reduced = super().reducer_override(value)
-        if reduced is NotImplemented or not (module := is_function and self._scopes.get(id(value.__globals__))):
+        if reduced is NotImplemented:
+            return reduced
+        module = is_function and self._scopes.get(id(value.__globals__))
+        if not module:
             return reduced
         # cloudpickle would give the function globals of its own. It needs its module's, as in the server.
         make, (code, _, *rest), (attributes, slots), *setting = reduced
-        if module not in self._scripts:  # which has all but those that were installed for compiled code
+        if module not in self._scripts:  # importing it brings all globals but those installed for compiled code
             slots["__globals__"] = {name: each for name, each in slots["__globals__"].items() if name[:2] == "__"}
         return make, (code, value.__globals__, *rest), (attributes, slots), *setting
 

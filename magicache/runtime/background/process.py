@@ -18,14 +18,15 @@ from magicache.runtime.search import shapes_hint
 from magicache.torch_compat.protocols import DynamosState, Frame
 
 NICENESS = 10  # above the server's
-_SURVIVE_A_FORK = ("", "file", "redis", "rediss")  # of the remotes
+_SURVIVE_A_FORK = ("", "file", "redis", "rediss")  # the URL schemes of remotes whose clients work in a forked child
 
 
 class Process:
-    """It leads a process group, so that its compilers end with it."""
+    """One child process. It leads a process group, so that its compilers end with it."""
 
     def __init__(self, frame: Frame, order: child.Order, dynamos_state: DynamosState) -> None:
-        self.code, self.shapes, self._pid, self._message = frame.f_code, shapes_hint(frame), 0, b""
+        self.code, self.shapes = frame.f_code, shapes_hint(frame)
+        self._pid, self._message = 0, b""
         self._ending, self.has_run = threading.Lock(), False
         self._spawned: subprocess.Popen[bytes] | None = None
         if torch.cuda.is_initialized() or order.settings.remote.partition(":")[0] not in _SURVIVE_A_FORK:
@@ -37,7 +38,7 @@ class Process:
             self._pid = child.fork(self._theirs, frame, order, dynamos_state)
 
     def run(self) -> str:
-        """Let it compile, and give its answer."""
+        """Let the child compile, and return its answer."""
         self.has_run = True
         if self._message:
             self._spawn()
@@ -69,7 +70,7 @@ class Process:
             self._pid = self._spawned.pid
 
     def end(self) -> int:
-        """Give its exit code, which is negative for a signal."""
+        """Kill the child and its compilers. Return its exit code, which is negative for a signal."""
         with self._ending:
             pid, self._pid, code = self._pid, 0, 0
             with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the server may reap all its children

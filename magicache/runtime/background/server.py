@@ -17,9 +17,10 @@ from magicache.keys.factors import frame_name
 from magicache.runtime.background import child
 from magicache.runtime.background.process import Process
 from magicache.runtime.search import Search, shapes_hint
+from magicache.state import distributed
 from magicache.store import Store
 from magicache.store.remote.exit_hook import ExitHook
-from magicache.torch_compat import distributed, frame_hook
+from magicache.torch_compat import frame_hook
 from magicache.torch_compat.protocols import DynamosState, Frame
 
 MAX_WAITING = 4  # children of one process, of which one at a time compiles
@@ -35,7 +36,7 @@ _turn = threading.Lock()
 
 
 class Background:
-    """For the frames of one dispatcher."""
+    """Starts the child processes for the frames of one dispatcher."""
 
     def __init__(self, options: Options, settings: Settings, store: Store) -> None:
         self._options, self._settings, self._store = options, settings.replace(on_miss="compile"), store
@@ -45,13 +46,17 @@ class Background:
         self._of_code: collections.Counter[int] = collections.Counter()
 
     def is_at_work_on(self, frame: Frame) -> bool:
-        """Asked before each search, which would then only cost time, or load kernels that are not tuned yet."""
+        """Say whether a child is compiling this code for these shapes.
+
+        This is asked before each search, which would then only cost time, or load kernels that are not tuned yet.
+        """
         if distributed.has_ranks() and torch.distributed.get_world_size() > 1:
             raise ConfigError(_AMONG_RANKS)
         shapes = [each.shapes for each in tuple(_children) if each.code is frame.f_code]
         return bool(shapes) and shapes_hint(frame) in shapes
 
     def start(self, search: Search, reason: Reason, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> None:
+        """Start a child for a frame that missed, unless one is at work on it, too many wait, or it cannot help."""
         frame, miss = search.frame, search.lock_name() + shapes_hint(search.frame)
         if not self._lock.acquire(blocking=False):
             return
@@ -83,11 +88,14 @@ class Background:
         lock_name = search.lock_name()
 
         def watch() -> None:
-            """It must not hold `search`, whose frame is gone by now."""
+            """Run the child under the key's lock, and note the outcome.
+
+            This must not hold `search`, whose frame is gone.
+            """
             try:
                 with _turn, self._store.lock(lock_name, tag, can_stop=has_news):
                     answer = child.LATER if has_news() else process.run()
-            except (OSError, ValueError) as error:  # the second if it was ended meanwhile
+            except (OSError, ValueError) as error:  # ValueError means that the child was ended meanwhile
                 answer = str(error)
             finally:
                 process.end()
@@ -96,7 +104,7 @@ class Background:
                 self._of_code[id(process.code)] += 1
             elif answer == child.LATER:
                 self._attempts[miss] -= 1
-            elif process in _children:  # else this process is ending
+            elif process in _children:  # it is not listed if this process is ending
                 self._report(tag, name, key, answer)
             _children.discard(process)
 

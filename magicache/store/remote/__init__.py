@@ -1,1 +1,1 @@
-"""The shared tier. `tier` is the policy, `link` bounds its cost, and each backend only moves bytes."""
+"""Share variants through a remote. `tier` decides what moves, `link` limits the wait, and a backend moves the bytes."""

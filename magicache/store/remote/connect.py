@@ -1,4 +1,4 @@
-"""Which engine serves which URL."""
+"""Choose the backend for a remote's URL."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from magicache.store.remote.backend import RemoteBackend
 
 
 def connect(settings: Settings) -> RemoteBackend:
-    """Make the client for MAGICACHE_REMOTE. Sends nothing yet."""
+    """Make the client for MAGICACHE_REMOTE, without sending anything yet."""
     scheme = settings.remote.partition(":")[0]
     if scheme in ("redis", "rediss"):
         from magicache.store.remote.redis import RedisBackend

@@ -1,20 +1,23 @@
-"""The remote as the command line uses it: with no time budget, and with errors that reach the user."""
+"""Give the command line the remote, with no time budget and with errors that reach the user."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from magicache.config import Settings
 from magicache.errors import ConfigError, Damaged, MagicacheError
 from magicache.store import format
-from magicache.store.inventory import Entry, Inventory, ShowProgress, without_progress
+from magicache.store.entries import NO_VERSION, SHARDS, Entry, Shard, ShowProgress, without_progress
+from magicache.store.index import Index
+from magicache.store.inventory import Inventory
 from magicache.store.records import Variant
 from magicache.store.remote import redact
-from magicache.store.remote.backend import ignore_progress
+from magicache.store.remote.backend import Listed, ignore_progress
 from magicache.store.remote.connect import connect
 from magicache.store.remote.tier import COMPRESS_FROM, CONCURRENT_READS
 
@@ -41,26 +44,65 @@ class DirectRemote:
             raise MagicacheError(f"the remote {self.name} failed: {redact.describe(error, self._url)}") from None
 
     def inventory(self, progress: ShowProgress = without_progress) -> Inventory:
-        """A remote does not know when a variant was used, so its entries have the time it was compiled."""
+        """List the remote, and fetch the records that have changed since they were indexed.
+
+        A remote does not know when a variant was used, so its entries have the time at which it was compiled.
+        """
         with self._reporting_errors():
-            sizes = {name: n for name, n in self._backend.sizes().items() if re.fullmatch(format.OBJECT_NAME, name)}
-        names = [name for name in sizes if name.startswith("variants/")]
-        entries, unreadable = [], dict[str, Damaged | OSError]()
-        pool = ThreadPoolExecutor(CONCURRENT_READS)
-        try:
-            for name, read in progress([(name, pool.submit(self._get, name)) for name in names], "Listing the remote"):
-                try:
-                    if (stored := read.result()) is not None:
-                        variant = format.decode_record(name, stored, self._keys)
-                        entries.append(Entry(variant, len(stored), variant.created))
-                except Damaged as error:
-                    unreadable[name] = error
-        finally:
-            pool.shutdown(cancel_futures=True)
-        blobs = {name.rpartition("/")[2]: size for name, size in sizes.items() if name.startswith("blobs/")}
-        return Inventory(entries, blobs, unreadable)
+            listed = self._backend.list_all()
+        inventory = Inventory([], {}, {})
+        records: dict[str, dict[str, Listed]] = defaultdict(dict)  # by shard, and then by name
+        for name in sorted(filter(re.compile(format.OBJECT_NAME).fullmatch, listed)):
+            if name.startswith("blobs/"):
+                inventory.blob_bytes[name[-64:]] = listed[name].size
+            else:
+                records[name.removeprefix("variants/")[:2]][name] = listed[name]
+        with Index(self.name, (self._url, self._keys), self.variant) as index, ExitStack() as stack:
+            pool = ThreadPoolExecutor(CONCURRENT_READS)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            # Every read is started before the first is waited for, since a shard of a small remote has few.
+            known = {shard: index.load(shard).entries for shard in SHARDS}
+            started = {shard: self._start_reads(pool, records[shard], known[shard]) for shard in SHARDS}
+            for shard in progress(SHARDS, "Indexing the remote"):
+                entries = []
+                for name, read in started.pop(shard).items():
+                    try:
+                        if entry := read if isinstance(read, Entry) else read.result():
+                            entries.append(entry)
+                    except Damaged as error:
+                        inventory.unreadable[name] = error
+                if entries != known[shard]:
+                    index.save(shard, Shard({}, entries))
+                inventory.entries.extend(entries)
+        return inventory
+
+    def _start_reads(
+        self, pool: ThreadPoolExecutor, records: dict[str, Listed], known: list[Entry]
+    ) -> dict[str, Entry | Future[Entry | None]]:
+        """Return each record's entry if the known one is up to date, and else a read of it that has been started."""
+        by_version = {(entry.name, entry.version): entry for entry in known if entry.version != NO_VERSION}
+        return {
+            name: by_version.get((name, listed.version)) or pool.submit(self._read_entry, name, listed.version)
+            for name, listed in records.items()
+        }
+
+    def _read_entry(self, name: str, version: int) -> Entry | None:
+        stored = self._get(name)
+        if stored is None:
+            return None
+        variant = format.decode_record(name, stored, self._keys)
+        return Entry.of(variant, len(stored), variant.created, version, self.variant)
+
+    def variant(self, key: str, variant_id: str) -> Variant:
+        """Fetch and verify one record. Raises Damaged if it is gone."""
+        name = format.record_name(key, variant_id)
+        stored = self._get(name)
+        if stored is None:
+            raise Damaged(f"{name} is missing in {self.name}")
+        return format.decode_record(name, stored, self._keys)
 
     def blob(self, sha256: str) -> bytes:
+        """Fetch and verify one blob. Raises Damaged if it is missing."""
         stored = self._get(format.blob_name(sha256))
         if stored is None:
             raise Damaged(f"{format.blob_name(sha256)} is missing in {self.name}")
@@ -76,7 +118,7 @@ class DirectRemote:
             self._backend.put(format.record_name(variant.key, variant.id), format.encode_record(variant, self._keys))
 
     def probe(self, *, writing: bool) -> None:
-        """Do what the store does, under names that nobody else wants: list and read, or write, lease and delete too."""
+        """Try each request that the store makes, under random names. Without `writing`, only list and read."""
         key, sha256 = os.urandom(16).hex(), os.urandom(32).hex()
         objects = {format.blob_name(sha256): bytes(_PROBE_BYTES), format.record_name(key, key): b"probe"}
         if self._url.startswith("file:"):  # there a record is a file as a blob is, and writing one may evict others
@@ -87,6 +129,8 @@ class DirectRemote:
                 if writing:
                     self._backend.put(name, content)
                     written.callback(self._backend.delete, name)
+                    if name.startswith("blobs/") and not self._backend.has_blob(name):
+                        raise OSError("it does not keep what was written")
                 if self._backend.get(name, ignore_progress) != (content if writing else None):
                     raise OSError("it does not give back what was written")
             if writing:

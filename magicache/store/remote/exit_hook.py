@@ -1,4 +1,4 @@
-"""Work that must be done before a process ends."""
+"""Run a function when the process ends, even if it is a forked child of multiprocessing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One compile across machines.
+"""Let only one machine compile a key, by a lock in the remote that expires.
 
 A lease is one line: `TOKEN BEAT SECONDS HOLDER`. Its holder raises BEAT four times in SECONDS. A waiter
 takes over one that it has seen stay unchanged for nearly that long, so no two clocks have to agree.
@@ -6,27 +6,33 @@ takes over one that it has seen stay unchanged for nearly that long, so no two c
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 
 from magicache.errors import Damaged, log
 from magicache.store.folder import retried
 from magicache.store.locks import WARN_AFTER
-from magicache.store.remote.backend import Progress, RemoteBackend
+from magicache.store.remote.backend import Progress, RemoteBackend, Throttled
 from magicache.store.remote.link import Link
 from magicache.store.remote.threads import in_thread
 
 # The share of the lease time after which an unchanged lease is taken over. The rest is for the polls before and after.
 _EXPIRY_SHARE = 0.8
 _LONGEST_POLL = 0.25
+# GCS takes one write a second to a name, so it throttles the losers of a race, and all who come just after a release.
+_LONGEST_THROTTLING = 3.0
 
 
 class Lease:
+    """One process's lease on a key."""
+
     def __init__(self, link: Link, key: str, seconds: float, holder: object) -> None:
         self._link = link
         self._name = f"leases/{key}"
@@ -34,9 +40,10 @@ class Lease:
         self._token = os.urandom(16).hex()
         self._beat = 0
         self._claim: Future[bool] | None = None
-        self._contested = False
+        self._has_rival = False
+        self._throttled_since: float | None = None  # reset whenever someone else holds the lease
         self._holders = {holder}  # the compiles of this process that need it
-        self._is_claimed = False  # the remote may have our line
+        self._may_be_in_remote = False  # the remote may have our line
         self._count_lock = threading.Lock()
         self._swap_lock = threading.Lock()  # keeps the claim, a renewal and the release apart
         self._ended = threading.Event()
@@ -51,60 +58,77 @@ class Lease:
         """
         began = seen_at = time.monotonic()
         seen: bytes | None = None
-        logged: tuple[str, bool] | None = None
+        logged: tuple[str, int] | None = None
         pause = 0.01
         while True:
-            seconds, holder = _parse(seen, self._seconds)
+            seconds, holder = _parse_lease(seen, self._seconds)
             expired = seen if time.monotonic() - seen_at > _EXPIRY_SHARE * seconds else None
-            [(taken, current)] = self._link.call(partial(self._attempt, expired), writes=True, charged=logged is None)
+            poll = partial(self._poll, expired)
+            [(taken, current)] = self._link.call(poll, writes=True, charged=logged is None)
             if taken:
                 if expired:
                     log.info("%s: %s stopped renewing its lease; taking over", tag, holder)
-                in_thread(self._renew)
+                in_thread(self._keep_renewing)
                 return True
             now = time.monotonic()
-            if seen and (current or b"")[:32] != seen[:32] and not self._claim and can_stop():
+            has_changed_hands = seen and (current or b"")[:32] != seen[:32]
+            if has_changed_hands and not self._claim and can_stop():
                 return False
             if current != seen:
                 seen, seen_at = current, now
-            state = (_parse(current, self._seconds)[1], now - began > WARN_AFTER)
-            if current is not None and state != logged:
-                logged = state
-                (log.warning if state[1] else log.info)("%s: waiting for %s, which is compiling it", tag, state[0])
+            _, holder = _parse_lease(current, self._seconds)
+            level = logging.WARNING if now - began > WARN_AFTER else logging.INFO
+            if current is not None and (holder, level) != logged:
+                logged = (holder, level)
+                log.log(level, "%s: waiting for %s, which is compiling it", tag, holder)
             if now - began >= timeout:
                 raise TimeoutError
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_POLL, self._seconds / 20)
 
-    def _attempt(self, expired: bytes | None, backend: RemoteBackend, progress: Progress) -> tuple[bool, bytes | None]:
-        """Claim the lease if it is free or `expired`. Returns whether it is ours, and what it reads otherwise.
+    def _poll(self, expired: bytes | None, backend: RemoteBackend, progress: Progress) -> tuple[bool, bytes | None]:
+        """Claim the lease if it is free or `expired`. Returns whether it is ours, and the line that the remote has.
 
         Some object stores keep the losers of a race waiting for seconds. That is no outage, so once
         a rival shows, the claim is left to run and later attempts collect its answer.
         """
         current = self._read(backend, progress)
-        if not self._claim and current in (None, expired):
-            self._claim = in_thread(self._take, backend, current)
-            self._contested = False
+        if current not in (None, expired):
+            self._throttled_since = None
+        elif not self._claim:
+            self._claim = in_thread(self._try_to_claim, backend, current)
+            self._has_rival = False
         interval = 0.02
         while self._claim:
             if wait([self._claim], interval).done:
                 claim, self._claim = self._claim, None
                 return claim.result(), None
             current = self._read(backend, progress)
-            self._contested |= current not in (None, expired)
-            if self._contested:
+            self._has_rival |= current not in (None, expired)
+            if self._has_rival:
                 break
             interval *= 2
         return current == self._line(0), current
 
-    def _take(self, backend: RemoteBackend, current: bytes | None) -> bool:
+    def _try_to_claim(self, backend: RemoteBackend, current: bytes | None) -> bool:
         with self._swap_lock:
             if self._ended.is_set():  # the caller was interrupted, and has left
                 return False
-            self._is_claimed = True  # a swap that raises may have landed
-            self._is_claimed = backend.swap(self._name, current, self._line(0), self._seconds)
-            return self._is_claimed
+            self._may_be_in_remote = True  # a swap that raises may have landed
+            try:
+                self._may_be_in_remote = backend.swap(self._name, current, self._line(0), self._seconds)
+            except Throttled:
+                if not self._can_wait_out_throttling():
+                    raise
+                return False
+            return self._may_be_in_remote
+
+    def _can_wait_out_throttling(self) -> bool:
+        """Say whether to claim again. A server that throttles every claim is waited for only once in a process."""
+        self._throttled_since = self._throttled_since or time.monotonic()
+        if time.monotonic() - self._throttled_since > _LONGEST_THROTTLING:
+            self._link.throttles_all_claims = True
+        return not self._link.throttles_all_claims
 
     def _read(self, backend: RemoteBackend, progress: Progress) -> bytes | None:
         try:
@@ -113,12 +137,12 @@ class Lease:
             backend.delete(self._name)
             return None
 
-    def _renew(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._ended.wait(self._seconds / 4) and self._holders:
-            self._link.directly(self._beat_once)
+            self._link.write_now(self._renew_once)
 
-    def _beat_once(self, backend: RemoteBackend, progress: Progress) -> None:
-        with self._swap_lock:
+    def _renew_once(self, backend: RemoteBackend, progress: Progress) -> None:
+        with self._swap_lock, suppress(Throttled):  # the next beat comes long before the lease expires
             if self._ended.is_set():
                 return
             if backend.swap(self._name, self._line(self._beat), self._line(self._beat + 1), self._seconds):
@@ -136,25 +160,25 @@ class Lease:
 
     def release(self, holder: object) -> None:
         """Give up this holder's hold, if it has one, once the uploads started so far have ended."""
-        self._link.later(partial(retried, self._release, holder), otherwise=partial(self._drop, holder))
+        self._link.write_later(partial(retried, self._release, holder), otherwise=partial(self._remove_holder, holder))
 
-    def _drop(self, holder: object) -> bool:
-        """Whether no holder is left."""
+    def _remove_holder(self, holder: object) -> bool:
+        """Remove the holder, and say whether none is left."""
         with self._count_lock:
             self._holders.discard(holder)
             return not self._holders
 
     def _release(self, holder: object, backend: RemoteBackend, progress: Progress) -> None:
-        if self._drop(holder):
+        if self._remove_holder(holder):
             with self._swap_lock:
                 self._ended.set()
-                if self._is_claimed:
+                if self._may_be_in_remote:
                     backend.swap(self._name, self._line(self._beat), None, self._seconds)
-                    self._is_claimed = False
+                    self._may_be_in_remote = False
 
 
-def _parse(line: bytes | None, default_seconds: float) -> tuple[float, str]:
-    """A lease's time and holder. Leases are not signed, so neither is taken on trust."""
+def _parse_lease(line: bytes | None, default_seconds: float) -> tuple[float, str]:
+    """Return a lease's duration and holder. Leases are not signed, so odd values are replaced by defaults."""
     try:
         _, _, seconds, holder = (line or b"")[:200].decode("ascii", "replace").split(" ", 3)
         if 0 < float(seconds) <= 3600 and holder.isprintable():

@@ -1,4 +1,4 @@
-"""Bounds what a remote can cost.
+"""Limit the time that a remote can cost its callers.
 
 Clients run in daemon threads, so no stalled socket, name lookup or mount holds the caller. The time
 that callers spend on slow or failing calls comes out of one budget, MAGICACHE_REMOTE_TIMEOUT. When it
@@ -36,18 +36,20 @@ _HEALTHY_SHARE = 1 / 8
 _BYTES_PER_SECOND = 10e6
 _USABLE_SHARE = 0.8  # the rest of the budget covers importing the client
 _FLUSH_SECONDS = 30.0
-_LONGEST_PAUSE = 300.0
+_LONGEST_PROBE_INTERVAL = 300.0
 
 
 class Link:
+    """The connection to a remote, with its time budget and its queue of background writes."""
+
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.name = redact.public_url(settings.remote)
         self._url = settings.remote
         self._journal = journal
         self._budget = settings.remote_timeout * _USABLE_SHARE
-        self._healthy = settings.remote_timeout * _HEALTHY_SHARE
-        self._pause = settings.remote_timeout * 2
-        self._spent = 0.0
+        self._healthy_seconds = settings.remote_timeout * _HEALTHY_SHARE
+        self._probe_interval = settings.remote_timeout * 2
+        self._seconds_spent = 0.0
         self._writer = Worker()
         self._writes: dict[Future[Any], int] = {}  # those that have not finished, with their bytes
         self._prober = Worker()
@@ -55,10 +57,11 @@ class Link:
         self._fatal: BaseException | None = None
         self._closed = threading.Event()
         self.exit_hook = ExitHook(self.close)
-        self.up = False
+        self.throttles_all_claims = False
+        self.is_up = False
         try:
             self._backend = connect(settings)
-            self.up = True
+            self.is_up = True
         except Exception as error:
             raise_if_fatal(error)
             self._report("error", f"cannot be used: {redact.describe(error, self._url)}")
@@ -70,31 +73,33 @@ class Link:
         to the budget where the caller would be idle anyway.
         """
         self._raise_fatal()
-        if self.up:
+        if self.is_up:
             sizes: list[int] = []
             starts = [partial(in_thread, request, self._backend, sizes.append) for request in requests]
-            if (calls := self._wait(starts, sizes, tries=1 if writes else 2, charged=charged)) is not None:
-                if not (error := next(filter(None, map(Future.exception, calls)), None)):
+            calls = self._run_within_budget(starts, sizes, tries=1 if writes else 2, charged=charged)
+            if calls is not None:
+                errors = [error for call in calls if (error := call.exception())]
+                if not errors:
                     return [call.result() for call in calls]
-                self._failed(error, writes=writes)
+                self._handle_failure(errors[0], writes=writes)
                 self._raise_fatal()
         raise Unavailable(f"the remote {self.name} is not available")
 
-    def later(self, request: Request, size: int = 0, otherwise: Callable[[], object] = lambda: None) -> None:
+    def write_later(self, request: Request, size: int = 0, otherwise: Callable[[], object] = lambda: None) -> None:
         """Run a request that writes `size` bytes in the background, after all that were given before it.
 
         If the remote is down when its turn comes, `otherwise` runs instead.
         """
-        write = self._writer.submit(lambda: self.directly(request) if self.up else otherwise())
+        write = self._writer.submit(lambda: self.write_now(request) if self.is_up else otherwise())
         self._writes[write] = size
         write.add_done_callback(self._writes.pop)
 
-    def directly(self, request: Request) -> Any:
-        """Run a write in this thread, which nobody may be waiting for. None if it fails."""
+    def write_now(self, request: Request) -> Any:
+        """Run a write in this thread, which no caller may be waiting for. Returns None if it fails."""
         try:
-            return request(self._backend, ignore_progress) if self.up else None
+            return request(self._backend, ignore_progress) if self.is_up else None
         except Exception as error:
-            self._failed(error, writes=True)
+            self._handle_failure(error, writes=True)
             return None
 
     def flush(self) -> None:
@@ -102,13 +107,13 @@ class Link:
         deadline = time.monotonic() + _FLUSH_SECONDS
         for write, size in self._writes.copy().items():
             # A late write may only be backing off, as the remote told it to. A read shows whether the remote is down.
-            while self.up and not wait([write], self._healthy + size / _BYTES_PER_SECOND).done:
+            while self.is_up and not wait([write], self._healthy_seconds + size / _BYTES_PER_SECOND).done:
                 if time.monotonic() > deadline:
                     self._give_up("timeout", f"has not taken all uploads in {_FLUSH_SECONDS:g} s")
-                elif pings := self._wait([partial(self._prober.submit, self._ping)], [], tries=1):
+                elif pings := self._run_within_budget([partial(self._prober.submit, self._ping)], [], tries=1):
                     if error := pings[0].exception():
-                        self._failed(error, writes=False)
-                    wait([write], 0.5 if self.up else 0)
+                        self._handle_failure(error, writes=False)
+                    wait([write], 0.5 if self.is_up else 0)
         self._raise_fatal()
 
     def close(self) -> None:
@@ -117,11 +122,13 @@ class Link:
         self._closed.set()
 
     def _ping(self) -> None:
-        """The cheapest request: list the variants of a key that nobody uses."""
+        """Make the cheapest request, which lists the variants of a key that nobody uses."""
         self._backend.ids("0" * 32)
 
-    def _wait(self, starts: Sequence[Start], sizes: list[int], tries: int, charged: bool = True) -> Calls | None:
-        """Start the calls, and give the try of each that settled it. None if the budget ran out first.
+    def _run_within_budget(
+        self, starts: Sequence[Start], sizes: list[int], tries: int, charged: bool = True
+    ) -> Calls | None:
+        """Run the calls, and return for each the try that settled it, or None if the budget ran out.
 
         The calls add the bytes that they get to `sizes`.
         """
@@ -134,26 +141,28 @@ class Link:
                 unfinished = [call for call in calls if not call.done()]
                 if any(map(_has_answer, calls)):
                     continue
-                if len(calls) < tries and (overdue >= self._healthy or not unfinished):
+                if len(calls) < tries and (overdue >= self._healthy_seconds or not unfinished):
                     calls.append(start())
                     unfinished.append(calls[-1])
                 running += unfinished
             if not running:
                 break
-            if (left := self._budget - self._spent - overdue) <= 0:
+            left = self._budget - self._seconds_spent - overdue
+            if left <= 0:
                 self._give_up("timeout", "is too slow to answer (see MAGICACHE_REMOTE_TIMEOUT)")
                 return None
-            wait(running, min(left, self._healthy - overdue) if overdue < self._healthy else left, FIRST_COMPLETED)
+            until_second_try = self._healthy_seconds - overdue
+            wait(running, min(left, until_second_try) if until_second_try > 0 else left, FIRST_COMPLETED)
         settled = [next(filter(_has_answer, calls), calls[0]) for calls in made]
-        if any(map(Future.exception, settled)) or (charged and overdue > self._healthy):
-            self._spent += max(0.0, overdue)
+        if any(map(Future.exception, settled)) or (charged and overdue > self._healthy_seconds):
+            self._seconds_spent += max(0.0, overdue)
         return settled
 
-    def _failed(self, error: BaseException, *, writes: bool) -> None:
+    def _handle_failure(self, error: BaseException, *, writes: bool) -> None:
         # Not is_fatal: a server that says it is out of memory is no reason to stop the job.
         if not isinstance(error, Exception) or isinstance(error, AssertionError | MemoryError):
             self._fatal = error
-        elif not self.up:
+        elif not self.is_up:
             log.debug("a call that was given up on has failed: %s", redact.describe(error, self._url))
         elif writes:
             self._report("error", f"did not take a write: {redact.describe(error, self._url)}")
@@ -166,29 +175,32 @@ class Link:
             raise error
 
     def _give_up(self, kind: EventKind, why: str) -> None:
+        """Stop using the remote, report why, and start to probe it in the background."""
         with self._lock:
-            was_up, self.up = self.up, False
+            was_up, self.is_up = self.is_up, False
         if was_up:
             self._report(kind, why)
-            self._prober.submit(self._probe)
+            self._prober.submit(self._probe_until_healthy)
 
     def _report(self, kind: EventKind, why: str) -> None:
         message = f"the remote {self.name} {why}; going on with the local store"
         self._journal.report(Event(kind, message=message, cause="remote", tier="remote"), topic=self.name)
 
-    def _probe(self) -> None:
+    def _probe_until_healthy(self) -> None:
         """Ping a remote that is down, at growing intervals, until it answers in good time."""
-        while not self._closed.wait(self._pause):
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)  # never shortened, in case the remote flaps
+        while not self._closed.wait(self._probe_interval):
+            self._probe_interval = min(
+                2 * self._probe_interval, _LONGEST_PROBE_INTERVAL
+            )  # never shortened, in case the remote flaps
             began = time.monotonic()
             try:
                 self._ping()
             except Exception as error:
                 log.debug("the remote %s still fails: %s", self.name, redact.describe(error, self._url))
                 continue
-            if time.monotonic() - began <= self._healthy:
+            if time.monotonic() - began <= self._healthy_seconds:
                 log.info("the remote %s answers again", self.name)
-                self._spent, self.up = 0.0, True
+                self._seconds_spent, self.is_up = 0.0, True
                 return
 
 

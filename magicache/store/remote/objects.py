@@ -1,40 +1,48 @@
-"""S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
+"""Use S3, Google Cloud Storage or Azure Blob Storage as the remote, through obstore."""
 
 from __future__ import annotations
 
 import os
+import re
 import threading
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar, Literal
 from urllib.parse import parse_qsl
 
+import xxhash
 from obstore import exceptions, store
 
 from magicache.config import Settings
 from magicache.errors import Damaged, MagicacheError
 from magicache.store import format
 from magicache.store.remote import credentials
-from magicache.store.remote.backend import CLIENT_TIMEOUT, Progress
+from magicache.store.remote.backend import CLIENT_TIMEOUT, Listed, Progress, Throttled
 
 _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
 _LOST_RACE = (*_ABSENT, exceptions.AlreadyExistsError, exceptions.PreconditionError)
+# How GCS, S3 and Azure say that a name is written too often. obstore has no exception for it.
+_SLOW_DOWN = re.compile(r"429 Too Many Requests|<Code>(SlowDown|ServerBusy)</Code>")
 
 
 class ObjectBackend:
-    _user: ClassVar[int | None] = None  # the process that started obstore's threads
+    _owner_pid: ClassVar[int | None] = None  # the process that started obstore's threads
 
     def __init__(self, settings: Settings) -> None:
-        if ObjectBackend._user not in (None, os.getpid()):
+        if ObjectBackend._owner_pid not in (None, os.getpid()):
             raise MagicacheError("its client would hang in a forked child; start workers with `spawn` to use it")
-        ObjectBackend._user = os.getpid()
+        ObjectBackend._owner_pid = os.getpid()
         self._url, _, query = settings.remote.partition("?")
-        self._find_options = credentials.finder(self._url, dict(parse_qsl(query)), settings.instance_credentials)
+        config = dict(parse_qsl(query))
+        self._find_options = credentials.options_finder(self._url, config, settings.instance_credentials)
         self._clients: dict[str, Any] = {}
         self._lock = threading.Lock()
 
     def _client(self, kind: Literal["quick", "patient"]) -> Any:
-        """Made by the first request, whose budget so covers the search for credentials."""
+        """Return the client that retries quickly or patiently.
+
+        The first request makes the clients, so that its time budget covers the search for credentials.
+        """
         with self._lock:
             self._clients = self._clients or self._make_clients()
         return self._clients[kind]
@@ -47,7 +55,7 @@ class ObjectBackend:
             "read_timeout": timedelta(seconds=CLIENT_TIMEOUT),
         }
         # A call waits for a read. Writes back off as the providers ask: GCS takes one a second for each name.
-        retries = {"quick": _retries(2, first=0.02, longest=0.1), "patient": _retries(6, first=1, longest=8)}
+        retries = {"quick": _retry_config(2, first=0.02, longest=0.1), "patient": _retry_config(6, first=1, longest=8)}
         return {name: store.from_url(self._url, **options, retry_config=config) for name, config in retries.items()}
 
     def get(self, name: str, progress: Progress) -> bytes | None:
@@ -68,6 +76,13 @@ class ObjectBackend:
         # A killed multipart upload is billed for ever.
         self._client("patient").put(_path(name), data, use_multipart=False)
 
+    def has_blob(self, name: str) -> bool:
+        try:
+            self._client("patient").head(_path(name))
+        except _ABSENT:
+            return False
+        return True
+
     def delete(self, name: str) -> None:
         with suppress(*_ABSENT):
             self._client("patient").delete(_path(name))
@@ -76,11 +91,15 @@ class ObjectBackend:
         items = self._client("quick").list(_path(format.key_folder(key))).collect()
         return {item["path"].rpartition("/")[2]: item["last_modified"].timestamp() for item in items}
 
-    def sizes(self) -> dict[str, int]:
-        items = (
-            item for folder in ("variants", "blobs") for item in self._client("quick").list(_path(folder)).collect()
-        )
-        return {"/".join(item["path"].split("/")[-3:]): item["size"] for item in items}
+    def list_all(self) -> dict[str, Listed]:
+        listed = {}
+        for folder in ("variants", "blobs"):
+            for page in self._client("quick").list(_path(folder), chunk_size=1000):
+                for item in page:
+                    name = "/".join(item["path"].split("/")[-3:])
+                    version = xxhash.xxh3_64_intdigest(item["e_tag"].encode()) if item["e_tag"] else 0
+                    listed[name] = Listed(item["size"], version)
+        return listed
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         try:
@@ -97,10 +116,14 @@ class ObjectBackend:
                 self._client("quick").put(_path(name), new, mode=mode)
         except _LOST_RACE:
             return False
+        except exceptions.GenericError as error:
+            if _SLOW_DOWN.search(str(error)):
+                raise Throttled(str(error)) from None
+            raise
         return True
 
 
-def _retries(count: int, first: float, longest: float) -> Any:
+def _retry_config(count: int, first: float, longest: float) -> Any:
     backoff = {"init_backoff": timedelta(seconds=first), "max_backoff": timedelta(seconds=longest), "base": 2}
     return {"max_retries": count, "backoff": backoff, "retry_timeout": timedelta(seconds=CLIENT_TIMEOUT)}
 

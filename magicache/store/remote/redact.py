@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is said about a remote."""
+"""Keep credentials out of messages about a remote."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ _SECRET_NAME = re.compile(r"secret|key|token|password|sig|credential", re.IGNORE
 
 
 def public_url(url: str) -> str:
-    """The URL without user, password and query."""
+    """Return the URL without its user, password and query."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def describe(error: BaseException, url: str) -> str:
-    """One line on a client's error. Clients quote URLs, and servers quote the request back."""
+    """Describe a client's error in one line without secrets. Clients quote URLs, and servers quote the request."""
     text = str(error).strip().partition("\n\n")[0]  # obstore appends a dump of the same error
     code = re.search(r"<Code>(\w+)</Code>", text)
-    text = " ".join(re.split(r"<\?xml|<Error>|<html", text)[0].split()) + (f" {code[1]}" if code else "")
+    before_body = re.split(r"<\?xml|<Error>|<html", text)[0]
+    text = " ".join(before_body.split())
+    if code:
+        text += f" {code[1]}"
     text = re.sub(r"(\w+://)[^/\s]*@", r"\1", text)
     text = re.sub(r"(\w+://[^?\s]*)\?\S*", r"\1", text)
     for secret in sorted(_secrets(url), key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""Redis and Valkey.
+"""Use Redis or Valkey as the remote.
 
 The records of a key are the fields of one hash, and a second hash says when each was written. A blob is one list of
 parts, so that it may pass the limit on a single value and is still evicted whole.
@@ -12,30 +12,33 @@ import codecs
 import functools
 import os
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import redis
+import xxhash
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.store import format
-from magicache.store.remote.backend import CLIENT_TIMEOUT, Progress
+from magicache.store.remote.backend import CLIENT_TIMEOUT, Listed, Progress
 
 _PREFIX = f"magicache:{format.VERSION_FOLDER}/"
 _PART_BYTES = 2 << 20
 _ABANDONED_SECONDS = 3600
+_PIPELINE_LENGTH = 256
 
 # An empty string stands for no lease.
-_SWAP = """
+_SWAP_LEASE = """
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
 """
-_FINISH = "redis.call('RENAME', KEYS[1], KEYS[2]) return redis.call('PERSIST', KEYS[2])"
-_SIZE = """
+_FINISH_UPLOAD = "redis.call('RENAME', KEYS[1], KEYS[2]) return redis.call('PERSIST', KEYS[2])"
+_BLOB_SIZE = """
 local last = redis.call('LINDEX', KEYS[1], -1)
 return last and (redis.call('LLEN', KEYS[1]) - 1) * ARGV[1] + #last or 0
 """
@@ -44,7 +47,7 @@ return last and (redis.call('LLEN', KEYS[1]) - 1) * ARGV[1] + #last or 0
 class RedisBackend:
     def __init__(self, settings: Settings) -> None:
         self._url = settings.remote
-        self._node: Any = redis.Redis.from_url(self._url, **_options())
+        self._node: Any = redis.Redis.from_url(self._url, **_client_options())
         # Connecting imports modules. A child forked while a background thread did so would wait for them for ever.
         self._node.connection_pool.make_connection()
         codecs.lookup("idna")
@@ -55,7 +58,7 @@ class RedisBackend:
             self._node.execute_command("CLUSTER", "SLOTS")
         except redis.ResponseError:  # cluster support is off, or this user may not ask
             return self._node
-        return redis.RedisCluster.from_url(self._url, **_options())
+        return redis.RedisCluster.from_url(self._url, **_client_options())
 
     def _transaction(self) -> Any:
         return self._client.pipeline(transaction=True)
@@ -82,7 +85,9 @@ class RedisBackend:
     def put(self, name: str, data: bytes) -> None:
         if name.startswith("variants/"):
             records, variant_id = _hash_and_field(name)
-            self._pipeline().hset(records, variant_id, data).hset(_times(records), variant_id, time.time()).execute()
+            self._pipeline().hset(records, variant_id, data).hset(
+                _write_times_key(records), variant_id, time.time()
+            ).execute()
         elif len(data) <= _PART_BYTES:
             transaction = self._transaction()
             transaction.delete(_PREFIX + name)
@@ -95,18 +100,21 @@ class RedisBackend:
                 if count != position:
                     self._client.delete(temporary)
                     raise OSError("the server evicted a blob while it was being uploaded")
-            self._client.eval(_FINISH, 2, temporary, _PREFIX + name)
+            self._client.eval(_FINISH_UPLOAD, 2, temporary, _PREFIX + name)
+
+    def has_blob(self, name: str) -> bool:
+        return bool(self._client.llen(_PREFIX + name))
 
     def delete(self, name: str) -> None:
         if name.startswith("variants/"):
             records, variant_id = _hash_and_field(name)
-            self._pipeline().hdel(records, variant_id).hdel(_times(records), variant_id).execute()
+            self._pipeline().hdel(records, variant_id).hdel(_write_times_key(records), variant_id).execute()
         else:
             self._client.delete(_PREFIX + name)
 
     def ids(self, key: str) -> dict[str, float]:
         records = _PREFIX + format.key_folder(key)
-        ids, times = self._pipeline().hkeys(records).hgetall(_times(records)).execute(raise_on_error=False)
+        ids, times = self._pipeline().hkeys(records).hgetall(_write_times_key(records)).execute(raise_on_error=False)
         if isinstance(ids, Exception):
             raise ids
         found = {field.decode("latin-1"): 0.0 for field in ids}
@@ -114,30 +122,42 @@ class RedisBackend:
             found |= {name: float(times.get(name.encode("latin-1"), 0)) for name in found}
         return found
 
-    def sizes(self) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        for folder in self._scan("variants/"):
-            records = self._client.hgetall(_PREFIX + folder)
-            sizes |= {f"{folder}/{field.decode('latin-1')}": len(stored) for field, stored in records.items()}
-        blobs, pipeline = self._scan("blobs/"), self._pipeline()
-        for name in blobs:
-            pipeline.execute_command("EVAL", _SIZE, 1, _PREFIX + name, _PART_BYTES)
-        return sizes | {name: size for name, size in zip(blobs, pipeline.execute(), strict=True) if size}
+    def list_all(self) -> dict[str, Listed]:
+        listed = {}
+        for folder, records in self._for_each("variants/", lambda pipeline, key: pipeline.hgetall(key)):
+            for field, stored in records.items():
+                listed[f"{folder}/{field.decode('latin-1')}"] = Listed(len(stored), xxhash.xxh3_64_intdigest(stored))
+
+        def ask_size(pipeline: Any, key: str) -> None:
+            pipeline.execute_command("EVAL", _BLOB_SIZE, 1, key, _PART_BYTES)
+
+        return listed | {name: Listed(size) for name, size in self._for_each("blobs/", ask_size) if size}
+
+    def _for_each(self, folder: str, ask: Callable[[Any, str], object]) -> Iterator[tuple[str, Any]]:
+        """Send one command for each name under `folder`, in pipelines, and yield the names with their answers."""
+        names = self._scan(folder)
+        for start in range(0, len(names), _PIPELINE_LENGTH):
+            batch, pipeline = names[start : start + _PIPELINE_LENGTH], self._pipeline()
+            for name in batch:
+                ask(pipeline, _PREFIX + name)
+            yield from zip(batch, pipeline.execute(), strict=True)
 
     def _scan(self, folder: str) -> list[str]:
         names = self._client.scan_iter(match=f"{_PREFIX}{folder}*", count=1000)
         return sorted({name.decode("latin-1").removeprefix(_PREFIX) for name in names})
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
-        return bool(self._client.eval(_SWAP, 1, _PREFIX + name, old or b"", new or b"", max(1, int(seconds * 1000))))
+        return bool(
+            self._client.eval(_SWAP_LEASE, 1, _PREFIX + name, old or b"", new or b"", max(1, int(seconds * 1000)))
+        )
 
 
-def _options() -> dict[str, Any]:
+def _client_options() -> dict[str, Any]:
     retry = Retry(NoBackoff(), 1)  # for a connection that went stale during a long compile
     return {"protocol": 2, "socket_timeout": CLIENT_TIMEOUT, "socket_connect_timeout": CLIENT_TIMEOUT, "retry": retry}
 
 
-def _times(records: str) -> str:
+def _write_times_key(records: str) -> str:
     return records.replace("/variants/", "/written/")
 
 

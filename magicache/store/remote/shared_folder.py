@@ -1,17 +1,19 @@
-"""A folder that several machines mount. It has the layout of a local store, and is bounded like one."""
+"""Use a folder that several machines mount as the remote. It has the layout and the size limit of a local store."""
 
 from __future__ import annotations
 
 import os
 import time
 from contextlib import suppress
+from itertools import chain
 from urllib.parse import unquote
 
 from magicache.config import Settings
 from magicache.policy import Policy
 from magicache.store import eviction, format
+from magicache.store.entries import version_of
 from magicache.store.folder import Folder
-from magicache.store.remote.backend import Progress
+from magicache.store.remote.backend import Listed, Progress
 
 
 class FolderBackend:
@@ -34,7 +36,11 @@ class FolderBackend:
         if name.startswith("variants/"):  # not between blobs, which a sweep would take for orphans
             added, self._added = self._added, 0
             with suppress(OSError):
-                eviction.account(self._folder, added, self._max_size)
+                eviction.note_write(self._folder, added, self._max_size)
+
+    def has_blob(self, name: str) -> bool:
+        self._folder.touch(name)  # tells a sweep that a record is about to need it
+        return os.path.exists(self._folder.path(name))
 
     def delete(self, name: str) -> None:
         self._folder.delete(name)
@@ -43,14 +49,16 @@ class FolderBackend:
         ids = self._folder.list(format.key_folder(key), 32)
         return dict.fromkeys(ids, 0.0) | self._folder.last_uses(key, ids)
 
-    def sizes(self) -> dict[str, int]:
-        return {name: status.st_size for name, status in (*self._folder.records(), *self._folder.blobs())}
+    def list_all(self) -> dict[str, Listed]:
+        files = chain(self._folder.records(), self._folder.blobs())
+        return {name: Listed(status.st_size, version_of(status)) for name, status in files}
 
     def swap(self, name: str, old: bytes | None, new: bytes | None, seconds: float) -> bool:
         # Making a hard link is atomic on NFS too, and fails if the name is taken. All who saw `old` try to link their
         # new content to one name, made from `old`. The one who succeeds has the turn, until it renames that link.
         self._folder.make("leases")
-        turn = self._folder.path(f"tmp/{format.blob_id(name.encode() + old)[:32]}" if old is not None else name)
+        turn_name = name if old is None else f"tmp/{format.blob_id(name.encode() + old)[:32]}"
+        turn = self._folder.path(turn_name)
         try:
             with self._folder.staged(new or b"", sync=False) as staged:
                 os.link(staged, turn)

@@ -1,4 +1,4 @@
-"""Calls that may hang for good."""
+"""Run calls that may hang for good in threads that do not keep the process alive."""
 
 from __future__ import annotations
 

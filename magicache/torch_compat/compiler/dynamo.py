@@ -16,6 +16,7 @@ from torch._dynamo import config, graph_bytecode_inputs, optimize, trace_rules, 
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.convert_frame import always_optimize_code_objects, compile_lock
 from torch._dynamo.eval_frame import innermost_fn
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import match_on_id_for_tensor
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch._dynamo.utils import get_optimize_ddp_mode
@@ -27,10 +28,10 @@ from magicache.errors import Unportable
 from magicache.torch_compat.compiler import protocols
 from magicache.torch_compat.private import CUDA_GRAPH_TREES
 from magicache.torch_compat.protocols import DynamosState
-from magicache.torch_compat.settings import is_relevant_setting
 
-# How the names of the globals start that Dynamo installs for a frame.
+# These start the names of the globals that Dynamo installs for a frame.
 GRAPH, RESUME, IMPORT, OPTIMIZER = "__compiled_fn", "__resume_at", "__import_", "__optimizer_"
+COMPREHENSION = "__comprehension_"  # from Python 3.12, where a comprehension is no function of its own
 BUILTINS, RANDOM_VALUES, OTHER = "__builtins_dict__", "__gen_rand_values", "___"
 IN_DYNAMO = re.compile(r"G\['__import_torch_dot__dynamo|__import__\('torch\._dynamo")  # the source of a guard
 ITS_NAME_IN_TORCH = "_dynamo"
@@ -59,7 +60,7 @@ def entered(context: Any) -> Iterator[None]:
 
 
 def forget_attempt(dynamos_state: DynamosState) -> None:
-    """Dynamo counts each attempt to compile a frame, and leaves the frame to Python after 256."""
+    """Take back Dynamo's count of one attempt. It counts each, and leaves a frame to Python after 256."""
     torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[dynamos_state[-1]["_id"]] -= 1
 
 
@@ -72,15 +73,19 @@ def keywords_of(guard: protocols.Guard) -> dict[str, Any]:
 
 
 def attribute_asked_for(guard: protocols.Guard) -> tuple[protocols.Source, str]:
-    """The source of the owner, and the name, that a HASATTR guard is about. torch 2.11 has the name in the source."""
+    """Return the source of the owner, and the name, that a HASATTR guard is about.
+
+    torch 2.11 has the name in the source, and later releases in the guard's keywords.
+    """
     source, name = guard.originating_source, keywords_of(guard).get("attr")
     while name is None and not hasattr(source, "member"):
         source = source.base
     return (source, name) if name else (source.base, source.member)
 
 
-def is_setting_outside_the_key(source: protocols.Source) -> bool:
-    return not all(map(is_relevant_setting, _SETTING.findall(source.name)))
+def settings_read_by(source: protocols.Source) -> list[str]:
+    """Return the names of the compiler's settings that a source goes through."""
+    return _SETTING.findall(source.name)
 
 
 def has_guard_function(opaque_class: type) -> bool:
@@ -96,7 +101,7 @@ def sources_of_attributes(module: torch.fx.GraphModule) -> dict[str, protocols.S
 
 
 def resume_parts(installed: Any, frame_globals: dict[str, Any]) -> tuple[CodeType, str, dict[str, Any]]:
-    """The code after a graph break, in which form the bytecode wants it, and its globals."""
+    """Return a resume function's code, the form in which the bytecode wants it, and its globals."""
     if isinstance(installed, CodeType):
         return installed, "code", frame_globals
     if installed.__code__.co_name == "_make_fn":  # makes the function once its closure is known
@@ -106,7 +111,7 @@ def resume_parts(installed: Any, frame_globals: dict[str, Any]) -> tuple[CodeTyp
 
 
 def inlined_torch_functions(installed: object, graph: object) -> list[str]:
-    """The kinds of __torch_function__ that the graph already holds, by the wrappers that turn them off."""
+    """Return the kinds of __torch_function__ that the graph already holds, going by the wrappers that turn them off."""
     inner = innermost_fn(installed)
     if inner is innermost_fn(graph):
         return []

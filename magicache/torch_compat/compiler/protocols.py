@@ -25,7 +25,7 @@ class Guard(Protocol):
     code_list: list[str] | None
 
     def create_fn_name(self) -> str:
-        """Its kind, such as TENSOR_MATCH."""
+        """Return the kind of the guard, such as TENSOR_MATCH."""
 
 
 class Variable(Protocol):
@@ -44,6 +44,7 @@ class Variable(Protocol):
 
 class Instruction(Protocol):
     opname: str
+    offset: int
     arg: int
     argval: str  # only of one that names something
 

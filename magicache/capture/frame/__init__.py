@@ -1,1 +1,0 @@
-"""What a trace read, as premises, and the bytecode that it made."""

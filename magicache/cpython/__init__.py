@@ -1,0 +1,1 @@
+"""What magicache needs of Python itself: frames, monitoring events, names, wrappers and forks."""
