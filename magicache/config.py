@@ -19,6 +19,8 @@ Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 TESTED_TORCH = ((2, 11), (2, 16))
 # `magicache run --without-weights` sets this to the device. It is no setting, since it makes all results meaningless.
 WITHOUT_WEIGHTS_VARIABLE = "_MAGICACHE_WITHOUT_WEIGHTS"
+# Set for a process that stands for one rank of a job, to the file in which it lists its process groups.
+FAKE_JOB_VARIABLE = "_MAGICACHE_FAKE_JOB"
 STORED_BACKENDS = ("inductor", "aot_eager", "eager")
 
 _YES = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")

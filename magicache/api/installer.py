@@ -13,7 +13,7 @@ import torch
 from magicache.api import entries
 from magicache.api.arguments import checked_options
 from magicache.api.wrappers import CompiledModule, Context
-from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
+from magicache.config import FAKE_JOB_VARIABLE, WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.errors import warn_once
 from magicache.policy import Policy
 from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report
@@ -35,11 +35,21 @@ def install() -> None:
             from magicache.runtime import weightless
 
             weightless.builds[:] = weightless.builds or [weightless.Build(device, is_of_process=True)]
+        if os.environ.get(FAKE_JOB_VARIABLE):
+            from magicache.torch_compat import fake_job
+
+            fake_job.stand_for_one_rank(_list_group)
         if policy.is_cached:
             with contextlib.suppress(*MISSING_NAME):
                 from magicache.torch_compat.cache_artifacts import add_kind
 
                 add_kind("magicache", _save_artifact, _load_artifact)
+
+
+def _list_group(ranks: list[int]) -> None:
+    """Tell `magicache run --world-size` of a process group, by which it knows the dims of the job."""
+    with open(os.environ[FAKE_JOB_VARIABLE], "a") as file:
+        print(*ranks, file=file)
 
 
 def _save_artifact() -> bytes:

@@ -22,7 +22,7 @@ from magicache.cpython.wrappers import cell_values
 from magicache.errors import Unportable, is_fatal
 from magicache.fingerprint import hidden
 from magicache.fingerprint.hidden import Text
-from magicache.state import devices, distributed, dtensor, operators
+from magicache.state import devices, distributed, dtensor, meshes, operators
 from magicache.state.owners import Owner, owner_of
 from magicache.torch_compat import private
 
@@ -93,13 +93,12 @@ class Pickler(pickle.Pickler):
             raise Unportable(f"it holds a {class_name(type(value))}, which has no meaning in another process")
         if isinstance(value, types.FunctionType) and not reference(value):
             return self._nameless(value)
-        if (real := distributed.real_mesh_or_group(value)) is not None and real is not value:
+        if (real := meshes.real_mesh_or_group(value)) is not None and real is not value:
             return last, (real,)
         if distributed.is_group(value):
             return distributed.group_of, (distributed.labels()[value.group_name],)
-        if distributed.is_mesh(value):
-            make, arguments, state = value.__reduce_ex__(5)[:3]
-            return make, arguments, distributed.portable_mesh_state(state, _labelled)
+        if meshes.is_mesh(value):
+            return meshes.find, (meshes.describe(value), meshes.recipe_for(value))
         if dtensor.is_tensor_meta(value):
             return type(value), dtensor.with_example_sizes(value)
         if type(value) is torch.device and devices.is_current_gpu(value):
@@ -164,13 +163,6 @@ def _labelled(name: object) -> object:
     return _GroupName(distributed.labels()[name]) if type(name) is str and name in distributed.labels() else name
 
 
-def _arguments(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if (position := operators.group_position(node.target)) is None:
-        return node.args, dict(node.kwargs)
-    args = tuple(_labelled(value) if index == position else value for index, value in enumerate(node.args))
-    return args, {name: _labelled(value) if name == "group_name" else value for name, value in node.kwargs.items()}
-
-
 class FunctionByValue:
     """Pickles as a copy of `function` with `scope` for its globals, so that its module need not be imported."""
 
@@ -204,7 +196,7 @@ def _graph_parts(module: fx.GraphModule) -> tuple[Any, ...]:
     names = node_names(module.graph)
     nodes = []
     for node, name in names.items():
-        args, kwargs = fx.map_arg(_arguments(node), lambda used: NodeName(names[used]))
+        args, kwargs = fx.map_arg(operators.with_group_replaced(node, _labelled), lambda used: NodeName(names[used]))
         nodes.append((name, node.op, name if node.op == "placeholder" else node.target, args, kwargs))
     attributes = {path: attrgetter(path)(module) for _, op, path, _, _ in nodes if op in ("get_attr", "call_module")}
     meta = {name: value for name, value in module.meta.items() if name == private.CHECKPOINT_CONTEXT}

@@ -93,6 +93,39 @@ class Wrapper(Record):
     cuda_graphs: CudaGraphs | None
 
 
+class Leaf(Record):
+    """A value that a lowered graph takes or returns as it is, such as a plain tensor or a mesh."""
+
+    is_awaited: bool = False  # it may be the result of a collective that is still running
+    sizes: tuple[int, ...] = ()  # the dynamic dims, whose sizes follow it
+    strides: tuple[int, ...] = ()
+    memory: tuple[Any, Any, Any] = (None, (), ())  # of a gradient: its memory format, or else its size and stride
+
+
+class Subclass(Record):
+    """A DTensor or the like. A lowered graph has its parts in its place, and then its dynamic sizes and strides."""
+
+    cls: type
+    parts: dict[str, Leaf | Subclass]
+    context: Any  # as `__tensor_flatten__` gives it
+    size: tuple[int | None, ...]  # None where it is dynamic
+    stride: tuple[int | None, ...]
+    size_from: str | None  # the part whose size an output takes
+    stride_from: str | None
+    memory: tuple[Any, Any, Any]
+
+
+Slot = Leaf | Subclass
+
+
+class Subclasses(Record):
+    """Says which values around a lowered graph are subclasses. See Note [Subclasses around a graph]."""
+
+    inputs: list[Slot]
+    outputs: list[Slot]  # what is saved for the backward follows these
+    gradients: list[Slot] | None  # that the backward returns
+
+
 class Plan(Record):
     """Says what has to run around a lowered graph, in place of AOTAutograd's runtime wrappers.
 
@@ -109,6 +142,7 @@ class Plan(Record):
     grad_mode_after: bool | None
     autocast: bool
     training: Training | None
+    subclasses: Subclasses | None
 
 
 class Training(Record):
@@ -118,13 +152,14 @@ class Training(Record):
     returns: int
     saved: slice
     saved_unchecked: slice  # tensors that may be written to before backward
+    saved_objects: slice  # such as meshes
     saved_sizes: slice
     detached_if_view: list[int]  # among the saved tensors of both kinds
     dynamic_dims_of_saved: list[tuple[int, set[int]]]
     hidden: list[int]  # returns that autograd must not see, as they only describe a view
     unsafe_views: list[int]
     constant: list[int]  # returns with no gradient
-    tangents: list[tuple[int, Any, Any, Any]]  # return, and the memory format or size and stride of its gradient
+    tangents: list[tuple[int, Slot]]  # return, and what its gradient is expected to be
     deterministic: bool | None
     backward_writes_inputs: bool
     always_refuses_double_backward: bool  # if false, it refuses only when an input of the backward requires grad

@@ -118,7 +118,8 @@ def _abbreviated(placements: str) -> str:
 
 
 def _variant_cells(row: _Row, entry: Entry) -> tuple[str, ...]:
-    tag = f"{row.tag}, rank {entry.rank.replace(' of ', '/')}" if entry.rank else row.tag
+    rank = re.sub(r"^(\d+) of ", r"\1/", entry.rank)
+    tag = f"{row.tag}, rank {rank}" if rank else row.tag
     return selection.short_id(entry), tag, row.mode, display.size(row.size), display.age(row.last_used), entry.reason
 
 

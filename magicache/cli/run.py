@@ -10,6 +10,7 @@ from contextlib import suppress
 import click
 
 from magicache.cli import display
+from magicache.cli.job_build import MAX_WORLD_SIZE, JobBuild
 from magicache.cli.launch import Outcome, launch
 from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.policy import Policy
@@ -21,8 +22,14 @@ from magicache.policy import Policy
     metavar="DEVICE",
     help="Build for models with meta or fake weights, as if those were on this device. Their results are meaningless.",
 )
+@click.option(
+    "--world-size",
+    type=click.IntRange(1, MAX_WORLD_SIZE),
+    metavar="RANKS",
+    help="With --without-weights: build for a job of this size, by running each rank that differs on a fake group.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(without_weights: str | None, command: tuple[str, ...]) -> None:
+def run(without_weights: str | None, world_size: int | None, command: tuple[str, ...]) -> None:
     """Run a command with its torch.compile calls cached.
 
     Every Python process that it starts calls magicache.install() once it has imported torch. AOT is
@@ -32,12 +39,16 @@ def run(without_weights: str | None, command: tuple[str, ...]) -> None:
       magicache run -- python serve.py
       magicache run -- torchrun --nproc-per-node 8 train.py
       magicache run --without-weights cuda -- python warm_up.py
+      magicache run --without-weights cuda --world-size 512 -- torchrun --nproc-per-node 8 train.py
     """
     settings = Settings.from_environment()  # a wrong setting is told once, not by every worker
     device = None if without_weights is None else without_weights.strip().lower()
     if device is not None and not re.fullmatch(r"[a-z]+(:\d+)?", device):
         raise click.BadParameter("expected a device, such as cuda or cpu", param_hint="--without-weights")
-    outcome = launch(command, os.environ | ({WITHOUT_WEIGHTS_VARIABLE: device} if device else {}))
+    if world_size and not device:
+        raise click.UsageError("--world-size needs --without-weights DEVICE, as the results of a build are meaningless")
+    environ = os.environ | ({WITHOUT_WEIGHTS_VARIABLE: device} if device else {})
+    outcome = JobBuild(command, environ, world_size, settings).run() if world_size else launch(command, environ)
     with suppress(OSError):  # the terminal may be gone
         click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
     if outcome.code < 0:

@@ -17,7 +17,7 @@ _BY_CAUSE = {
     "tensor": f"Nothing, if both are meant; else convert the tensor before the call. {_BOTH_KEPT}",
     "placements": "Nothing, if the new layout is meant: other placements need other collectives, "
     "so the old code would have given wrong numbers.",
-    "ranks": "A frame that uses the rank, a collective or a DTensor is compiled once for each rank and world size.",
+    "ranks": "A frame with a collective or a DTensor is compiled once for each world size and layout of groups.",
     "state": f"Call it under the same grad mode, autocast and defaults at each start, or warm up each. {_BOTH_KEPT}",
     "aliasing": "Compiled code depends on which arguments are one object or share memory. "
     "Pass them the same way at each call, or clone one.",

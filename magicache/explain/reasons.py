@@ -10,6 +10,7 @@ class Code(enum.Enum):
     """The kinds of reason, each with its message. `{change}` is made from the fields `before` and `now`."""
 
     NEW = "nothing is stored for it yet"
+    OTHER_RANK = "what is stored is for other ranks; {name}: {change}"
     NEW_RANK = "nothing that fits is stored for rank {rank} yet"
     ONLY_GRAPH = "only its graph was stored, not the whole frame"
     GRAPH_GONE = "its premises hold, but its graph is not in the store"

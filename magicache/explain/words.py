@@ -165,6 +165,18 @@ def of_ranks(change: Change) -> Reason:
     return Code.NEW_RANK(rank=change.now["rank"]) if is_other_rank else of_setting(change)
 
 
+def of_rank(change: Change) -> Reason:
+    return Code.OTHER_RANK("new", name=_asked_of_rank(*change.argument), **_fields(change.before, change.now))
+
+
+def rank_statement(change: Change) -> tuple[str, str]:
+    return _asked_of_rank(*change.argument), str(change.before)
+
+
+def _asked_of_rank(group: str, size: int | None) -> str:
+    return f"its rank in the {group}" if size is None else f"its shard of {size} rows in the {group}"
+
+
 def of_gpu_index(change: Change) -> Reason:
     return Code.FACTOR(name="the current GPU, whose index it uses:", **_fields(change.before, change.now))
 

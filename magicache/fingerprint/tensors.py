@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from magicache.fingerprint.values import describe_class
-from magicache.state import devices, distributed
+from magicache.state import devices, layouts
 from magicache.torch_compat import tensors
 
 
@@ -22,7 +22,7 @@ def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -
         "dtype": str(tensor.dtype),
         "device": devices.spelt(tensor.device),
         "requires_grad": tensor.requires_grad,
-        "placements": distributed.layout(tensor),
+        "placements": layouts.layout(tensor),
         "size": sizes,
         "stride": strides,
         "dispatch keys": tensors.dispatch_keys(tensor),

@@ -21,7 +21,7 @@ from magicache.cpython.names import class_name, home, is_immutable
 from magicache.cpython.wrappers import bound_arguments, is_plain_wrapper, wrapped_callables
 from magicache.errors import Unportable
 from magicache.fingerprint import hidden
-from magicache.state import devices, distributed
+from magicache.state import devices, layouts
 from magicache.state.compiler_marks import has_side_effect, marks_on
 from magicache.state.owners import Owner, is_library, owner_of
 from magicache.store.records import MARKED
@@ -126,7 +126,7 @@ def describe(value: Any) -> str:
         return f"logger {value.name}"
     if isinstance(value, tuple) and not getattr(value, "__dict__", None):
         return listing(f"{class_name(cls)}(", map(describe, value), ")")
-    if described := distributed.describe(value):
+    if described := layouts.describe(value):
         return described
     if home(cls) in ("typing", "typing_extensions") or isinstance(value, types.GenericAlias | types.UnionType):
         return repr(value)

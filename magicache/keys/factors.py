@@ -21,7 +21,7 @@ from magicache.fingerprint.depths import Depth, fingerprint
 from magicache.fingerprint.values import code_digest, digest
 from magicache.keys import compiler_config, cpu, machine, process_state
 from magicache.record import Record
-from magicache.state import compiler_marks, devices, distributed, triton_setup
+from magicache.state import compiler_marks, devices, distributed, layouts, triton_setup
 from magicache.state.arguments import tensors_in
 from magicache.torch_compat import private
 from magicache.torch_compat.protocols import Frame
@@ -112,14 +112,14 @@ def _buckets(frame: Frame, options: Options) -> Factors:
 
 def _tensors(frame: Frame, options: Options) -> Factors:
     """Describe the placements and meshes of inputs, parameters and buffers, and the accelerators that they are on."""
-    if not distributed.may_have_layouts() and not torch.cuda.is_initialized():
+    if not layouts.may_have_layouts() and not torch.cuda.is_initialized():
         return {}
     factors: Factors = {}
     gpus = set()
     for argument, value in frame.f_locals.items():
         for name, tensor in tensors_in(value, argument):
-            if layout := distributed.layout(tensor):
-                factors |= {f"{name}: placements": layout, "rank": distributed.rank()}
+            if layout := layouts.layout(tensor):
+                factors[f"{name}: placements"] = layout
             if tensor.is_cuda:
                 gpus.add(tensor.device)
     for gpu in sorted(map(devices.spelt, gpus)):

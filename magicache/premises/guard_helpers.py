@@ -16,9 +16,14 @@ def _tuple_iterator_item(iterator: Any, index: int) -> Any:
     return items[position + index]
 
 
-def _plain_tensor(tensor: object) -> Any:
+def is_async_result(value: object) -> bool:
+    """Say whether this is the tensor in which a functional collective wraps a result that it has not waited for."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
-    return tensor.elem if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
+    return collectives is not None and isinstance(value, collectives.AsyncCollectiveTensor)
+
+
+def _plain_tensor(tensor: Any) -> Any:
+    return tensor.elem if is_async_result(tensor) else tensor
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from magicache.fingerprint.values import compiler_marks_of, tensor_digest
 from magicache.keys import dtensor, machine, patches, process_state
 from magicache.premises import members, objects, rechecks, registries
 from magicache.premises.rechecks import Recheck
-from magicache.state import devices, distributed
+from magicache.state import devices, distributed, layouts
 from magicache.state.arguments import has_tensors
 from magicache.torch_compat import tensors
 
@@ -77,7 +77,7 @@ MARKS = Kind("marks", tensors.marks_within, rechecks.MARKS, keeps_sizes=True)
 HINTS = Kind("hints", lambda tensor, _: tensors.dim_hints(tensor))
 SUBCLASS = Kind("subclass", lambda tensor, _: objects.subclass_metadata(tensor), rechecks.METADATA)
 SPEC = Kind("spec", lambda spec, _: fingerprint(spec, Depth.STATELESS), rechecks.SPEC)
-LAYOUT = Kind("layout", lambda tensor, _: distributed.layout(tensor), rechecks.LAYOUT)
+LAYOUT = Kind("layout", lambda tensor, _: layouts.layout(tensor), rechecks.LAYOUT)
 WEIGHTS = Kind("weights", lambda tensor, _: f"#{tensor_digest(tensor)}", is_meant_to_differ=True)
 STORAGE = Kind("storage", tensors.shared_storage)
 OFFSETS = Kind("offsets", lambda inputs, _: tensors.storage_offsets(inputs), is_meant_to_differ=True)
@@ -111,11 +111,11 @@ DTENSOR_STATE = Kind("DTensor state", lambda _, modules: dtensor.fingerprints(mo
 MACHINE = Kind("machine", lambda _, device: machine.traits(device), is_meant_to_differ=True)
 HOST = Kind("host", lambda _, traits: machine.host(traits), is_meant_to_differ=True)
 GPU_INDEX = Kind("gpu index", lambda _, __: devices.current_gpu(starts_cuda=True), is_meant_to_differ=True)
-RANKS = Kind("ranks", lambda _, used: distributed.place(used), is_meant_to_differ=True)
+JOB = Kind("job", lambda _, used: distributed.job(used), is_meant_to_differ=True)
 GROUPS = Kind("groups", lambda _, used: distributed.groups(used), is_meant_to_differ=True)
-ALL_GROUPS = Kind(
-    "all groups", lambda _, __: {"rank": distributed.rank(), **distributed.labels()}, is_meant_to_differ=True
-)
+ALL_GROUPS = Kind("all groups", lambda _, __: distributed.all_groups(), is_meant_to_differ=True)
+# The argument is a Question. See Note [What tells ranks apart].
+RANK = Kind("rank", lambda _, question: distributed.answer(*question), is_meant_to_differ=True)
 
 # The first two stand for parts of a table that are not among its premises. The last makes a check fetch its source.
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magicache.fingerprint.depths import Depth, fingerprint
-from magicache.state import distributed
+from magicache.state import layouts
 from magicache.torch_compat import tensors
 
 
@@ -88,7 +88,7 @@ HOOKS = Recheck("hooks", "{c}({v}) == {w}", lambda module: tensors.hook_layout)
 TENSOR_GUARDS = Recheck("tensor guards", "")  # torch's own check, of all tensors together and in C++
 MARKS = Recheck("marks", "not {v}.__dict__ or {c}({v}, {a})", lambda tensor: tensors.marks_within)
 METADATA = Recheck("metadata", "{c}({v})", _same_metadata)
-SPEC = Recheck("spec", "{c}({v})", distributed.same_spec)
-LAYOUT = Recheck("layout", "{c}({v}) == {w}", lambda tensor: distributed.layout)
+SPEC = Recheck("spec", "{c}({v})", layouts.same_spec)
+LAYOUT = Recheck("layout", "{c}({v}) == {w}", lambda tensor: layouts.layout)
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, Recheck)}

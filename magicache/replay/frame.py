@@ -69,7 +69,8 @@ def load_frame(
 def _graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
     if variant.details.live:  # the graph holds objects of this model, so no other may share it
         return load_graph(store, settings, variant)
-    place = (variant.key, variant.blobs["graph"], settings.direct_load, current_gpu(), *distributed.labels().items())
+    in_the_job = (distributed.rank(), *distributed.labels().items())  # for the groups and meshes that it has bound
+    place = (variant.key, variant.blobs["graph"], settings.direct_load, current_gpu(), in_the_job)
     if place not in _graphs:
         _graphs[place] = load_graph(store, settings, variant)
     return _graphs[place]

@@ -137,6 +137,7 @@ class Attempts:
             stack.enter_context(patched(_ALL_GUARDS))
             if job.bucket_bytes:
                 stack.enter_context(patched({"torch._dynamo.config:optimize_ddp": False}))  # we cut the graph
+            stack.enter_context(job.rank_reads.observing())
             stack.enter_context(job.watch.observing(sys._getframe()))
             code = job.search.frame.f_code
             job.trace = stack.enter_context(

@@ -11,7 +11,7 @@ Note [Taking turns]
 A process waits only for one that missed in the same way, so ranks that need different code do not queue up:
 
     rank 0 compiles, and ranks 1 to 7 wait     # nothing is stored, so all have the same lock
-    they wake, and the rank is a premise       # now each has a lock of its own, and they compile side by side
+    they wake, and most of them load it        # those with a shorter shard take another lock, and one compiles
 
 A wait that brings nothing leaves a rank behind the others. All such waits take at most half a collective's timeout.
 """

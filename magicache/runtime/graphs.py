@@ -36,7 +36,7 @@ from magicache.capture.graph.lowering import (
     lower,
     lower_plainly,
 )
-from magicache.capture.graph.premises import require_graph, require_torch
+from magicache.capture.graph.premises import require_answers, require_graph, require_torch
 from magicache.capture.graph.shape_guards import ShapeGuards
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.capture.trace.secrets import Secrets
@@ -47,12 +47,14 @@ from magicache.errors import Unportable, log, raise_if_fatal
 from magicache.explain.reasons import Code
 from magicache.fingerprint.values import digest
 from magicache.keys.factors import Key
+from magicache.premises import kinds
 from magicache.premises.check import Checks, check
 from magicache.premises.scope import Roots
 from magicache.replay.graph.load import load_graph
 from magicache.runtime.job import Job, LoweringFailure
 from magicache.runtime.shared_kernels import SharedKernels
 from magicache.runtime.why import why_missed
+from magicache.state import distributed
 from magicache.store import Event, Store, Variant, by_id
 from magicache.store.records import Details, Table
 from magicache.torch_compat import private
@@ -131,6 +133,7 @@ class _Request:
         self.texts = graph.uses.texts if graph.uses else set()
         self.guards, self.kernels = ShapeGuards(module, inputs), SharedKernels(self.store, self.job)
         self.aten_key: Key | None = None
+        self.asked_from = self.asked_in_aten_from = 0  # marks among the questions about the rank
         self.code = ""  # of the lowered graph, as its summary has it
 
     def load(self, key: Key) -> bool:
@@ -170,10 +173,13 @@ class _Request:
             lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
         else:
             lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches())
+            if distributed.has_ranks() and (graph.uses is None or graph.uses.knows_ranks):
+                tag = digest(tag, distributed.all_groups())  # torch's caches do not know what depends on the rank
         request = weakref.proxy(self)  # the compiled code keeps its compilers, and must not keep the inputs by them
         lower_one = functools.partial(lower_one, tag=tag, starting=lambda: request._starting())
         if self.provider.may_use_inductor:
             baseline.import_inductor()
+        self.asked_from = self.job.rank_reads.mark()
         with self._noting_failure(), self.job.watch.record_separately(self.parts, self.all_inputs) as uses:
             arguments = (self.module, self.inputs)
             lowered = lower_in_buckets(buckets, lower_one, *arguments) if buckets else lower_one(*arguments)
@@ -237,6 +243,7 @@ class _Request:
 
     def _load_by_aten(self, aten: fx.GraphModule, around: object) -> bool:
         key, uses = self.job.search.key, self.graph.uses
+        self.asked_in_aten_from = self.job.rank_reads.mark()
         with self.job.watch.paused():
             try:
                 with private.DisableTorchFunction():
@@ -253,6 +260,7 @@ class _Request:
             raise Unportable(reads.problems[0])
         reads.roots.f_locals["inputs"] = self.all_inputs
         require()
+        require_answers(reads, self.job.rank_reads.since(self.asked_from))
         require_torch(reads, self.provider.may_use_inductor)
         contents = contents | {"graph premises": reads.table().to_json()}
         blobs = (blob for role, blob in contents.items() if not role.startswith(kernel_role("")))
@@ -279,11 +287,20 @@ class _Request:
         variant = self._publish(key, roles, seconds, details)
         if not self.job.search.audited:
             if self.aten_key and not reads.kept and self.guards.are_expressible():
-                twin = variant.replace(key=self.aten_key.digest, details=variant.details.replace(graphs=[key.digest]))
-                self.store.publish(twin, graph.blobs)
+                self._publish_in_aten(self.aten_key, variant, reads.table())
             self.kernels.publish(variant, lowered.cpp_kernels, artifact)
             for output, tuners in artifact.untuned:
                 save_when_tuned(output, tuners, self.store, variant)
+
+    def _publish_in_aten(self, key: Key, variant: Variant, table: Table) -> None:
+        """Store a graph under its form in ATen too. That form has all that was taken from the rank on the way to it."""
+        asked = [list(question) for question in self.job.rank_reads.since(self.asked_in_aten_from)]
+        premises = [premise for premise in table.premises if premise[1] != kinds.RANK or premise[2] in asked]
+        roles, blobs = by_id({"graph premises": table.replace(premises=premises).to_json()})
+        details = variant.details.replace(graphs=[variant.key])
+        name = digest(roles["graph premises"], details.guards)
+        twin = variant.replace(key=key.digest, id=name, blobs=variant.blobs | roles, details=details)
+        self.store.publish(twin, self.graph.blobs | blobs)
 
     def _save_again(self, key: Key, found: Variant, premises: Table, reads: Reads) -> None:
         """Store a graph found by its ATen form under Dynamo's key too, with what this trace read on the way."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from magicache.capture.graph import Graph
 from magicache.capture.graph.buckets import bucket_bytes
+from magicache.capture.rank_reads import RankReads
 from magicache.capture.trace.breaks import Input
 from magicache.capture.trace.trace import Trace
 from magicache.capture.untraced.roots import Watch
@@ -34,6 +35,7 @@ class Job:
         self.may_reuse = search.policy.may_reuse and not search.audited
         self.trace = Trace()
         self.watch = Watch(search.key.user_callables if search.key else {})
+        self.rank_reads = RankReads()
         self.graphs: list[Graph] = []
         self.work: dict[str, list[int]] = {}  # as `Details` has it
         self.repeated_blocks = 0  # in a graph that was compiled whole

@@ -86,7 +86,8 @@ class FrameCompiler:
         if known and not search.policy.is_aot:
             self.store.used(known)
             return None
-        record = frame_record(search.frame, job.trace, job.watch, answer, job.graphs, search.policy.is_aot)
+        asked = job.rank_reads.since()
+        record = frame_record(search.frame, job.trace, job.watch, asked, answer, job.graphs, search.policy.is_aot)
         record.fallback = refusal or record.fallback
         if record.fallback and not refusal:
             self._note_fallback(job, Code.TRACED_EACH_START, record.fallback)
@@ -125,8 +126,7 @@ class FrameCompiler:
         details = record.details.replace(work=job.work, repeated_blocks=job.repeated_blocks, process=self.store.process)
         details = details.replace(graph_break=job.graph_break)
         fields = {"factors": key.factors, "reason": reason, "fallback": record.fallback, "details": details}
-        hints = (bool(record.details.rank), record.details.dynamic)
-        name = job.search.new_id(digest(record.kind, roles["premises"]), *hints)
+        name = job.search.new_id(digest(record.kind, roles["premises"]), record.group, record.details.dynamic)
         variant = job.variant(key, name, record.kind, roles, seconds, **fields)
         if self.store.publish(variant, blobs):
             for old in job.search.matched_but_not_loadable:

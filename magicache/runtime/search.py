@@ -1,7 +1,7 @@
 """Search the store for the variant of one frame.
 
 Note [Finding a variant among many]
-A variant's id starts with a hash of its rank and one of its arguments' shapes, or with zeros where any will do:
+A variant's id starts with a hash of its place in a group and one of its arguments' shapes, or zeros where any will do:
 
     0000 9f3a1c ...    # for these shapes, on any rank
     0000 000000 ...    # has dynamic sizes
@@ -81,10 +81,13 @@ class Search(Record):
         """Return this search with a variant marked as failed, so that the next search passes over it."""
         return self.replace(fault=fault, failed=self.failed | {(variant.id, variant.created)})
 
-    def new_id(self, content: str, needs_rank: bool, is_dynamic: bool) -> str:
-        """Return the id for a new variant: the hints of its rank and its shapes, and then the hash of its content."""
+    def new_id(self, content: str, group: str, is_dynamic: bool) -> str:
+        """Return the id for a new variant: the hints of its rank and its shapes, and then the hash of its content.
+
+        `group` is the label of a group in which the variant serves only this rank's place, if there is one.
+        """
         shapes = _ANY_SHAPES if is_dynamic else shapes_hint(self.frame)
-        return (_rank_hint() if needs_rank else _ANY_RANK) + shapes + content[10:]
+        return (_rank_hint(group) if group else _ANY_RANK) + shapes + content[10:]
 
     def listed_shapes(self) -> set[str]:
         """Return the hints of shapes for which a static variant is listed under the key."""
@@ -187,7 +190,8 @@ def _likely_first(ids: list[str], last_uses: LastUses, frame: Frame) -> tuple[li
     """Return the ids that may fit, in batches, and some of the rest. See Note [Finding a variant among many]."""
     if len(ids) <= MAX_ALWAYS_READ:
         return [ids], []
-    ranks, shapes = (_ANY_RANK, _rank_hint()), (_ANY_SHAPES, shapes_hint(frame))
+    ranks = {_ANY_RANK, *map(_rank_hint, distributed.labels().values())}
+    shapes = (_ANY_SHAPES, shapes_hint(frame))
     of_rank = [name for name in ids if name[:4] in ranks]
     used = last_uses(of_rank)
     of_rank.sort(key=lambda name: (-used.get(name, 0.0), name))
@@ -197,8 +201,8 @@ def _likely_first(ids: list[str], last_uses: LastUses, frame: Frame) -> tuple[li
     return [batch for batch in batches if batch], unlikely + sorted({*ids} - {*of_rank})[:1]
 
 
-def _rank_hint() -> str:
-    return digest(distributed.rank())[:4]
+def _rank_hint(group: str) -> str:
+    return digest(group, distributed.place_in(group))[:4]
 
 
 def shapes_hint(frame: Frame) -> str:

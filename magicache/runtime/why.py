@@ -31,18 +31,16 @@ def why_missed(search: Search, store: Store, has_traced: bool = False) -> Reason
     if nearest := _nearest(search):
         variant, check = nearest
         return in_words(search, check, variant.details.places)
-    now, rank = search.key.factors, search.key.factors.get("rank", "")
+    now = search.key.factors
     related = [v for v in store.catalog(search.tag) if v.frame == now["frame"] and v.factors != now]
     if not related:
         return Code.NEW("new")
-    related.sort(key=lambda v: (v.factors.get("rank", "") != rank, len(v.factors.items() ^ now.items()), -v.created))
+    related.sort(key=lambda v: (len(v.factors.items() ^ now.items()), -v.created))
     factors = [related[0].factors, now]
     if "text #" in str(factors):
         public = _public_text(search)
         factors = revealed(factors, public.legend(factors, public.all_texts()))
-    reason = changes.of_factors(factors[0], factors[1], place_of(search.frame.f_code))[0]
-    is_same_world = related[0].factors.get("rank", "").partition(" of ")[2] == rank.partition(" of ")[2]
-    return Code.NEW_RANK("new", rank=rank) if reason.fields.get("name") == "rank" and is_same_world else reason
+    return changes.of_factors(factors[0], factors[1], place_of(search.frame.f_code))[0]
 
 
 def in_words(search: Search, check: Check, places: dict[str, str]) -> Reason:

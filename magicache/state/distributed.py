@@ -1,30 +1,43 @@
-"""Ranks, process groups, meshes and placements. Nothing here communicates or imports DTensor.
+"""Ranks and process groups. Nothing here communicates.
 
 Note [Group labels]
-torch names a process group by a counter, and a graph holds that name. What is stored holds a label in its place:
+torch names a process group by a counter, and a graph holds that name. What is stored holds a label in its place, which
+says how the group is laid out and not who is in it. So it means the same on each rank:
 
-    all_reduce(x, "sum", "3")                        # as it was compiled
-    all_reduce(x, "sum", name_of("nccl [0, 2]"))     # as it is stored; in the next process that may be "4"
+    all_reduce(x, "sum", "3")                                     # as rank 0 compiled it, for ranks 0 and 4
+    all_reduce(x, "sum", name_of("nccl group of 2, 4 apart"))     # as it is stored; rank 1 gets that of ranks 1 and 5
 
-Groups with the same backend and ranks are numbered in the order in which they were made.
+A rank's groups with the same backend and layout are numbered in the order in which they were made. The fingerprint of a
+group or a mesh has its labels, so a load binds the very groups that a fresh trace would take from those objects.
 """
 
 from __future__ import annotations
 
-import copy
-import sys
+import collections
 import weakref
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import xxhash
 
-_SPMD = ("_local_type", "_partition_spec")
-_labelled: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_ranks_of_meshes: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()  # as each rank sees it
-_labels: list[dict[str, str]] = [{}]
+_MOST_RANKS_LISTED = 8
+
+
+class Question(NamedTuple):
+    """Something that a compile has asked about this rank. See Note [What tells ranks apart]."""
+
+    group: str  # its label
+    size: int | None = None  # of a dim that is split over the group; None asks for this rank's place in it
+
+
+class _Labels(NamedTuple):
+    groups: list[weakref.ref[Any]]
+    by_name: dict[str, str]
+    names: dict[str, str]  # by label
+
+
+_known = _Labels([], {}, {})
 
 
 def has_ranks() -> bool:
@@ -38,27 +51,36 @@ def rank() -> str:
 
 
 def labels() -> dict[str, str]:
-    """Return the label of each group that this rank is in, by its name. See Note [Group labels]."""
+    """Return the label of each group that this rank is in, by its name. See Note [Group labels].
+
+    The result is the same object for as long as the groups stay the same.
+    """
+    global _known
     groups = dist.distributed_c10d._world.pg_names if has_ranks() else {}
-    if _labelled and list(_labelled.items()) == list(groups.items()):  # each DTensor asks, and a job has thousands
-        return _labels[0]
-    found: dict[str, str] = {}
-    for group, name in groups.items():
-        ranks = dist.get_process_group_ranks(group)
-        is_long_range = len(ranks) > 8 and ranks == list(range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0]))
-        members = f"[{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]" if is_long_range else ranks
-        label = f"{dist.get_backend(group)} {members}"
-        alike = sum(other.startswith(label) for other in found.values())
-        found[name] = f"{label} no. {alike + 1}" if alike else label
-    _labels[0] = found
-    _labelled.clear()
-    _labelled.update(groups)
-    return found
+    if [group() for group in _known.groups] != list(groups):
+        by_name, alike = {}, collections.Counter[str]()
+        for group, name in groups.items():
+            label = f"{dist.get_backend(group)} group of {_spacing(dist.get_process_group_ranks(group))}"
+            alike[label] += 1
+            by_name[name] = label if alike[label] == 1 else f"{label} (no. {alike[label]})"
+        _known = _Labels([*map(weakref.ref, groups)], by_name, {label: name for name, label in by_name.items()})
+    return _known.by_name
+
+
+def _spacing(ranks: list[int]) -> str:
+    """Say how many ranks there are and how far apart, but not where they start."""
+    first, step = ranks[0], ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if ranks == list(range(first, first + step * len(ranks), step)):
+        return f"{len(ranks)}" if step == 1 else f"{len(ranks)}, {step} apart"
+    offsets = str([each - first for each in ranks])
+    is_short = len(ranks) <= _MOST_RANKS_LISTED
+    return f"{len(ranks)} at {offsets if is_short else '#' + xxhash.xxh3_128_hexdigest(offsets.encode())}"
 
 
 def name_of(label: str) -> str:
     """Return this process's name for the group with this label. Stored graphs call this."""
-    return {label: name for name, label in labels().items()}[label]
+    labels()
+    return _known.names[label]
 
 
 def group_of(label: str) -> Any:
@@ -66,67 +88,44 @@ def group_of(label: str) -> Any:
     return dist.distributed_c10d._resolve_process_group(name_of(label))
 
 
-def place(needed: dict[str, list[str]]) -> dict[str, str]:
-    """Return this rank's place in the job, and its `groups`."""
-    return {"rank": rank() or "none", "default group": next(iter(labels().values()), "none")} | groups(needed)
+def default_label() -> str:
+    """Return the label of the group that has all ranks."""
+    return next(iter(labels().values()), "none")
+
+
+def place_in(label: str) -> int:
+    """Return this process's rank within the group that has this label."""
+    return dist.get_rank(group_of(label))
+
+
+def answer(label: str, size: int | None) -> int:
+    """Answer a Question: return this rank's place in a group, or the length of its shard of a dim of `size`."""
+    if size is None:
+        return place_in(label)
+    longest = -(-size // group_of(label).size())
+    return max(0, min(longest, size - longest * place_in(label)))
+
+
+def job(needed: dict[str, list[str]]) -> dict[str, str]:
+    """Return the backend and the size of the job, and this rank's `groups`."""
+    return {"default group": default_label()} | groups(needed)
 
 
 def groups(needed: dict[str, list[str]]) -> dict[str, str]:
     """Return which of the needed `groups` this rank has, and what the needed `names` stand for."""
     known = labels()
-    found = {f"group {label}": "there" if label in known.values() else "missing" for label in needed["groups"]}
+    found = {label: "there" if label in known.values() else "missing" for label in needed["groups"]}
     return found | {f"group {name!r}": known.get(name, "missing") for name in needed["names"]}
 
 
-def timeouts() -> dict[Any, timedelta]:
-    """Return the time after which each backend of this rank's groups gives up on a collective."""
-    groups = list(dist.distributed_c10d._world.pg_names) if has_ranks() else ()
-    backends = (group._get_backend(device) for group in groups for device in group._device_types)
-    return {each: limit for each in backends if (limit := getattr(getattr(each, "options", None), "_timeout", None))}
-
-
-def set_timeout(backend: Any, limit: timedelta) -> None:
-    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(limit)
-
-
-def add_to_counter(name: str, amount: int) -> int:
-    """Add to a counter that all ranks share, and return its new value.
-
-    The counter is in the store by which the ranks met, so this needs no collective.
-    """
-    return dist.distributed_c10d._get_default_store().add(f"magicache/{name}", amount)
+def all_groups() -> dict[str, str]:
+    """Return this process's rank, and the name, the label and the first rank of each of its groups."""
+    firsts = {name: dist.get_global_rank(group_of(label), 0) for name, label in labels().items()}
+    return {"rank": rank()} | {name: f"{label}, from rank {firsts[name]}" for name, label in labels().items()}
 
 
 def is_group(value: object) -> bool:
     return dist.is_available() and isinstance(value, dist.ProcessGroup)
-
-
-def is_mesh(value: object) -> bool:
-    return dist.is_available() and isinstance(value, dist.device_mesh.DeviceMesh)
-
-
-def group_names_of(value: Any) -> list[str]:
-    """Return the names of the process groups of a group, a mesh or a DTensor."""
-    mesh = value._spec.mesh if isinstance(value, torch.Tensor) and hasattr(value, "_spec") else value
-    if is_group(value):
-        return [value.group_name]
-    return [*getattr(mesh, "_dim_group_names", ())] if is_mesh(mesh) else []
-
-
-def portable_mesh_state(mesh_state: dict[str, Any], convert: Callable[[str], object]) -> dict[str, Any]:
-    """Return a mesh's state for a pickle, with `convert` applied to the name of each group.
-
-    The cached hash is dropped, as each process has its own.
-    """
-    mesh_state = mesh_state | {"_hash": None}
-    names = mesh_state.get("_dim_group_names")
-    return mesh_state if names is None else mesh_state | {"_dim_group_names": [*map(convert, names)]}
-
-
-def real_mesh_or_group(value: object) -> Any:
-    """Return the mesh or group that `value` is, or stands for while a graph is traced. Return None for any other."""
-    value = getattr(value, "__dict__", {}).get("real_obj", value)
-    return value if is_mesh(value) or is_group(value) else None
 
 
 def knows_ranks(module: str) -> bool:
@@ -144,89 +143,3 @@ def ranks_of(group_name: object) -> list[int] | None:
 def ddp_bucket_bytes() -> int | None:
     """Return the bucket size of the DDP wrapper whose forward is running, if one is."""
     return getattr(torch.nn.parallel.DistributedDataParallel._get_active_ddp_module(), "bucket_bytes_cap", None)
-
-
-def describe(value: object) -> str | None:
-    """Fingerprint one of torch.distributed's values, or return None for any other."""
-    if not dist.is_available():
-        return None
-    if isinstance(value, dist.ProcessGroup):
-        return f"group {labels().get(value.group_name)}"
-    if isinstance(value, dist.device_mesh.DeviceMesh):
-        return _describe_mesh(value)
-    if isinstance(value, dist.ReduceOp):
-        op = getattr(value, "op", value)  # `ReduceOp.SUM` passes for a ReduceOp, and is only its kind
-        return f"ReduceOp {op}" if op is value or op != dist.ReduceOp.PREMUL_SUM else None
-    if type(value).__name__ in ("_MeshLayout", "_FlatLayout") and type(value).__module__.startswith("torch."):
-        return repr(value)
-    tensors = sys.modules.get("torch.distributed.tensor")
-    if tensors is None:
-        return None
-    if isinstance(value, tensors.Placement) and type(value).__module__.startswith("torch."):
-        return repr(value)  # holds the dim, the split factor or the reduce op
-    if isinstance(value, tensors._dtensor_spec.DTensorSpec):
-        return _describe_spec(value)
-    return None
-
-
-def layout(tensor: torch.Tensor) -> str:
-    """Return how a tensor is spread over ranks: its DTensor placements, its SPMD types, or an empty string."""
-    tensors = sys.modules.get("torch.distributed.tensor")
-    if tensors is not None and isinstance(tensor, tensors.DTensor):
-        return _describe_spec(tensor._spec)
-    return " ".join(_describe_spmd(vars(tensor).get(name)) for name in _SPMD) if has_spmd_types(tensor) else ""
-
-
-def same_spec(spec: object) -> Callable[[Any], bool]:
-    """Return a function that compares other DTensorSpecs with this one as it is now."""
-    kept = copy.copy(spec)
-    return lambda other: other._check_equals(kept, skip_shapes=True)
-
-
-def has_spmd_types(tensor: torch.Tensor) -> bool:
-    return not vars(tensor).keys().isdisjoint(_SPMD)
-
-
-def may_have_layouts() -> bool:
-    """Say whether any tensor in this process can have DTensor placements or SPMD types."""
-    return "torch.distributed.tensor" in sys.modules or "spmd_types" in sys.modules or has_ranks()
-
-
-def _describe_mesh(mesh: Any) -> str:
-    names = f" {mesh.mesh_dim_names}" if mesh.mesh_dim_names else ""
-    groups = [*map(labels().get, group_names_of(mesh))]
-    coordinate = None if mesh.get_coordinate() is None else list(mesh.get_coordinate())
-    text = f"{mesh.device_type} mesh {_ranks_in(mesh)}{names} at {coordinate}, groups {groups}"
-    # A redistribution over several dims is one collective if they were flattened.
-    flattened = mesh._get_root_mesh()._flatten_mapping.values() if mesh.ndim > 1 else ()
-    if labelled := sorted(str(labels().get(name)) for flat in flattened for name in group_names_of(flat)):
-        text += f", flattened to {labelled}"
-    if mesh.device_type == "cuda":  # DTensor picks the cheapest collectives, and those within a host cost less
-        text += f", {torch.cuda.device_count()} GPUs to a host"
-    return text
-
-
-def _ranks_in(mesh: Any) -> str:
-    """Return the ranks in a mesh as text. This takes tensor ops, so it is done once for all DTensors on the mesh."""
-    known, own = _ranks_of_meshes.setdefault(mesh, {}), f"{rank()} at {mesh.get_coordinate()}"
-    if own not in known:
-        with torch.utils._python_dispatch._disable_current_modes():
-            ranks = mesh.mesh if mesh.get_coordinate() is not None else mesh._rank_map
-            known[own] = str(ranks.tolist())
-    return known[own]
-
-
-def _describe_spec(spec: Any) -> str:
-    placements = ", ".join(map(repr, spec.placements))
-    order = getattr(spec, "shard_order", None)
-    usual = order is None or order == type(spec).compute_default_shard_order(spec.placements)
-    return f"{placements}{'' if usual else f' in order {order}'} on {_describe_mesh(spec.mesh)}"
-
-
-def _describe_spmd(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{_describe_spmd(k)}: {_describe_spmd(v)}" for k, v in value.items())) + "}"
-    if isinstance(value, tuple | list):
-        return "(" + ", ".join(map(_describe_spmd, value)) + ")"
-    # An axis prints as a name that the process chose for it; its layout says which ranks it spans.
-    return describe(value) or repr(getattr(value, "layout", value))

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from magicache.state import distributed
+from magicache.state import layouts
 from magicache.torch_compat.releases import if_imported
 
 MODULE = "torch.distributed.tensor"
@@ -87,6 +87,14 @@ def function_of(rule: Any) -> Any:
     return rule.func if type(rule).__module__.startswith(MODULE) and hasattr(rule, "func") else rule
 
 
+def clear_caches() -> None:
+    """Empty the caches in which DTensor keeps what it has computed from a rank's coordinate."""
+    if cls := if_imported(f"{MODULE}.DTensor"):
+        cls._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        torch._C._clear_DTensor_sharding_propagator_cache()
+        if_imported(f"{MODULE}._redistribute._gen_transform_infos").cache_clear()
+
+
 def rng_tracker() -> object:
     return if_imported(_RNG_TRACKER)
 
@@ -124,7 +132,7 @@ def _is_holder_of_state(value: object) -> bool:
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
-    if not _is_holder_of_state(value) or distributed.describe(value):
+    if not _is_holder_of_state(value) or layouts.describe(value):
         yield name, value
         return
     yield name, type(value)

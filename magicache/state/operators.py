@@ -94,8 +94,18 @@ def is_collective(op: object) -> bool:
 
 def group_position(op: object) -> int | None:
     """Return the position of the argument that names a process group, if the op has one."""
+    if isinstance(op, torch._ops.OpOverloadPacket) and op.overloads() == ["default"]:
+        op = op.default
     names = argument_names(op) if isinstance(op, torch._ops.OpOverload) else []
     return names.index("group_name") if "group_name" in names else None
+
+
+def with_group_replaced(node: Any, replace: Callable[[object], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of an FX node, with `replace` applied to the one that names a process group."""
+    if (position := group_position(node.target)) is None:
+        return node.args, dict(node.kwargs)
+    args = tuple(replace(value) if index == position else value for index, value in enumerate(node.args))
+    return args, {name: replace(value) if name == "group_name" else value for name, value in node.kwargs.items()}
 
 
 def argument_names(op: Any) -> list[str]:

@@ -26,7 +26,7 @@ class Details(Record):
     places: dict[str, str] = field(default_factory=dict)  # the file and line of each traced function
     inputs: list[dict[str, Any]] = field(default_factory=list)  # the name, dtype, size and place of its tensors
     host: dict[str, str] = field(default_factory=dict)  # the traits of the machine that its kernels rely on
-    rank: str = ""  # if it serves only that one
+    rank: str = ""  # which it serves, if not all: "0 of 8", or a place in a group
     dynamic: bool = True  # it may serve other sizes than those of its first call
     refusal: str = ""  # why its graph could not be stored, if that showed only after a compile
     skip: list[int] = field(default_factory=list)  # of a frame that is left to Python: what Dynamo answered
@@ -73,7 +73,7 @@ class Variant(Record):
 
     @property
     def rank(self) -> str:
-        """As in `0 of 8`, if it serves only that one."""
+        """Which ranks it serves, as in `0 of 8`, if not all. Up to artifact version 3, the key could have the rank."""
         return self.factors.get("rank") or str(self.details.rank or "")
 
     @property

@@ -18,6 +18,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from threading import get_ident
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from magicache.cpython.undo import undoing
@@ -38,6 +39,12 @@ class InstanceAttribute(NamedTuple):
     on_read: Callable[[Any], None]  # gets the instance
 
 
+class FilteredAttribute(NamedTuple):
+    """Passes each read of a property, or of an attribute of the instances, through a function."""
+
+    on_read: Callable[[Any, Any], object]  # gets the instance and the value, and returns the value to use
+
+
 @contextlib.contextmanager
 def patched(patches: Patches) -> Iterator[None]:
     """Apply the patches for this block. A target in a config gets a value, and any other a hook. See Note [Patches]."""
@@ -53,9 +60,15 @@ def patched(patches: Patches) -> Iterator[None]:
                 stack.enter_context(importlib.import_module(module).patch(path, new))
                 continue
             for owner, name, replacement in _replacements(target, new):
-                is_new = isinstance(new, InstanceAttribute)
+                is_new = isinstance(new, InstanceAttribute | FilteredAttribute)
                 shared.enter_context(mock.patch.object(owner, name, replacement, create=is_new))
         yield
+
+
+def is_hook(attribute: object) -> bool:
+    """Say whether this is what `patched` puts in place of a function or an attribute."""
+    function = attribute.fget if type(attribute) is property else attribute
+    return type(function) is FunctionType and function.__globals__ is globals()
 
 
 def owner_and_name(target: str) -> tuple[Any, str]:
@@ -70,6 +83,8 @@ def _replacements(target: str, new: Any) -> Iterator[tuple[Any, str, object]]:
     owner, name = owner_and_name(target)
     if isinstance(new, InstanceAttribute):
         yield owner, name, _watching(name, new.on_read)
+    elif isinstance(new, FilteredAttribute):
+        yield owner, name, _filtering(name, vars(owner).get(name), new.on_read)
     elif isinstance(new, InEachSubclass):
         # A lazy variable only hands a call on.
         for cls in _subclasses(owner):
@@ -93,6 +108,21 @@ def _watching(name: str, on_read: Callable[[Any], None]) -> property:
         vars(instance)[name] = value
 
     return property(read, write)
+
+
+def _filtering(name: str, old: property | None, on_read: Callable[[Any, Any], object]) -> property:
+    thread = get_ident()
+
+    def read(instance: object) -> object:
+        if old is None and name not in vars(instance):
+            raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
+        value = vars(instance)[name] if old is None else old.__get__(instance)
+        return on_read(instance, value) if get_ident() == thread else value
+
+    def write(instance: object, value: object) -> None:
+        vars(instance)[name] = value
+
+    return property(read, write if old is None else old.fset)
 
 
 def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:

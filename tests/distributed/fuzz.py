@@ -4,8 +4,9 @@
     torchrun --nproc-per-node 2 tests/distributed/fuzz.py [CHANGES] [SEED]     # on gloo
 
 A run is judged by its local values, global shapes, placements and gradients, and by the collectives of a played rank.
-All ranks and world sizes of a program use one store, so each may load whatever any other has stored. A process would
-cost seconds, so a new one is played by resetting Dynamo and DTensor's caches.
+All ranks and world sizes of a program use one store, so each may load whatever any other has stored. Before the first
+change and after the last, every rank of the job has its turn. A process would cost seconds, so a new one is played by
+resetting Dynamo and DTensor's caches.
 """
 
 import collections
@@ -88,6 +89,11 @@ def walk(seed, changes, backend):
         verdict = judge(program, name, was_stored=program in stored)
         stored += [program] if verdict == "missed" else []
         yield kind, program, verdict
+        if IS_PLAYED and step in (0, changes) and verdict != "fails as torch does":
+            others = [rank for rank in range(math.prod(program.mesh)) if rank != program.rank]
+            for rank in rng.sample(others, len(others)):
+                other = dataclasses.replace(program, rank=rank)
+                yield "other ranks", other, judge(other, name, was_stored=other in stored)
     # Real ranks must all go back to the same program, and each may have stored others.
     if stored and IS_PLAYED:
         program = rng.choice(stored)
@@ -100,7 +106,7 @@ def main(count=1000, seed=0, backend=""):
     for done in range(0, count, CHANGES_OF_A_PROGRAM):
         own_seed = f"{seed}/{done}"
         for kind, program, verdict in walk(own_seed, min(CHANGES_OF_A_PROGRAM, count - done), backend):
-            verdicts[kind if kind in ("first", "back") else "changes"][verdict] += 1
+            verdicts[kind if kind in ("first", "back", "other ranks") else "changes"][verdict] += 1
             if verdict.isupper():
                 print(verdict, own_seed, f"after a change of {kind}:", program, flush=True)
         print(f"{verdicts['changes'].total()} of {count} changes: {dict(verdicts['changes'])}", flush=True)

@@ -31,7 +31,8 @@ class Program:
     dynamic: str = ""  # "all", or "rows" for a mark on the first dim
     mesh: tuple[int, ...] = (2,)
     rank: int = 0
-    order: str = "by rows"  # of the ranks in the mesh
+    order: str = "by rows"  # of the ranks in the mesh; or "by columns", or "backwards"
+    has_run_eagerly: bool = False  # which fills DTensor's caches
     is_flattened: bool = False
     shape: tuple[int, int] = (6, 6)
     is_transposed: bool = False
@@ -200,7 +201,8 @@ SWITCHES = {
 
 def mesh_of(program):
     ranks = torch.arange(math.prod(program.mesh))
-    ranks = ranks.view(program.mesh) if program.order == "by rows" else ranks.view(program.mesh[::-1]).t()
+    ranks = ranks.flip(0) if program.order == "backwards" else ranks
+    ranks = ranks.view(program.mesh[::-1]).t() if program.order == "by columns" else ranks.view(program.mesh)
     mesh = DeviceMesh("cpu", ranks, mesh_dim_names=("data", "model")[: ranks.ndim])
     if program.is_flattened and mesh.ndim > 1:
         mesh._flatten()
@@ -237,12 +239,15 @@ def run(program, compile_):
     with contextlib.ExitStack() as stack:
         for name in sorted(program.switches):
             stack.enter_context(SWITCHES[name](mesh))
+        if program.has_run_eagerly:
+            with contextlib.suppress(Exception):
+                BODIES[program.body](dtensor_of(program, mesh))
         torch.manual_seed(0)
         result = compile_(target, dynamic=program.dynamic == "all" or None)(*arguments)
         if result.requires_grad:
             local = result.to_local() if isinstance(result, DTensor) else result
             local.square().sum().backward()
-    return seen_of(result), seen_of(t.grad)
+    return seen_of(result), seen_of(t), seen_of(t.grad)
 
 
 # Generating them. Each change takes a `random.Random` and a program, and gives the fields to replace.
@@ -284,7 +289,7 @@ OF_ANY_JOB = {
 # A job of real ranks cannot make these.
 OF_A_PLAYED_JOB = {
     "mesh shape": lambda rng, program: _on_mesh(rng, program, rng.choice(MESHES[math.prod(program.mesh)])),
-    "mesh order": lambda rng, program: {"order": "by columns" if program.order == "by rows" else "by rows"},
+    "mesh order": lambda rng, program: {"order": rng.choice(["by rows", "by columns", "backwards"])},
     "flattened mesh": lambda rng, program: {"is_flattened": not program.is_flattened},
     "world size": lambda rng, program: _on_mesh(rng, program, rng.choice(MESHES[rng.choice(list(MESHES))])),
     "rank": lambda rng, program: {"rank": rng.randrange(math.prod(program.mesh))},
@@ -305,9 +310,10 @@ def first_program(rng, is_played):
         dynamic=rng.choice(["", "", "", "", "rows", "all"]),
         mesh=mesh,
         rank=rng.randrange(math.prod(mesh)) if is_played else 0,
-        shape=(rng.randint(5, 12), rng.randint(5, 12)),
+        shape=(rng.choice([5, 7, 10, 11, 12, 24]), rng.choice([5, 9, 12, 24])),
         placements=("R", "S1")[-len(mesh) :] if is_loss else _placements(rng, mesh),
         requires_grad=rng.random() < 0.5,
+        has_run_eagerly=rng.random() < 0.5,
         switches=frozenset(needed.get(body, ())),
     )
 
@@ -318,5 +324,5 @@ def changed(rng, program, is_played):
     while True:
         [kind] = rng.choices(list(changes), [_WEIGHTS.get(name, 1) for name in changes])
         after = dataclasses.replace(program, **changes[kind](rng, program))
-        if after != program and (len(after.mesh) > 1 or kind not in ("mesh order", "flattened mesh")):
+        if after != program and (len(after.mesh) > 1 or kind != "flattened mesh"):
             return kind, after

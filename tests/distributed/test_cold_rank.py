@@ -22,7 +22,7 @@ JOB = """
     total = magicache.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
     dist.all_reduce(total, group=group)
 
-    while peers._awaited:
+    while peers.are_timeouts_raised():
         time.sleep(0.05)
     has_timed_out = False
     if is_second_job and rank == 0:

@@ -25,7 +25,7 @@ from magicache.capture.untraced.uses import Uses
 from magicache.cpython.names import load_module
 from magicache.errors import Unportable
 from magicache.fingerprint.values import digest
-from magicache.state import distributed, late_operators, operators
+from magicache.state import distributed, late_operators, meshes, operators
 from magicache.torch_compat.compiler import inductor
 from magicache.torch_compat.compiler.aot_autograd import (
     FrozenOutput,
@@ -225,7 +225,10 @@ class _Writer:
                 part = part.direct()
             programs.append(part)
         backward = programs[1] if entry.compiled_bw else None
-        return DirectGraph(plan_of(entry), programs[0], backward, entry.serialized_bw_module)
+        plan = plan_of(entry)
+        if plan.subclasses and isinstance(outputs_of(entry)[0], FrozenOutput):
+            raise Unportable("freezing has taken tensor subclasses apart")
+        return DirectGraph(plan, programs[0], backward, None if plan.subclasses else entry.serialized_bw_module)
 
     def _backward_graph(self, entry: Any) -> BackwardGraph | None:
         """Pickle the FX graph of the backward.
@@ -269,7 +272,7 @@ def _keep_opaque_constants(graph: Any) -> None:
 
     A mesh or a group is found again by its ranks. Any other such object has state that a copy would not share.
     """
-    objects = {name: distributed.real_mesh_or_group(value) for name, value in graph.torchbind_constants.items()}
+    objects = {name: meshes.real_mesh_or_group(value) for name, value in graph.torchbind_constants.items()}
     if any(value is None for value in objects.values()):
         raise Unportable("it holds a script object or an opaque object as a constant")
     classes = getattr(graph, "opaque_value_type_classes", {})

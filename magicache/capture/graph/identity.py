@@ -21,7 +21,7 @@ from magicache.fingerprint.walk import is_triton_kernel
 from magicache.keys import machine
 from magicache.keys.dtensor import fingerprints as dtensor_state
 from magicache.keys.process_state import portable_state
-from magicache.state import distributed, dtensor, operators
+from magicache.state import distributed, dtensor, layouts, operators
 from magicache.state.devices import spelt
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import dynamo
@@ -78,7 +78,7 @@ def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     streams = reader.uses_streams or len(dynamo.graph_bytecode_inputs.index_to_external_object_weakref) > 1
     weights = [tensor_digest(tensor) for tensor in held.values()] if freezes else []
     named = {name: label for name, label in distributed.labels().items() if name in reader.texts}
-    context += [weights, [distributed.rank(), named] if reader.knows_ranks or named else None]
+    context += [weights, [distributed.default_label(), named] if reader.knows_ranks or named else None]
     context.append(dtensor_state(dtensor.modules_with_state()) if reader.has_dtensors else None)
     knows_ranks = reader.knows_ranks or bool(named)
     knows_gpu = reader.knows_gpu or any(text.startswith("cuda:") for text in reader.texts)
@@ -113,17 +113,24 @@ class _Reader:
         parts = self.beside(module)
         for node in numbers:
             meta = [(name, self.value(node.meta[name], numbers)) for name in self.meta_of(node)]
-            keywords = {name: value for name, value in node.kwargs.items() if name not in _SIDE_TABLE_INDICES}
-            parts.append((node.op, self.target(module, node), self.value((node.args, keywords), numbers), meta))
+            args, kwargs = operators.with_group_replaced(node, self.group)
+            keywords = {name: value for name, value in kwargs.items() if name not in _SIDE_TABLE_INDICES}
+            parts.append((node.op, self.target(module, node), self.value((args, keywords), numbers), meta))
             if isinstance(example := node.meta.get("example_value"), torch.Tensor):
                 self.devices.add(spelt(example.device))
             for result in private.tree_leaves(example):
                 self.note_layout(result)
         return parts
 
+    def group(self, name: object) -> object:
+        """Return the group for its name, so that it counts by its label. See Note [Group labels]."""
+        label = distributed.labels().get(name) if type(name) is str else None
+        self.knows_ranks |= label is not None
+        return name if label is None else distributed.group_of(label)
+
     def note_layout(self, value: object) -> None:
         self.has_dtensors |= dtensor.is_dtensor(value)
-        self.knows_ranks |= self.has_dtensors or (isinstance(value, torch.Tensor) and distributed.has_spmd_types(value))
+        self.knows_ranks |= self.has_dtensors or (isinstance(value, torch.Tensor) and layouts.has_spmd_types(value))
 
     def beside(self, module: fx.GraphModule) -> list[object]:
         """Return what a backend reads of a module besides its nodes: its `meta` and its saved-tensor hooks."""
@@ -178,7 +185,7 @@ class _Reader:
     def example(self, value: object) -> object:
         if isinstance(value, _SYMBOLS):
             return type(value).__name__, self.value(value, {})
-        if hasattr(value, "real_obj") and not distributed.describe(value.real_obj):
+        if hasattr(value, "real_obj") and not layouts.describe(value.real_obj):
             return self.object(type(value.real_obj))  # an opaque object, which the graph only hands to ops
         if not isinstance(value, torch.Tensor):
             return self.value(value, {})
@@ -191,7 +198,7 @@ class _Reader:
         self.offsets.append(offset if isinstance(offset, str) else 0)  # a fixed one is a premise, if the graph uses it
         flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value.is_inference())
         is_parameter = isinstance(value, torch.nn.Parameter)
-        traits = [str(value.dtype), spelt(value.device), is_parameter, distributed.layout(value)]
+        traits = [str(value.dtype), spelt(value.device), is_parameter, layouts.layout(value)]
         if private.is_traceable_wrapper_subclass(value):
             parts, context = flatten_subclass(value)
             traits += [self.object(type(value)), [self.example(part) for part in parts.values()]]

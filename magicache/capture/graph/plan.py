@@ -7,6 +7,7 @@ import torch
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from magicache.artifacts.records import Plan, Training
+from magicache.capture.graph.slots import records_in, slot_of, subclasses_of
 from magicache.errors import Unportable
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler import aot_autograd
@@ -32,13 +33,16 @@ _SUPPORTED = frozenset(
     is_leaf requires_grad mutates_data mutates_metadata mutates_storage_metadata mutation_is_shallow_copy_data
     mutations_hidden_from_autograd mutations_under_no_grad_or_inference_mode mutation_inductor_storage_resize
     mutation_type output_type raw_type base_idx dynamic_dims requires_grad_for_backward view_meta_sequence
-    unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders""".split()
+    unwrapped_idx memory_format size stride size_symbol_placeholders stride_symbol_placeholders
+
+    maybe_subclass_meta fw_metadata grad_input_metas act_input_indices act_input_paths num_opaque_objects_saved_for_bw
+    flat_tensor_start_idx arg_count included_subclass_symints attrs outer_size outer_stride meta original_subclass_type
+    outer_size_from_attr outer_stride_from_attr""".split()
 )
 # These it supports only while they are empty, and any other field not at all.
 _SUPPORTED_IF_EMPTY = frozenset(
-    """maybe_subclass_meta backward_state_indices tokens num_backward_tokens is_rng_op_functionalized
-    num_outputs_rng_offset num_opaque_objects_saved_for_bw act_input_indices act_input_paths
-    disable_saved_tensors_hooks""".split()
+    """backward_state_indices tokens num_backward_tokens is_rng_op_functionalized num_outputs_rng_offset
+    disable_saved_tensors_hooks original_subclass""".split()
 )
 
 _FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
@@ -64,6 +68,7 @@ def plan_of(entry: Any) -> Plan:
         grad_mode_after=meta.grad_enabled_mutation,
         autocast=private.is_any_autocast_on(),
         training=_training(entry) if entry.compiled_bw else None,
+        subclasses=subclasses_of(entry),
     )
 
 
@@ -93,8 +98,8 @@ def _training(entry: Any) -> Training:
     with_gradient += range(first + meta.num_outputs, first + meta.num_outputs + meta.num_intermediate_bases)
     if len(with_gradient) != len(meta.subclass_tangent_meta):
         raise Unportable("its backward takes other gradients than its outputs suggest")
-    layouts = [tangent.memory_format for tangent in meta.subclass_tangent_meta]
-    saved = entry.num_fw_outs_saved_for_bw - meta.num_symints_saved_for_bw
+    objects = meta.num_opaque_objects_saved_for_bw or 0
+    saved = entry.num_fw_outs_saved_for_bw - meta.num_symints_saved_for_bw - objects
     is_input = getattr(meta, "saved_tensor_is_graph_input", None)  # before torch 2.14, inputs are detached too
     takes_gradients = any(info.requires_grad for info in meta.input_info)
     return Training(
@@ -102,6 +107,7 @@ def _training(entry: Any) -> Training:
         returns=meta.num_forward_returns,
         saved=meta.tensors_saved_for_backwards_with_vc_check_slice,
         saved_unchecked=meta.tensors_saved_for_backwards_no_vc_check_slice,
+        saved_objects=meta.opaque_objects_saved_for_backwards_slice,
         saved_sizes=meta.symints_saved_for_backwards_slice,
         detached_if_view=[index for index in range(saved) if not (is_input and is_input[index])],
         dynamic_dims_of_saved=list(meta.dynamic_saved_tensors_idxs.items()),
@@ -109,10 +115,7 @@ def _training(entry: Any) -> Training:
         + [first + index for index in meta.aliased_out_indices],
         unsafe_views=[first + index for index in meta.unsafe_view_out_indices],
         constant=[index for index, info in enumerate([*written, *meta.output_info]) if not info.requires_grad],
-        tangents=[
-            (index, layout.memory_format, tuple(layout.size or ()), tuple(layout.stride or ()))
-            for index, layout in zip(with_gradient, layouts, strict=True)
-        ],
+        tangents=list(zip(with_gradient, map(slot_of, meta.subclass_tangent_meta), strict=True)),
         deterministic=meta.deterministic,
         backward_writes_inputs=bool(meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw),
         always_refuses_double_backward=aot_autograd.ALWAYS_REFUSES_DOUBLE_BACKWARD and takes_gradients,
@@ -128,8 +131,6 @@ def _has_tangent(info: Any) -> bool:
 def needs_of(entry: Any) -> Iterator[str]:
     """Yield what an entry asks for that the direct loader does not do, or does not know."""
     meta, backward = entry.runtime_metadata, entry.compiled_bw
-    if entry.maybe_subclass_meta is not None:
-        yield "tensor subclasses"
     if rewrites_inputs(entry):
         yield "merged inputs"
     if backward and runtime_wrappers._should_disable_saved_tensors_hooks():
@@ -140,8 +141,10 @@ def needs_of(entry: Any) -> Iterator[str]:
         yield "streams"
     if meta.num_graphsafe_rng_states and torch.device(getattr(meta, "graphsafe_rng_device", "cuda")).type != "cuda":
         yield "random generators"
-    tangents = [part for tangent in meta.subclass_tangent_meta for part in (tangent, tangent.memory_format)]
-    records = (entry, entry.compiled_fw, backward, meta, *meta.input_info, *meta.output_info, *tangents)
+    inner = entry.maybe_subclass_meta
+    slots = [*meta.subclass_tangent_meta, *meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta]
+    slots += (inner and inner.grad_input_metas) or ()
+    records = (entry, entry.compiled_fw, backward, meta, inner, *meta.input_info, *meta.output_info, *records_in(slots))
     for record in filter(None, records):
         for name, value in vars(record).items():
             if name not in _SUPPORTED and (name not in _SUPPORTED_IF_EMPTY or value):

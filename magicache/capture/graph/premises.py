@@ -1,13 +1,17 @@
 """Require what a compiled graph relies on besides its key. A frame that holds the graph takes these premises over."""
 
+from collections.abc import Iterable
+
 from magicache.capture.graph.artifact import Artifact
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.untraced import baseline
 from magicache.capture.untraced.reads import Reads
+from magicache.capture.writer import TableWriter
 from magicache.cpython.events import have_run
 from magicache.errors import Unportable
 from magicache.premises import kinds
 from magicache.state import dispatcher, dtensor, operators
+from magicache.state.distributed import Question
 from magicache.store.records import Table
 
 # These nodes hold the place of a view in its storage, which for a view of an input has the input's own offset in it.
@@ -31,6 +35,12 @@ def require_graph(reads: Reads, lowered: Lowered, artifact: Artifact, devices: l
         reads.require(reads.source("L['inputs']"), kinds.STORAGE, artifact.mutated)
     if any(word in row["code"] for row in lowered.forward + lowered.backward for word in _WITH_OFFSETS):
         reads.require(reads.source("L['inputs']"), kinds.OFFSETS)
+
+
+def require_answers(table: TableWriter, asked: Iterable[Question]) -> None:
+    """Require that a rank answers these questions as this one does. See Note [What tells ranks apart]."""
+    for question in sorted(asked, key=repr):
+        table.require_here(kinds.RANK, list(question))
 
 
 def ran_dtensors_untraced(untraced: Table) -> bool:

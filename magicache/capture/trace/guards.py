@@ -26,7 +26,7 @@ from magicache.errors import Unportable
 from magicache.fingerprint.depths import Depth
 from magicache.fingerprint.hidden import hash_of
 from magicache.premises import kinds, rechecks, registries
-from magicache.state import distributed
+from magicache.state import layouts
 from magicache.state.owners import is_library
 from magicache.state.settings import is_relevant_setting
 from magicache.store.records import ROOT, escaped
@@ -325,7 +325,7 @@ class GuardTranslator:
             if not isinstance(tensor, torch.nn.Parameter):
                 self.table.require(source, kinds.MARKS, dim_marks(tensor))
                 self.table.require(source, kinds.HINTS)
-            if distributed.has_spmd_types(tensor):
+            if layouts.has_spmd_types(tensor):
                 self.table.require(source, kinds.LAYOUT)
             self._require_what_backends_assume(source, tensor)
 

@@ -8,45 +8,83 @@ from collections.abc import Iterator
 import torch
 
 from magicache.capture.graph import Graph
-from magicache.capture.graph.premises import ran_dtensors_untraced
+from magicache.capture.graph.premises import ran_dtensors_untraced, require_answers
 from magicache.capture.trace.builder import TableBuilder
 from magicache.capture.trace.reads import native_method, real_object, realized
 from magicache.capture.trace.trace import Trace
 from magicache.cpython.names import codes_in, home
 from magicache.premises import kinds
-from magicache.state import distributed, dtensor
+from magicache.state import distributed, dtensor, meshes
 from magicache.state.devices import is_current_gpu
+from magicache.state.distributed import Question
 from magicache.state.owners import is_library
 from magicache.store.records import Table
 from magicache.torch_compat.compiler.protocols import Variable
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
+# The parts of torch.distributed that learn the rank only in ways that are watched. The others keep copies of it.
+_WATCHED = (
+    *("torch.distributed.distributed_c10d", "torch._C._distributed_c10d", "torch._dynamo.variables.distr"),
+    *("torch.distributed.device_mesh", "torch.distributed._mesh_layout", "torch.distributed._functional_collectives"),
+    *("torch.distributed.tensor", "torch.distributed.config"),
+)
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
 
 
-def require_ranks(
+def require_job(
     table: TableBuilder, trace: Trace, untraced: Table, bytecode: types.CodeType, graphs: list[Graph]
-) -> str:
-    """Require the rank and the groups if the frame may use them.
-
-    Return the rank, or "" if it is no premise. See Note [Group labels].
-    """
+) -> None:
+    """Require the size of the job and the groups if the frame may use them. See Note [Group labels]."""
     stored = [needed for graph in graphs for needed in graph.arguments_of(kinds.GROUPS)]
     used = {label for needed in stored for label in needed["groups"]}
-    is_asked = any(kind == kinds.ALL_GROUPS for _, kind, _, _ in untraced.premises)
-    is_asked |= any(graph.arguments_of(kinds.ALL_GROUPS) or (graph.uses and graph.uses.knows_ranks) for graph in graphs)
-    if not (used or is_asked or _asks_for_ranks(trace)):
-        return ""
+    in_graph = any(graph.uses and graph.uses.knows_ranks for graph in graphs)
+    holds_groups = any(meshes.group_names_of(value) for value, _ in trace.reads.values.values())
+    if not (used or in_graph or holds_groups or _distributed_modules(trace) or _asks_untraced(untraced, graphs)):
+        return
     # A name may differ only where the group came from an object, whose premise has its label.
     labels, values = distributed.labels(), [value for value, _ in trace.reads.values.values()]
-    of_objects = {*list(labels)[:1], *(name for value in values for name in distributed.group_names_of(value))}
+    of_objects = {*list(labels)[:1], *(name for value in values for name in meshes.group_names_of(value))}
     fixed = {name for needed in stored for name in needed["names"]}
     fixed |= {name for name, label in labels.items() if label in used and name not in of_objects}
     fixed |= labels.keys() & set(_texts(trace, bytecode))
     if any("group_name" in code.co_names and not is_library(code) for code in trace.code):
         fixed |= of_objects
-    table.require_here(kinds.RANKS, {"groups": sorted(used), "names": sorted(fixed)})
-    return distributed.rank()
+    table.require_here(kinds.JOB, {"groups": sorted(used), "names": sorted(fixed)})
+
+
+def require_rank(
+    table: TableBuilder, trace: Trace, untraced: Table, graphs: list[Graph], asked: set[Question]
+) -> set[Question]:
+    """Require the answers to all that the compile has asked about the rank, and return those questions.
+
+    `asked` lacks the questions of graphs that were loaded. See Note [What tells ranks apart].
+    """
+    asked = asked | {Question(*question) for graph in graphs for question in graph.arguments_of(kinds.RANK)}
+    is_unwatched = not all(module.startswith(_WATCHED) for module in _distributed_modules(trace))
+    if distributed.has_ranks() and (is_unwatched or _asks_untraced(untraced, graphs)):
+        asked.add(Question(distributed.default_label()))
+    require_answers(table, asked)
+    return asked
+
+
+def finest_group(asked: set[Question]) -> str:
+    """Return the label of the largest group in which the rank's place was asked for, or an empty string."""
+    groups = sorted(label for label, size in asked if size is None)
+    return max(groups, key=lambda label: distributed.group_of(label).size(), default="")
+
+
+def ranks_served(asked: set[Question]) -> str:
+    """Say which ranks have the same places as this one, or return an empty string if no place was asked for."""
+    groups = sorted(label for label, size in asked if size is None)
+    if groups and distributed.group_of(finest_group(asked)).size() == torch.distributed.get_world_size():
+        return distributed.rank()
+    return " and ".join(f"{distributed.place_in(label)} in each {label}" for label in groups)
+
+
+def _asks_untraced(untraced: Table, graphs: list[Graph]) -> bool:
+    """Say whether code of the program's that Dynamo does not trace has called torch.distributed."""
+    in_trace = any(kind == kinds.ALL_GROUPS for _, kind, _, _ in untraced.premises)
+    return in_trace or any(graph.arguments_of(kinds.ALL_GROUPS) for graph in graphs)
 
 
 def require_dtensor_state(table: TableBuilder, untraced: Table, graphs: list[Graph]) -> None:
@@ -56,26 +94,23 @@ def require_dtensor_state(table: TableBuilder, untraced: Table, graphs: list[Gra
             table.require_here(kinds.DTENSOR_STATE, dtensor.modules_with_state())
 
 
-def _asks_for_ranks(trace: Trace) -> bool:
-    reads = trace.reads
-    files = {
-        getattr(module, "__file__", "") for name, module in [*sys.modules.items()] if distributed.knows_ranks(name)
-    }
-    if any(code.co_filename in files and code.co_name not in _NEED_NO_RANK for code in trace.code):
-        return True
-    if any(distributed.group_names_of(value) for value, _ in reads.values.values()):
-        return True
-    asked = [*(call.callee for call in reads.calls), *(attribute.owner for attribute in reads.attributes)]
-    return any(map(_is_of_distributed, asked))
+def _distributed_modules(trace: Trace) -> set[str]:
+    """Return the modules of torch.distributed whose code or objects the trace has used."""
+    modules = [*sys.modules.items()]
+    by_file = {getattr(module, "__file__", ""): name for name, module in modules if distributed.knows_ranks(name)}
+    used = {by_file.get(code.co_filename, "") for code in trace.code if code.co_name not in _NEED_NO_RANK}
+    asked = [*(call.callee for call in trace.reads.calls), *(attribute.owner for attribute in trace.reads.attributes)]
+    used.update(module for variable in asked for module in _homes(variable))
+    return set(filter(distributed.knows_ranks, used))
 
 
-def _is_of_distributed(variable: Variable) -> bool:
+def _homes(variable: Variable) -> tuple[str, ...]:
+    """Return the modules of a variable's class and of the object that it stands for."""
     value = real_object(variable)
     if isinstance(value, torch.nn.Module | types.ModuleType) or getattr(value, "__name__", "") in _NEED_NO_RANK:
-        return False
+        return ()
     is_model_class = isinstance(value, type) and issubclass(value, torch.nn.Module)  # as FSDP2 makes one
-    modules = (home(realized(variable)), "" if is_model_class else home(value))
-    return any(map(distributed.knows_ranks, modules))
+    return home(realized(variable)), "" if is_model_class else home(value)
 
 
 def _texts(trace: Trace, bytecode: types.CodeType) -> Iterator[str]:

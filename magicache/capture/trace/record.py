@@ -24,6 +24,7 @@ from magicache.keys.process_state import is_storable, portable_state
 from magicache.premises import binding, kinds, rechecks
 from magicache.premises.check import Check, Checks
 from magicache.state.arguments import has_tensors
+from magicache.state.distributed import Question
 from magicache.store.records import Details, Table, VariantKind
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo
@@ -41,6 +42,7 @@ class FrameRecord:
     fallback: str = ""
     recheck: frame_hook.Recheck | None = None  # the premises, bound as a warm process would bind them
     texts: Texts = field(default_factory=Texts)  # that its blobs may recall
+    group: str = ""  # the label of the largest group in which it serves only one place
 
 
 def skip_record(frame: Frame, trace: Trace, answer: frame_hook.Answer) -> FrameRecord | None:
@@ -83,7 +85,13 @@ def _contents(checks: Checks) -> dict[str, bytes]:
 
 
 def frame_record(
-    frame: Frame, trace: Trace, watch: Watch, answer: frame_hook.Answer, graphs: list[Graph], aot: bool
+    frame: Frame,
+    trace: Trace,
+    watch: Watch,
+    asked: set[Question],
+    answer: frame_hook.Answer,
+    graphs: list[Graph],
+    aot: bool,
 ) -> FrameRecord:
     """Return the record of a compiled frame, which is stored whole if `aot` and it can be.
 
@@ -105,7 +113,8 @@ def frame_record(
         builder.problems.append("it runs under a torch.func transform or traceable saved-tensor hooks")
     with DisableTorchFunction():
         host = _require_machine(builder, answer.guarded_code.code, graphs)
-        rank = placement.require_ranks(builder, trace, watch.trace.table(), answer.guarded_code.code, graphs)
+        placement.require_job(builder, trace, watch.trace.table(), answer.guarded_code.code, graphs)
+        asked = placement.require_rank(builder, trace, watch.trace.table(), graphs, asked)
         placement.require_dtensor_state(builder, watch.trace.table(), graphs)
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
@@ -147,7 +156,7 @@ def frame_record(
         places=places,
         inputs=_signature(table),
         host=host,
-        rank=rank,
+        rank=placement.ranks_served(asked),
         dynamic=has_conditions or any(None in sizes for sizes, _ in trace.static_sizes.values()),
         graphs=[key for variant in stored for key in (variant.key, *variant.details.graphs)],
         refusal=next((graph.refusal for graph in graphs if graph.was_tried), ""),
@@ -157,7 +166,9 @@ def frame_record(
     )
     fallback = secrets.scrubbed(builder.problems[0]) if aot and builder.problems else ""
     kind: VariantKind = "aot" if "frame" in contents else "jit"
-    return FrameRecord(kind, contents, details, fallback, None if fallback else recheck, texts)
+    return FrameRecord(
+        kind, contents, details, fallback, None if fallback else recheck, texts, placement.finest_group(asked)
+    )
 
 
 def _require_machine(builder: TableBuilder, bytecode: CodeType, graphs: list[Graph]) -> dict[str, str]:

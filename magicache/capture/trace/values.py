@@ -31,7 +31,7 @@ from magicache.premises import kinds, purity, rechecks
 from magicache.state import operators
 from magicache.state.owners import LIBRARIES, Owner, is_library, owner_of, owner_of_module
 from magicache.store.records import escaped
-from magicache.torch_compat import private
+from magicache.torch_compat import patches, private
 from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.protocols import Variable
 
@@ -266,7 +266,8 @@ def _refuse_changes(table: TableBuilder, trace: Trace, names: set[str]) -> None:
             now = attributes_of(value)
             for name in names.union(OF_A_FUNCTION) & (before.keys() | now.keys()):
                 is_wrapped_by_torch = callable(now.get(name)) and private.is_dynamo(home(now[name]))
-                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_wrapped_by_torch:
+                is_expected = is_wrapped_by_torch or patches.is_hook(before.get(name))
+                if before.get(name, _ABSENT) is not now.get(name, _ABSENT) and not is_expected:
                     table.problems.append(f"attribute {name}: it changed while it was compiled")
 
 

@@ -13,7 +13,7 @@ import torch
 
 from magicache.artifacts.backward import BackwardGraph
 from magicache.artifacts.records import Plan, Training
-from magicache.replay.graph import autograd
+from magicache.replay.graph import autograd, subclasses
 from magicache.replay.graph.generators import Generators
 from magicache.torch_compat import frame_hook, private
 from magicache.torch_compat.protocols import BoxedFunction
@@ -26,6 +26,10 @@ def runtime(
     """Return the callable that runs a lowered forward, and its backward, as the plan says."""
     if plan.autocast:
         forward, backward = _without_autocast(forward), backward and _without_autocast(backward)
+    if slots := plan.subclasses:
+        forward = subclasses.unwrapping_inputs(subclasses.wrapping_outputs(forward, slots.outputs), slots.inputs)
+        if backward and slots.gradients is not None:
+            backward = subclasses.wrapping_outputs(backward, slots.gradients)
     if plan.training and backward:
         call = _training(
             plan.training, _autograd_function(plan.training, plan.dynamic_mark, forward, backward, in_aten)
@@ -147,7 +151,8 @@ def _autograd_function(
             _mark_dynamic(saved, plan.dynamic_dims_of_saved, dynamic_mark)
             checked = len(results[plan.saved])
             ctx.save_for_backward(*saved[:checked])
-            ctx.unchecked, ctx.sizes = saved[checked:], results[plan.saved_sizes]
+            ctx.unchecked = [*saved[checked:], *results[plan.saved_objects]]
+            ctx.sizes = results[plan.saved_sizes]
             returns = list(results[: plan.returns])
             for index in plan.unsafe_views:
                 returns[index] = private.unsafe_view(returns[index], returns[index].shape)
@@ -160,12 +165,11 @@ def _autograd_function(
         @staticmethod
         def backward(ctx: Any, *given: object) -> tuple[Any, ...]:
             if torch.compiler.is_dynamo_compiling():
-                tangents = [_tangent(given[index], *layout) for index, *layout in plan.tangents]
-                return tuple(traceable[0](*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked, *tangents))
+                return tuple(traceable[0](*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked, *_tangents(plan, given)))
             _check_backward_may_run(plan)
             gradients = given[0] if type(given[0]) is list else list(given)
             inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]
-            inputs += [_tangent(gradients[index], *layout) for index, *layout in plan.tangents]
+            inputs += _tangents(plan, gradients)
             gradients.clear()
             if plan.generators:
                 generators.before_backward(ctx.call, autograd.is_graph_retained())
@@ -189,6 +193,10 @@ def _autograd_function(
     return CompiledFunction
 
 
+def _tangents(plan: Training, gradients: Sequence[Any]) -> list[Any]:
+    return [part for index, slot in plan.tangents for part in subclasses.tangent_parts(gradients[index], slot)]
+
+
 def _check_backward_may_run(plan: Training) -> None:
     if private.current_transform() is not None:
         raise RuntimeError("A compiled backward cannot run under vmap or another torch.func transform")
@@ -196,23 +204,6 @@ def _check_backward_may_run(plan: Training) -> None:
         raise RuntimeError("This backward was compiled before torch.use_deterministic_algorithms(True) was set")
     if plan.backward_writes_inputs and torch.is_grad_enabled():
         raise RuntimeError("This compiled backward writes to its inputs, so it cannot run with create_graph=True")
-
-
-def _tangent(gradient: Any, memory_format: Any, size: Any, stride: Any) -> Any:
-    """Return a gradient as the backward graph expects it: a plain tensor, laid out as when it was traced."""
-    if not isinstance(gradient, torch.Tensor):
-        return gradient
-    if type(gradient) is not torch.Tensor:
-        coerce = getattr(gradient, "__coerce_same_metadata_as_tangent__", None)
-        plain = coerce(None, torch.Tensor) if coerce else None
-        if plain is None:
-            raise RuntimeError(f"This backward was compiled for a plain gradient and got a {type(gradient).__name__}")
-        gradient = plain
-    if memory_format is not None:
-        return gradient.contiguous(memory_format=memory_format)
-    if gradient.shape == size and gradient.stride() == stride:
-        return gradient
-    return gradient.new_empty_strided(size, stride).copy_(gradient)
 
 
 class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
