@@ -24,10 +24,11 @@ import torch
 import torch.distributed as dist
 
 from magicache.config import is_tested
+from magicache.cpython.undo import undoing
 from magicache.state import distributed, dtensor, meshes
 from magicache.state.distributed import Question
 from magicache.torch_compat import patches
-from magicache.torch_compat.patches import FilteredAttribute, patched
+from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function
 
 _C10D, _MESH = "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"
@@ -36,6 +37,11 @@ _PASSING_ON = (__name__, patches.__name__, _C10D, _MESH)
 _NOT_FOR_THE_GRAPH = (
     *("magicache.state.", "logging", "torch._logging", "torch._dynamo.pgo"),
     "torch._library.fake_class_registry",
+)
+_WATCHED = (
+    *(_C10D, "torch._C._distributed_c10d", "torch._dynamo.variables.distr"),
+    *("torch.distributed.config", "torch.distributed._collective_config"),
+    *(_MESH, "torch.distributed._mesh_layout", "torch.distributed._functional_collectives", dtensor.MODULE),
 )
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 # These take from the coordinate nothing but the lengths of shards.
@@ -46,6 +52,11 @@ _NEED_ONLY_LENGTHS = (
 )
 _USES_OF_A_TUPLE = """__add__ __contains__ __eq__ __ge__ __getitem__ __getnewargs__ __gt__ __hash__ __iter__ __le__
     __lt__ __mul__ __ne__ __repr__ __rmul__ count index""".split()
+
+
+def is_watched(module: str) -> bool:
+    """Say whether a part of torch.distributed learns the rank only through the hooks. Others keep copies of it."""
+    return module.startswith(_WATCHED)
 
 
 class _Asker(NamedTuple):
@@ -67,7 +78,7 @@ class _Asker(NamedTuple):
 
     @property
     def counts(self) -> bool:
-        """A new mesh only keeps the rank in its attributes, which are watched in turn."""
+        """Say whether the answer may get into the graph. A new mesh only keeps it, and is watched in turn."""
         return not (self.module.startswith(_NOT_FOR_THE_GRAPH) or self.calls("DeviceMesh.__init__"))
 
 
@@ -131,7 +142,9 @@ class RankReads:
         if not distributed.has_ranks():
             yield
             return
-        with patched(self._hooks()):
+        with patched(self._hooks()), undoing() as undo:
+            _observing.append(self)
+            undo.callback(_observing.remove, self)
             start = self.mark()
             dist.distributed_c10d.get_rank()
             is_seen = bool(self.since(start))
@@ -143,10 +156,9 @@ class RankReads:
     def _hooks(self) -> dict[str, object]:
         return {
             "torch.distributed:ProcessGroup.rank": self._on_rank,
-            f"{_C10D}:_World.pg_group_ranks": FilteredAttribute(self._on_members),
-            f"{_MESH}:DeviceMesh._rank": FilteredAttribute(self._on_members),
-            f"{_MESH}:DeviceMesh._coordinate_on_dim": FilteredAttribute(self._on_coordinate),
-            "torch._library.fake_class_registry:FakeScriptObject.mesh": FilteredAttribute(self._on_ranks_of_fake),
+            f"{_C10D}:_World.pg_group_ranks": self._on_members,
+            f"{_MESH}:DeviceMesh.get_coordinate": self._on_coordinate,
+            f"{_MESH}:DeviceMesh._sym_get_coordinate": self._on_dim_of_coordinate,
             **dict.fromkeys(_NEED_ONLY_LENGTHS, self._needing_only_lengths),
             "torch.distributed.tensor._utils:_compute_local_shape_and_global_offset": self._on_shape_and_offset,
             f"{_PLACEMENTS}:Shard.local_shard_size_and_offset": self._on_shard,
@@ -154,9 +166,14 @@ class RankReads:
             f"{_PLACEMENTS}:_StridedShard.local_shard_size_and_offset": self._on_strided_shard,
         }
 
+    def _note(self, question: Question) -> None:
+        """Note a question for each running compile. The fake of a mesh may have kept the hooks of an earlier one."""
+        for reads in _observing:
+            reads._questions.append(question)
+
     def _note_place(self, label: str | None = None) -> None:
         """Note that the compile knows this rank's place in a group, or else the rank itself."""
-        self._questions.append(Question(label or distributed.default_label()))
+        self._note(Question(label or distributed.default_label()))
 
     def _on_rank(self, rank: Function, group: Any) -> int:
         asker = _Asker.find()
@@ -168,33 +185,28 @@ class RankReads:
             self._note_place(distributed.labels().get(getattr(meant, "group_name", "")))
         return rank(group)
 
-    def _on_members(self, owner: object, members: object) -> object:
+    def _on_members(self, members: Function, world: object) -> object:
         asker = _Asker.find()
         if asker.counts and not asker.calls("get_rank"):
             self._note_place()
-        return members
+        return members(world)
 
-    def _on_ranks_of_fake(self, fake: object, ranks: object) -> object:
-        """Ask the real mesh again, as the fake's copy of its ranks may depend on this rank."""
-        real = meshes.real_mesh_or_group(fake)
-        if meshes.is_mesh(real):
-            with torch.utils._python_dispatch._disable_current_modes():
-                _ = real.mesh
-        return ranks
-
-    def _on_coordinate(self, mesh: Any, coordinate: tuple[int, ...] | None) -> object:
+    def _on_coordinate(self, get_coordinate: Function, mesh: Any) -> object:
         """Hand out a coordinate that reports its use. Each op on DTensors fetches it, only to see if it is None."""
-        if coordinate is None:
+        if (coordinate := get_coordinate(mesh)) is None:
             return None
-        asker = _Asker.find()
-        leaves_the_mesh = not asker.through or asker.calls("DeviceMesh.get_coordinate")
-        if leaves_the_mesh and asker.module.startswith("torch._dynamo.variables"):  # which would trace a subclass
+        if _Asker.find().module.startswith("torch._dynamo.variables"):  # which would trace a subclass of tuple
             self._note_coordinate(mesh)
             return coordinate
         watched = _Coordinate(coordinate)
         watched.on_dim = lambda dim, place: self._on_dim(mesh, dim, place)
         watched.on_use = lambda: self._note_coordinate(mesh)
         return watched
+
+    def _on_dim_of_coordinate(self, get_place: Function, mesh: Any, index: int) -> Any:
+        """With torch's `compile_on_one_rank`, the place is a symbol that the graph computes."""
+        place = get_place(mesh, index)
+        return self._on_dim(mesh, index, place) if type(place) is int else place
 
     def _note_coordinate(self, mesh: Any) -> None:
         for label in meshes.labels_of_dims(mesh) or [distributed.default_label()]:
@@ -255,7 +267,10 @@ class RankReads:
     def _note_length(self, place: object, size: Any, shards: int) -> None:
         """Note that the compile knows the length of this rank's shard, if shards differ in that."""
         if isinstance(place, _Place) and not _is_multiple(size, shards):
-            self._questions.append(Question(place.group, size if type(size) is int else None))
+            self._note(Question(place.group, size if type(size) is int else None))
+
+
+_observing: list[RankReads] = []
 
 
 def _plain(place: Any) -> Any:

@@ -134,6 +134,7 @@ BY_KIND: dict[str, Wording] = {
     "host": Wording("machine", words.of_setting, _listed("host"), is_about_argument=False),
     "gpu index": Wording("machine", words.of_gpu_index, _labelled("gpu index"), is_about_argument=False),
     "rank": Wording("ranks", words.of_rank, words.rank_statement, is_about_argument=False),
+    "group name": Wording("ranks"),
     "job": _OF_RANKS,
     "ranks": _OF_RANKS,  # of variants up to artifact version 3, which are still shown
     "groups": _OF_RANKS,

@@ -111,6 +111,7 @@ DTENSOR_STATE = Kind("DTensor state", lambda _, modules: dtensor.fingerprints(mo
 MACHINE = Kind("machine", lambda _, device: machine.traits(device), is_meant_to_differ=True)
 HOST = Kind("host", lambda _, traits: machine.host(traits), is_meant_to_differ=True)
 GPU_INDEX = Kind("gpu index", lambda _, __: devices.current_gpu(starts_cuda=True), is_meant_to_differ=True)
+GROUP_NAME = Kind("group name", lambda names, _: distributed.labels_for(names))
 JOB = Kind("job", lambda _, used: distributed.job(used), is_meant_to_differ=True)
 GROUPS = Kind("groups", lambda _, used: distributed.groups(used), is_meant_to_differ=True)
 ALL_GROUPS = Kind("all groups", lambda _, __: distributed.all_groups(), is_meant_to_differ=True)

@@ -17,7 +17,7 @@ from magicache.keys.patches import added_rules
 from magicache.premises import lookups
 from magicache.premises.guard_helpers import IN_GUARDS
 from magicache.record import Record
-from magicache.state import operators
+from magicache.state import distributed, operators
 from magicache.torch_compat.protocols import Function
 
 
@@ -47,6 +47,7 @@ _HELPERS: dict[str, Any] = {
         for read in (lookups.attribute, lookups.item, lookups.outcome, lookups.imported, lookups.file)
     },
     "definition": definition,
+    "group_name": distributed.name_of,
     "operator": operators.find,
     "device_kernels": operators.device_kernels,
     "added_rule": lambda name: added_rules(None)[name],

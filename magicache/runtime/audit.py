@@ -41,7 +41,7 @@ def _difference(store: Store, stored: Variant, job: Job, answer: Answer) -> str:
     if answer.guarded_code is None:
         return "a fresh trace leaves the frame to Python"
     frame, graphs = job.search.frame, job.graphs
-    fresh = frame_record(frame, job.trace, job.watch, answer, graphs, aot=True)
+    fresh = frame_record(frame, job.trace, job.watch, job.rank_reads.since(), answer, graphs, aot=True)
     if "frame" not in fresh.contents:
         return f"a fresh trace cannot be stored whole: {fresh.fallback}"
     variant = graphs[0].variant if graphs else None

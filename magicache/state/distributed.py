@@ -88,6 +88,11 @@ def group_of(label: str) -> Any:
     return dist.distributed_c10d._resolve_process_group(name_of(label))
 
 
+def labels_for(names: str | list[str]) -> str:
+    """Return the label for a group's name, or those for a list of names."""
+    return str([*map(labels().get, names)] if isinstance(names, list) else labels().get(names))
+
+
 def default_label() -> str:
     """Return the label of the group that has all ranks."""
     return next(iter(labels().values()), "none")

@@ -26,6 +26,9 @@ _KNOWN = frozenset(
     """_coordinate_on_dim _device_type _dim_group_names _flatten_mapping _flatten_rank_map _hash _layout _mesh_dim_names
     _pg_registry _preserve_rank_order _rank _rank_map _root_mesh _thread_id""".split()
 )
+# The attributes of a mesh that differ between ranks, and that can be read with no call. `mesh` is so on a fake.
+OF_ONE_RANK = ("mesh", "_coordinate_on_dim", "_rank")
+GROUP_NAMES, GROUPS_BY_NAME = "_dim_group_names", "_pg_registry"  # the attributes by which a mesh finds its groups
 
 
 class _Description(NamedTuple):
@@ -129,11 +132,11 @@ def _digest(*parts: object) -> str:
 
 
 def _own_group_names(mesh: Any) -> list[str]:
-    return getattr(mesh, "_dim_group_names", [])
+    return getattr(mesh, GROUP_NAMES, [])
 
 
 def _coordinate(mesh: Any) -> list[int] | None:
-    coordinate = vars(mesh)["_coordinate_on_dim"]  # not as an attribute, which a compile watches
+    coordinate = vars(mesh)["_coordinate_on_dim"]  # not by `get_coordinate`, which a compile watches
     return None if coordinate is None else list(coordinate)
 
 

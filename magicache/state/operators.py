@@ -21,7 +21,7 @@ OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, custom_ops.Cust
 _TORCH_NAMESPACES = frozenset(
     """aten prim prims higher_order inductor inductor_prims mkl mkldnn onednn quantized _quantized quantized_decomposed
     c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor device_mesh fsdp symm_mem profiler
-    streams debugprims rngprims export ao sparse _native flex_lib""".split()
+    streams debugprims rngprims export ao sparse _native flex_lib bucketing""".split()
 )
 # Modules that define operators in Python, in the order of what they cost to import.
 _OPERATOR_MODULES = (

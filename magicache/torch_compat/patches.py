@@ -39,12 +39,6 @@ class InstanceAttribute(NamedTuple):
     on_read: Callable[[Any], None]  # gets the instance
 
 
-class FilteredAttribute(NamedTuple):
-    """Passes each read of a property, or of an attribute of the instances, through a function."""
-
-    on_read: Callable[[Any, Any], object]  # gets the instance and the value, and returns the value to use
-
-
 @contextlib.contextmanager
 def patched(patches: Patches) -> Iterator[None]:
     """Apply the patches for this block. A target in a config gets a value, and any other a hook. See Note [Patches]."""
@@ -60,7 +54,7 @@ def patched(patches: Patches) -> Iterator[None]:
                 stack.enter_context(importlib.import_module(module).patch(path, new))
                 continue
             for owner, name, replacement in _replacements(target, new):
-                is_new = isinstance(new, InstanceAttribute | FilteredAttribute)
+                is_new = isinstance(new, InstanceAttribute)
                 shared.enter_context(mock.patch.object(owner, name, replacement, create=is_new))
         yield
 
@@ -83,8 +77,6 @@ def _replacements(target: str, new: Any) -> Iterator[tuple[Any, str, object]]:
     owner, name = owner_and_name(target)
     if isinstance(new, InstanceAttribute):
         yield owner, name, _watching(name, new.on_read)
-    elif isinstance(new, FilteredAttribute):
-        yield owner, name, _filtering(name, vars(owner).get(name), new.on_read)
     elif isinstance(new, InEachSubclass):
         # A lazy variable only hands a call on.
         for cls in _subclasses(owner):
@@ -110,22 +102,9 @@ def _watching(name: str, on_read: Callable[[Any], None]) -> property:
     return property(read, write)
 
 
-def _filtering(name: str, old: property | None, on_read: Callable[[Any, Any], object]) -> property:
-    thread = get_ident()
-
-    def read(instance: object) -> object:
-        if old is None and name not in vars(instance):
-            raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
-        value = vars(instance)[name] if old is None else old.__get__(instance)
-        return on_read(instance, value) if get_ident() == thread else value
-
-    def write(instance: object, value: object) -> None:
-        vars(instance)[name] = value
-
-    return property(read, write if old is None else old.fset)
-
-
 def _for_this_thread(old: Any, hook: Callable[..., Any]) -> Any:
+    if type(old) is property:
+        return old.getter(_for_this_thread(old.fget, hook))
     original, thread = getattr(old, "__func__", old), get_ident()
 
     def replacement(*args: Any, **kwargs: Any) -> Any:

@@ -49,6 +49,7 @@ def outcome_of(program, compile_):
         try:
             return repr((programs.run(program, compile_), played.issued))
         except Exception:
+            logging.debug("the program fails", exc_info=True)
             return "fails"
 
 

@@ -7,6 +7,8 @@ import types
 from unittest import mock
 
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import torch.distributed.config
 import torch.nn.functional as F
 from torch import nn
@@ -59,7 +61,43 @@ def attention(t):
     return scaled_dot_product_attention(heads, heads, heads)
 
 
+def looked_up(t):
+    ids = DTensor.from_local(torch.tensor([0, 1, 1, 0]), t.device_mesh, [Replicate()] * t.device_mesh.ndim)
+    return replicated(F.embedding(ids, t))
+
+
+def summed_over(group_of):
+    return lambda t: collectives.all_reduce(t.to_local().detach(), "sum", group_of(t.device_mesh))
+
+
+def plus(number_from):
+    return lambda t: t.to_local() + number_from(t.device_mesh)
+
+
+def written_to(t):
+    with torch.no_grad():
+        t.mul_(2)
+    return t + 1
+
+
 BODIES = {
+    "plus the rank": plus(lambda mesh: dist.get_rank()),
+    "plus the rank in a group": plus(lambda mesh: dist.get_rank(mesh.get_group(0))),
+    "plus the group's own rank": plus(lambda mesh: mesh.get_group(mesh.ndim - 1).rank()),
+    "plus the last coordinate": plus(lambda mesh: mesh.get_coordinate()[-1]),
+    "plus the place in a submesh": plus(lambda mesh: mesh["data"].get_local_rank()),
+    "plus the first of a group": plus(lambda mesh: dist.get_process_group_ranks(mesh.get_group(0))[0]),
+    "plus a global rank": plus(lambda mesh: dist.get_global_rank(mesh.get_group(0), 0)),
+    "summed over a dim": summed_over(lambda mesh: (mesh, 0)),
+    "summed over a group": summed_over(lambda mesh: mesh.get_group(mesh.ndim - 1)),
+    "summed over a submesh": summed_over(lambda mesh: mesh["data"]),
+    "on a submesh": lambda t: DTensor.from_local(t.to_local().detach(), t.device_mesh["data"], [Partial()]).sin(),
+    "looked up": looked_up,
+    "new zeros": lambda t: t.new_zeros(t.shape) + t,
+    "unsqueezed": lambda t: t.sin().reshape(t.shape[0], 1, t.shape[1]),
+    "transposed": lambda t: t.sin().t(),
+    "expanded": lambda t: t[None].expand(2, *t.shape) * 2,
+    "written to": written_to,
     "attention": attention,
     "doubled": lambda t: t * 2,
     "divided by the rows": lambda t: t.to_local().sum() / t.shape[0],

@@ -258,12 +258,13 @@ def _needed_first(sources: list[str], is_direct: bool) -> list[object]:
     """Return what a load must find first: the modules that define a graph's operators, and the operators.
 
     torch's loader looks for none, so a missing one would fail the first call and not the load. The direct loader looks
-    for its own, and has stand-ins for the compiler's.
+    for its own, and has stand-ins for the compiler's, but for those that Inductor's passes put into a graph.
     """
     ops = late_operators.called_in("\n".join(sources))
     modules = late_operators.defining_modules(ops)
     if is_direct:
-        return [load_module(name) for name in modules if distributed.knows_ranks(name)]
+        needed = (name for name in modules if distributed.knows_ranks(name) or name.startswith(inductor.PASSES))
+        return [*map(load_module, needed)]
     return [*map(load_module, modules), *ops]
 
 

@@ -33,7 +33,8 @@ def slot_of(meta: Any, awaited: Collection[Path] = ()) -> Slot:
     layout = getattr(meta, "memory_format", None)
     memory = (layout.memory_format, tuple(layout.size or ()), tuple(layout.stride or ())) if layout else (None, (), ())
     if not hasattr(meta, "attrs"):
-        sizes, strides = (_marked(getattr(meta, f"{of}_symbol_placeholders", ())) for of in ("size", "stride"))
+        sizes = _marked(getattr(meta, "size_symbol_placeholders", ()))
+        strides = _marked(getattr(meta, "stride_symbol_placeholders", ()))
         return Leaf(() in awaited, sizes, strides, memory)
     cls = meta.original_subclass_type
     if not (cls.__module__.startswith("torch.distributed.") and cls.__name__ in _KNOWN_CLASSES):
@@ -41,8 +42,9 @@ def slot_of(meta: Any, awaited: Collection[Path] = ()) -> Slot:
     parts = {
         name: slot_of(part, [path[1:] for path in awaited if path[:1] == (name,)]) for name, part in meta.attrs.items()
     }
-    taken_from = (getattr(meta, f"outer_{of}_from_attr", None) for of in ("size", "stride"))
-    return Subclass(cls, parts, meta.meta, tuple(meta.outer_size), tuple(meta.outer_stride), *taken_from, memory)
+    size, stride = tuple(meta.outer_size), tuple(meta.outer_stride)
+    size_from, stride_from = getattr(meta, "outer_size_from_attr", None), getattr(meta, "outer_stride_from_attr", None)
+    return Subclass(cls, parts, meta.meta, size, stride, size_from, stride_from, memory)
 
 
 def records_in(metas: Iterable[Any]) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from magicache.fingerprint.public import strings_in, without_secrets
 from magicache.premises import kinds, rechecks
 from magicache.premises.check import Checks
 from magicache.premises.rechecks import Recheck
-from magicache.state import distributed
+from magicache.state import distributed, meshes
 from magicache.store.records import ROOT, SourceRow, escaped
 from magicache.torch_compat.protocols import Frame
 
@@ -66,6 +66,9 @@ class TableBuilder(TableWriter):
             return parent
         # Many sources lead to one class or module. A premise says that each still does, so its contents need one check.
         parent = parent if parent == ROOT else self._definitions.get(id(self.values[parent]), parent)
+        if self._is_of_a_mesh(parent, meshes.GROUPS_BY_NAME):
+            by_label = {f"{{0}}[{name!r}]": label for name, label in distributed.labels().items()}
+            template = f"{{0}}[group_name({by_label[template]!r})]" if template in by_label else template
         template = self._without_secrets(template, parent)
         is_new = (template, parent) not in self._indices
         index = self._add_source(template, parent)
@@ -142,9 +145,8 @@ class TableBuilder(TableWriter):
     def is_fixed(self, source: int) -> bool:
         """Say whether a guard fixes the value of a source, so that a read of it needs no other premise."""
         premises = (premise for premise, _ in self._guards_on[source])
-        return any(
-            kind == kinds.TENSOR or (kind == kinds.VALUE and depth != Depth.CLASS) for _, kind, depth, _ in premises
-        )
+        whole = (kinds.TENSOR, kinds.GROUP_NAME)
+        return any(kind in whole or (kind == kinds.VALUE and depth != Depth.CLASS) for _, kind, depth, _ in premises)
 
     def guarded_code(self) -> list[Any]:
         """Return the functions and code objects that a premise already fingerprints."""
@@ -177,10 +179,28 @@ class TableBuilder(TableWriter):
 
     def require_value(self, source: int, depth: Depth = Depth.VALUE, recheck: Recheck = rechecks.ONCE) -> None:
         """Require that the value of a source has the fingerprint that it has now."""
+        if self._is_name_of_a_group(source) or self._is_of_a_mesh(
+            source, meshes.GROUP_NAMES
+        ):  # see Note [Group labels]
+            self.require(source, kinds.GROUP_NAME, recheck=recheck)
+        else:
+            self.require(source, kinds.VALUE, depth, recheck=recheck)
+
+    def _is_name_of_a_group(self, source: int) -> bool:
+        """Say whether a source reads a group's name from that group, or from a mesh that has it."""
         template, parent = self.parent_of(source)
-        if template == "{0}.group_name" and distributed.is_group(self.values[parent]):
-            source, depth, recheck = parent, Depth.VALUE, rechecks.WEAK_IDENTITY  # see Note [Group labels]
-        self.require(source, kinds.VALUE, depth, recheck=recheck)
+        if type(self.values[source]) is not str:
+            return False
+        if template == "{0}.group_name":
+            return distributed.is_group(self.values[parent])
+        return self._is_of_a_mesh(parent, meshes.GROUP_NAMES)
+
+    def _is_of_a_mesh(self, source: int, attribute: str) -> bool:
+        """Say whether a source leads to this attribute of a mesh."""
+        if source == ROOT:
+            return False
+        template, parent = self.parent_of(source)
+        return template == f"{{0}}.{attribute}" and meshes.is_mesh(self.values[parent])
 
     def require_variable(self, name: bytes, value: bytes | None) -> int:
         source = super().require_variable(name, value)

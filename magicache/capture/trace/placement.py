@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from magicache.capture import rank_reads
 from magicache.capture.graph import Graph
 from magicache.capture.graph.premises import ran_dtensors_untraced, require_answers
 from magicache.capture.trace.builder import TableBuilder
@@ -22,12 +23,7 @@ from magicache.store.records import Table
 from magicache.torch_compat.compiler.protocols import Variable
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
-# The parts of torch.distributed that learn the rank only in ways that are watched. The others keep copies of it.
-_WATCHED = (
-    *("torch.distributed.distributed_c10d", "torch._C._distributed_c10d", "torch._dynamo.variables.distr"),
-    *("torch.distributed.device_mesh", "torch.distributed._mesh_layout", "torch.distributed._functional_collectives"),
-    *("torch.distributed.tensor", "torch.distributed.config"),
-)
+_NAME_OF_A_GROUP = re.compile(rf"\.(group_name|{meshes.GROUP_NAMES}\[-?\d+\])$")
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
 
 
@@ -47,7 +43,8 @@ def require_job(
     fixed = {name for needed in stored for name in needed["names"]}
     fixed |= {name for name, label in labels.items() if label in used and name not in of_objects}
     fixed |= labels.keys() & set(_texts(trace, bytecode))
-    if any("group_name" in code.co_names and not is_library(code) for code in trace.code):
+    users = {name for code in trace.code if not is_library(code) for name in code.co_names}
+    if not users.isdisjoint(("group_name", meshes.GROUP_NAMES, meshes.GROUPS_BY_NAME)):
         fixed |= of_objects
     table.require_here(kinds.JOB, {"groups": sorted(used), "names": sorted(fixed)})
 
@@ -60,7 +57,9 @@ def require_rank(
     `asked` lacks the questions of graphs that were loaded. See Note [What tells ranks apart].
     """
     asked = asked | {Question(*question) for graph in graphs for question in graph.arguments_of(kinds.RANK)}
-    is_unwatched = not all(module.startswith(_WATCHED) for module in _distributed_modules(trace))
+    is_unwatched = not all(map(rank_reads.is_watched, _distributed_modules(trace)))
+    owners = (real_object(owner) for owner, name, *_ in trace.reads.attributes if name in meshes.OF_ONE_RANK)
+    is_unwatched |= any(meshes.real_mesh_or_group(owner) is not None for owner in owners)
     if distributed.has_ranks() and (is_unwatched or _asks_untraced(untraced, graphs)):
         asked.add(Question(distributed.default_label()))
     require_answers(table, asked)
@@ -116,7 +115,7 @@ def _homes(variable: Variable) -> tuple[str, ...]:
 def _texts(trace: Trace, bytecode: types.CodeType) -> Iterator[str]:
     """Yield the program's strings that the trace saw, but for the names that it read from a group."""
     for source, (value, _) in trace.reads.values.items():
-        if type(value) is str and getattr(source, "member", "") != "group_name" and not source.is_dict_key():
+        if type(value) is str and not (_NAME_OF_A_GROUP.search(source.name) or source.is_dict_key()):
             yield value
     users = (code for traced in trace.code if not is_library(traced) for code in codes_in(traced))
     for constant in (constant for code in (bytecode, *users) for constant in code.co_consts):

@@ -26,7 +26,7 @@ from magicache.cpython.wrappers import held_by, is_plain_wrapper
 from magicache.errors import Unportable
 from magicache.fingerprint.values import MISSING
 from magicache.premises import kinds, lookups, purity
-from magicache.state import operators, settings, source_layout
+from magicache.state import meshes, operators, settings, source_layout
 from magicache.state.owners import LIBRARIES, Owner, is_programs, owner_of_module
 from magicache.store.records import escaped
 from magicache.torch_compat import private
@@ -110,6 +110,8 @@ class Uses:
             return False
         if id(owner) in self.examples and hasattr(torch.Tensor, name) and name not in purity.TRAITS_OF_TENSOR:
             raise Unportable(f"it reads `{name}` of an example input")
+        if name in meshes.OF_ONE_RANK and meshes.real_mesh_or_group(owner) is not None:
+            self.reads.require_here(kinds.ALL_GROUPS)
         if setting := settings.setting_outside_the_key(owner, name):
             self.reads.read("module({!r}).{}".format(*setting))
         elif cls is super:

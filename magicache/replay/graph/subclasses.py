@@ -111,10 +111,11 @@ def tangent_parts(gradient: Any, slot: Slot) -> list[Any]:
 def _coerced(gradient: Any, slot: Slot) -> Any:
     """Return a gradient with the class and the context that were traced. A DTensor is redistributed for that."""
     cls, context = (slot.cls, slot.context) if isinstance(slot, Subclass) else (torch.Tensor, None)
-    if type(gradient) is cls and (cls is torch.Tensor or gradient.__tensor_flatten__()[1] == context):
+    has_class = type(gradient) is cls
+    if has_class and (cls is torch.Tensor or gradient.__tensor_flatten__()[1] == context):
         return gradient
     coerce = getattr(gradient, "__coerce_same_metadata_as_tangent__", None)
-    coerced = coerce and (coerce(context) if type(gradient) is cls else coerce(context, cls))
+    coerced = coerce and (coerce(context) if has_class else coerce(context, cls))
     if coerced is None:
         expected = "a plain gradient" if cls is torch.Tensor else f"a gradient that is a {cls.__name__}"
         raise RuntimeError(f"This backward was compiled for {expected} and got a {type(gradient).__name__}")

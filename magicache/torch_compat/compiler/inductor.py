@@ -20,6 +20,7 @@ from magicache.torch_compat.protocols import Backend, Function
 StartBuild = Callable[[], Callable[[], Any]]  # starts to build a C++ kernel, and gives a function that waits for it
 CPP_ENTRY_POINT = "kernel"
 TAKE_A_DEVICE_INDEX = ("cuda._DeviceGuard", "cuda.set_device", "get_raw_stream", "cuda.current_stream")
+PASSES = "torch._inductor.fx_passes"
 NAMESPACE_ALIASES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}  # in a wrapper
 
 
