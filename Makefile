@@ -20,7 +20,7 @@ TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) t
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz soak demo
 .PHONY: test-with-torch test-releases test-oldest test-newest test-long test-samples test-hugging-face release-envs
-.PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
+.PHONY: bench bench-edit bench-job bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
 	$(PYTEST) $(QUICK)
@@ -127,6 +127,9 @@ bench: $(VENV)/.models
 
 bench-edit: $(VENV)/.models
 	$(BIN)/python -m benchmarks edit
+
+bench-job: $(VENV)/.models
+	$(BIN)/python -m benchmarks job
 
 bench-all: $(VENV)/.models
 	$(BIN)/python -m benchmarks --all $(SUITES)

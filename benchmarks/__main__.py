@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import age, background, cuda, edit, harness, report, stability, start, steady, throughput, titan
+from benchmarks import age, background, cuda, edit, harness, job, report, stability, start, steady, throughput, titan
 
 USUAL = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
-SUITES = USUAL | {"edit": edit, "age": age, "background": background, "cuda": cuda, "titan": titan}
+SUITES = USUAL | {"edit": edit, "age": age, "background": background, "cuda": cuda, "titan": titan, "job": job}
 
 
 def main():

@@ -33,9 +33,9 @@ from magicache.torch_compat.protocols import Function
 
 _C10D, _MESH = "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"
 _PASSING_ON = (__name__, patches.__name__, _C10D, _MESH)
-# These ask for our own premises, or to name a log or a profile. The last copies a mesh's members to its fake.
+# These ask for our own premises, or for a log or a profile. The last copies a mesh's members to its fake.
 _NOT_FOR_THE_GRAPH = (
-    *("magicache.state.", "logging", "torch._logging", "torch._dynamo.pgo"),
+    *("magicache.state.", "logging", "torch._logging", "torch._dynamo.pgo", "torch._dynamo.repro"),
     "torch._library.fake_class_registry",
 )
 _WATCHED = (

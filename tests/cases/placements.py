@@ -69,7 +69,7 @@ def mesh_dim_name(compile):
     return doubled(compile, spread(Shard(0)), spread(Shard(0), mesh=RENAMED))
 
 
-@case(why="mesh [[0]]")
+@case(why="mesh [1, 1]")
 def mesh_shape(compile):
     return doubled(compile, spread(Shard(0)), spread(Shard(0), Replicate(), mesh=GRID))
 

@@ -387,3 +387,41 @@ def with_a_head():
 def repeated_blocks():
     model = nn.Sequential(*(nn.Sequential(layers(), nn.Tanh()) for _ in range(4)))
     return training(model, batch(), split_blocks=True)
+
+
+def _join_a_job():
+    """Be one of two ranks on a fake group, each of which has its own GPU."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=torch.cuda.current_device(), world_size=2)
+
+
+@program("apart")
+def tensor_parallel():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    _join_a_job()
+    model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)).cuda()
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    plain = training(parallelize_module(model, init_device_mesh("cuda", (2,)), plan, src_data_rank=None), batch())
+
+    def step(compiled):
+        outputs, gradients = plain.step(compiled)
+        return outputs, [gradient.to_local() for gradient in gradients]
+
+    return Program(model, step)
+
+
+@program("apart")
+def bucketed_collectives():
+    import torch.distributed._functional_collectives as collectives
+
+    def gather(*shards):
+        return [collectives.all_gather_tensor(shard, 0, torch.distributed.group.WORLD).sin() for shard in shards]
+
+    _join_a_job()
+    mode = "bucket_all_gathers_bucket_mode" if torch.__version__ >= "2.13" else None
+    options = {"bucket_all_gathers_fx": "all"} | ({mode: "custom_ops"} if mode else {})
+    return inference(gather, batch(), batch(), options=options)

@@ -250,6 +250,22 @@ def test_a_rank_on_another_gpu_hits_and_launches_only_there(project, plain, dire
 
 
 @needs_double
+def test_a_rank_launches_what_torch_compile_does_for_it_unless_bucketing_has_put_another_rank_in(new_project):
+    project, names = new_project(), ["tensor_parallel", "bucketed_collectives"]
+    rank_0, rank_1 = ({"CUDA_DOUBLE_DEVICES": 2, "CURRENT_DEVICE": rank} for rank in (0, 1))
+    waits = start(project, "magicache", names, **rank_0), start(project, "torch", names, RUN=2, **rank_1)
+    _, plain = (wait() for wait in waits)
+    other = start(project, "magicache", names, RUN=2, **rank_1)()
+    assert_hit(other["tensor_parallel"])
+    assert "cuda:1" in str(other["tensor_parallel"].steps) and "cuda:0" not in str(other["tensor_parallel"].steps)
+    assert other["bucketed_collectives"].report["traced"]
+    again = run(project, "bucketed_collectives", **WARM, **rank_1)
+    assert_hit(again)
+    assert_like(other["tensor_parallel"], plain["tensor_parallel"])
+    assert_like(again, plain["bucketed_collectives"])
+
+
+@needs_double
 def test_a_frame_that_may_know_its_gpus_index_is_not_shared(project):
     project.write(
         "indices.py",

@@ -11,6 +11,7 @@ FUZZ = Path(__file__).with_name("fuzz.py")
 def test_changes_to_a_played_job_give_what_torch_compile_gives(project):
     verdicts = project.run("-m", "tests.distributed.fuzz", 48, 1).report
     assert verdicts["changes"]["missed"] > 24
+    assert verdicts["other ranks"]["hit rightly"] > 8 < verdicts["other ranks"]["missed"]
     assert verdicts["back"] == {"hit rightly": 6}
 
 

@@ -83,7 +83,7 @@ def test_annotations_and_collectives_are_recorded_for_forward_and_backward(proje
     arguments = command(2, "expert", "--steps", "2", "--layers", "1", backend="inductor")
     assert steps(project.run(*arguments)) == steps(project.run(*arguments, new_machine=True, MAGICACHE_ON_MISS="error"))
     store, frames = variants(project, monkeypatch, "aot")
-    assert len(frames) == 2
+    assert len(frames) == 1
     summary = json.loads(store.read(frames[0], "summary"))
     for graph in (summary["forward"], summary["backward"]):
         assert {node.get("annotations", {}).get("EP") for node in graph["nodes"]} >= {"dispatch", "compute", "combine"}
@@ -101,7 +101,7 @@ def test_more_ranks_build_and_store_hardly_more_kernels(new_project, monkeypatch
             TORCHINDUCTOR_CACHE_DIR=project.folder / "torch",
         )
         store, frames = variants(project, monkeypatch, "aot")
-        assert len(frames) == ranks
+        assert len(frames) == 2  # the last rank has a shorter shard
         kernels = {
             sha: len(store.read(v, role)) for v in frames for role, sha in v.blobs.items() if role.startswith("kernel")
         }

@@ -179,9 +179,8 @@ class TableBuilder(TableWriter):
 
     def require_value(self, source: int, depth: Depth = Depth.VALUE, recheck: Recheck = rechecks.ONCE) -> None:
         """Require that the value of a source has the fingerprint that it has now."""
-        if self._is_name_of_a_group(source) or self._is_of_a_mesh(
-            source, meshes.GROUP_NAMES
-        ):  # see Note [Group labels]
+        names_groups = self._is_name_of_a_group(source) or self._is_of_a_mesh(source, meshes.GROUP_NAMES)
+        if names_groups:  # see Note [Group labels]
             self.require(source, kinds.GROUP_NAME, recheck=recheck)
         else:
             self.require(source, kinds.VALUE, depth, recheck=recheck)

@@ -3,27 +3,25 @@
 import re
 import sys
 import types
-from collections.abc import Iterator
 
 import torch
 
 from magicache.capture import rank_reads
 from magicache.capture.graph import Graph
 from magicache.capture.graph.premises import ran_dtensors_untraced, require_answers
+from magicache.capture.trace import group_names
 from magicache.capture.trace.builder import TableBuilder
 from magicache.capture.trace.reads import native_method, real_object, realized
 from magicache.capture.trace.trace import Trace
-from magicache.cpython.names import codes_in, home
+from magicache.cpython.names import home
 from magicache.premises import kinds
 from magicache.state import distributed, dtensor, meshes
 from magicache.state.devices import is_current_gpu
 from magicache.state.distributed import Question
-from magicache.state.owners import is_library
 from magicache.store.records import Table
 from magicache.torch_compat.compiler.protocols import Variable
 
 _NEED_NO_RANK = ("is_available", "is_initialized")  # these are asked again at load
-_NAME_OF_A_GROUP = re.compile(rf"\.(group_name|{meshes.GROUP_NAMES}\[-?\d+\])$")
 _SPELT_GPU = re.compile(r"cuda(:|', index=)\d")
 
 
@@ -37,15 +35,7 @@ def require_job(
     holds_groups = any(meshes.group_names_of(value) for value, _ in trace.reads.values.values())
     if not (used or in_graph or holds_groups or _distributed_modules(trace) or _asks_untraced(untraced, graphs)):
         return
-    # A name may differ only where the group came from an object, whose premise has its label.
-    labels, values = distributed.labels(), [value for value, _ in trace.reads.values.values()]
-    of_objects = {*list(labels)[:1], *(name for value in values for name in meshes.group_names_of(value))}
-    fixed = {name for needed in stored for name in needed["names"]}
-    fixed |= {name for name, label in labels.items() if label in used and name not in of_objects}
-    fixed |= labels.keys() & set(_texts(trace, bytecode))
-    users = {name for code in trace.code if not is_library(code) for name in code.co_names}
-    if not users.isdisjoint(("group_name", meshes.GROUP_NAMES, meshes.GROUPS_BY_NAME)):
-        fixed |= of_objects
+    fixed = {name for needed in stored for name in needed["names"]} | group_names.fixed_names(trace, bytecode, used)
     table.require_here(kinds.JOB, {"groups": sorted(used), "names": sorted(fixed)})
 
 
@@ -110,16 +100,6 @@ def _homes(variable: Variable) -> tuple[str, ...]:
         return ()
     is_model_class = isinstance(value, type) and issubclass(value, torch.nn.Module)  # as FSDP2 makes one
     return home(realized(variable)), "" if is_model_class else home(value)
-
-
-def _texts(trace: Trace, bytecode: types.CodeType) -> Iterator[str]:
-    """Yield the program's strings that the trace saw, but for the names that it read from a group."""
-    for source, (value, _) in trace.reads.values.items():
-        if type(value) is str and not (_NAME_OF_A_GROUP.search(source.name) or source.is_dict_key()):
-            yield value
-    users = (code for traced in trace.code if not is_library(traced) for code in codes_in(traced))
-    for constant in (constant for code in (bytecode, *users) for constant in code.co_consts):
-        yield from (text for text in (constant if type(constant) is tuple else [constant]) if type(text) is str)
 
 
 def require_gpu_index(table: TableBuilder, trace: Trace, graphs: list[Graph]) -> None:
