@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
+_SHORT_DIM = 16  # so many places can all be tried
 _MOST_RUNS_SHOWN = 6
 Result = TypeVar("Result", bound=Hashable)
 
@@ -63,6 +64,10 @@ def _along(dim: Dim, run: Callable[[int], Result]) -> list[Result]:
     while gaps := [(a, b) for a, b in itertools.pairwise(sorted(known)) if b - a > 1 and known[a] != known[b]]:
         for start, end in gaps:
             known[(start + end) // 2] = run((start + end) // 2)
+    stretches = [result for result, _ in itertools.groupby(known[place] for place in sorted(known))]
+    do_results_alternate = len(set(stretches)) < len(stretches)
+    if do_results_alternate and dim.size <= _SHORT_DIM:
+        return [*map(run, range(dim.size))]
     results = [known[0]]
     for place in range(1, dim.size):
         results.append(known.get(place, results[-1]))

@@ -51,7 +51,7 @@ def test_a_job_traces_nothing_after_a_build_with_meta_weights(project):
     assert re.findall(r"serves (.*)", build.stderr) == ["ranks 0, 1", "rank 2", "rank 3"], build.stderr
     assert sum(bool(report["traced"]) for report in build.reports) == 3
 
-    project.write("installed.py", "import magicache, runpy; magicache.install(); runpy.run_path('job.py')")
+    project.write("installed.py", "import magicache; magicache.install(); exec(open('job.py').read())")
     job = project.torchrun(4, "installed.py", MAGICACHE_ON_MISS="strict", new_machine=True)
     assert [(report["traced"], report["stats"]["hits"]) for report in job.reports] == [(0, 1)] * 4
 

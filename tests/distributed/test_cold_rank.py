@@ -4,8 +4,6 @@ import socket
 
 import pytest
 
-from tests.support.project import FORKED
-
 pytestmark = pytest.mark.distributed
 JOB = """
     import datetime, os, time, torch, torch.distributed as dist
@@ -83,7 +81,7 @@ def test_the_counts_of_ranks_that_died_do_not_end_the_wait_after_a_restart(proje
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     meeting = ["--nproc-per-node=2", "--max-restarts=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    run = project.run("-m", "torch.distributed.run", *meeting, FORKED, "--run-path", "job.py", TORCH_GLOO_LAZY_INIT=1)
+    run = project.run("-m", "torch.distributed.run", *meeting, "job.py", TORCH_GLOO_LAZY_INIT=1)
     assert [(report["attempt"], report["is_raised"]) for report in run.reports] == [(0, True), (1, True), (2, True)]
 
 
