@@ -43,11 +43,10 @@ _WATCHED = (
     *("torch.distributed.config", "torch.distributed._collective_config"),
     *(_MESH, "torch.distributed._mesh_layout", "torch.distributed._functional_collectives", dtensor.MODULE),
 )
-_PLACEMENTS = "torch.distributed.tensor.placement_types"
 # These take from the coordinate nothing but the lengths of shards.
 _NEED_ONLY_LENGTHS = (
-    f"{_PLACEMENTS}:Shard._reduce_shard_tensor",
-    f"{_PLACEMENTS}:Shard._to_new_shard_dim",
+    "torch.distributed.tensor:Shard._reduce_shard_tensor",
+    "torch.distributed.tensor:Shard._to_new_shard_dim",
     "torch.distributed.tensor._redistribute:_gen_transform_infos_non_cached",
 )
 _USES_OF_A_TUPLE = """__add__ __contains__ __eq__ __ge__ __getitem__ __getnewargs__ __gt__ __hash__ __iter__ __le__
@@ -156,14 +155,14 @@ class RankReads:
     def _hooks(self) -> dict[str, object]:
         return {
             "torch.distributed:ProcessGroup.rank": self._on_rank,
-            f"{_C10D}:_World.pg_group_ranks": self._on_members,
-            f"{_MESH}:DeviceMesh.get_coordinate": self._on_coordinate,
-            f"{_MESH}:DeviceMesh._sym_get_coordinate": self._on_dim_of_coordinate,
+            "torch.distributed.distributed_c10d:_World.pg_group_ranks": self._on_members,
+            "torch.distributed.device_mesh:DeviceMesh.get_coordinate": self._on_coordinate,
+            "torch.distributed.device_mesh:DeviceMesh._sym_get_coordinate": self._on_dim_of_coordinate,
             **dict.fromkeys(_NEED_ONLY_LENGTHS, self._needing_only_lengths),
             "torch.distributed.tensor._utils:_compute_local_shape_and_global_offset": self._on_shape_and_offset,
-            f"{_PLACEMENTS}:Shard.local_shard_size_and_offset": self._on_shard,
-            f"{_PLACEMENTS}:Shard._maybe_unpad_tensor_with_sizes": self._on_padded_shard,
-            f"{_PLACEMENTS}:_StridedShard.local_shard_size_and_offset": self._on_strided_shard,
+            "torch.distributed.tensor:Shard.local_shard_size_and_offset": self._on_shard,
+            "torch.distributed.tensor:Shard._maybe_unpad_tensor_with_sizes": self._on_padded_shard,
+            "torch.distributed.tensor.placement_types:_StridedShard.local_shard_size_and_offset": self._on_strided,
         }
 
     def _note(self, question: Question) -> None:
@@ -257,7 +256,7 @@ class RankReads:
         self._note_length(place, shard.size(dim) * len(pads) - sum(pads), len(pads))
         return unpad(dim, shard, pads, _plain(place), *more)
 
-    def _on_strided_shard(
+    def _on_strided(
         self, compute: Function, shard: Any, curr_local_size: Any, num_chunks: int, rank: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if isinstance(rank, _Place) and not _is_multiple(curr_local_size, num_chunks * shard.split_factor):

@@ -136,7 +136,6 @@ BY_KIND: dict[str, Wording] = {
     "rank": Wording("ranks", words.of_rank, words.rank_statement, is_about_argument=False),
     "group name": Wording("ranks"),
     "job": _OF_RANKS,
-    "ranks": _OF_RANKS,  # of variants up to artifact version 3, which are still shown
     "groups": _OF_RANKS,
     "all groups": _OF_RANKS,
     STATE: Wording("state", lambda change: words.of_state(change.before, change.now)[0]),

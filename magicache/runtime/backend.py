@@ -16,6 +16,7 @@ from magicache.runtime import weightless
 from magicache.runtime.graphs import Provider
 from magicache.runtime.job import Job
 from magicache.runtime.pieces import provide_in_pieces
+from magicache.state.settings import staying_unset
 from magicache.store import Store
 from magicache.torch_compat.compiler import inductor
 
@@ -45,6 +46,7 @@ class CachingBackend:
         """Reset the wrapped backend. torch.compiler.reset() calls this."""
         self.backend.reset()
 
+    @staying_unset()
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
         graph, job = Graph(), self.job
         if job.has_unexpected_break:

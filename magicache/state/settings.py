@@ -13,6 +13,7 @@ import pathlib
 import re
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -149,13 +150,32 @@ def _differences_from_defaults() -> Iterator[tuple[str, object]]:
         fresh = _defaults_now(module_name, variables) if entries else {}
         for name, entry in entries.items():
             value = entry.user_override
-            if type(value).__name__ == "ContextVar":
+            if type(value) is ContextVar:
                 value = value.get()
             if value is unset or entry.env_value_force is not unset:
                 value = default_of(entry)
             default = fresh.get(name, default_of(entry))
             if value is not default and value != default and is_relevant_setting(name):
                 yield f"{module_name}.{name}", value
+
+
+@contextlib.contextmanager
+def staying_unset() -> Iterator[None]:
+    """Leave the settings that are unset before the block unset after it, unless the block has changed their values.
+
+    When a patch of a config ends, torch sets the old value. From torch 2.14, traced code that reads the setting can
+    tell that from an unset one, and so would differ in a process that has not compiled.
+    """
+    unset = _config_module._UNSET_SENTINEL
+    entries = (entry for name in MODULES for entry in (if_imported(f"{name}._config") or {}).values())
+    variables = [(entry.user_override, default_of(entry)) for entry in entries if type(default_of(entry)) is bool]
+    variables = [(each, default) for each, default in variables if type(each) is ContextVar and each.get() is unset]
+    try:
+        yield
+    finally:
+        for variable, default in variables:
+            if variable.get() is default:
+                variable.set(unset)
 
 
 def default_of(entry: Any) -> object:

@@ -48,10 +48,13 @@ HOMES = {
     "torch._inductor.runtime.triton_heuristics": "_cache_eligible _is_static",
     "torch.cuda": "_DeviceGuard",
     "torch.distributed.distributed_c10d": """_device_types _get_backend _get_default_store _resolve_process_group
-        _set_default_timeout _timeout _world""",
-    "torch.distributed.device_mesh": "_dim_group_names _flatten_mapping _get_root_mesh _hash _rank_map",
+        _new_process_group_helper _set_default_timeout _store_based_barrier _timeout _world""",
+    "torch.distributed.device_mesh": """_coordinate_on_dim _device_type _dim_group_names _flatten_mapping
+        _flatten_rank_map _get_root_mesh _hash _init_backend _layout _mesh_dim_names _pg_registry _preserve_rank_order
+        _rank _rank_map _root_mesh _thread_id""",
     "torch.distributed._mesh_layout": "_FlatLayout _MeshLayout",
     "torch.distributed.tensor": "_dtensor_spec _random",
+    "torch.distributed.tensor._redistribute": "_gen_transform_infos",
     "torch.distributed.tensor:DTensor": "_op_dispatcher _spec",
     "torch.distributed.tensor._dtensor_spec:DTensorSpec": "_check_equals",
     "torch.distributed.tensor._random": "_rng_tracker",
@@ -64,7 +67,7 @@ SPANS = {
     **dict.fromkeys(("_clear_modes_wrapper", "_tf_subclass_disabled_wrapper", "_is_fake_tensor"), (16, 99)),
     "_tf_disabled_wrapper": (13, 14),
     "_set_default_timeout": (11, 13),
-    "graph_tree_backend": (16, 99),
+    **dict.fromkeys(("graph_tree_backend", "_collective_config", "_preserve_rank_order"), (16, 99)),
     "cudagraph_conditional_nodes": (13, 99),
 }
 ONLY_WITH_CUDA = {"_FastCudaLauncher", "_StaticCudaLauncher", "_cuda_cudaCachingAllocator_is_enabled"}
