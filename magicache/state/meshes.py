@@ -67,7 +67,8 @@ def is_mesh(value: object) -> bool:
 
 def real_mesh_or_group(value: object) -> Any:
     """Return the mesh or group that `value` is, or stands for while a graph is traced. Return None for any other."""
-    value = getattr(value, "__dict__", {}).get("real_obj", value)
+    if type(value).__name__ == "FakeScriptObject":
+        value = vars(value)["real_obj"]
     return value if is_mesh(value) or distributed.is_group(value) else None
 
 
@@ -80,6 +81,14 @@ def group_names_of(value: Any) -> list[str]:
         return []
     root = mesh._get_root_mesh()
     return [name for each in (mesh, root, *root._flatten_mapping.values()) for name in _own_group_names(each)]
+
+
+def dim_names_of(value: object) -> list[str]:
+    """Return the names of dims that the description of a mesh may spell out. Any other value has none."""
+    if not is_mesh(mesh := real_mesh_or_group(value)):
+        return []
+    root = mesh._get_root_mesh()
+    return [*(mesh.mesh_dim_names or ()), *(root.mesh_dim_names or ()), *root._flatten_mapping]
 
 
 def labels_of_dims(mesh: Any) -> list[str] | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.job import stored_graphs
 from tests.support.project import torchrun
 
 pytestmark = pytest.mark.trainers
@@ -30,6 +31,10 @@ def plain_cold_and_warm(project, arguments, **settings):
     return plain, cold, warm
 
 
+def losses_of(run):
+    return sorted(re.findall(r"step: +\d+ .*?loss: +[\d.]+ .*?grad_norm: +[\d.]+", run.stdout + run.stderr))
+
+
 @pytest.mark.parametrize("name", TITAN)
 def test_torchtitan(project, name):
     from tests.trainers import titan
@@ -39,11 +44,26 @@ def test_torchtitan(project, name):
     runs = plain_cold_and_warm(
         project, [*torchrun(2), HERE / "titan.py", *flags, *TITAN[name].split()[4:]], **titan.ENVIRONMENT
     )
-    losses = [
-        sorted(re.findall(r"step: +\d+ .*?loss: +[\d.]+ .*?grad_norm: +[\d.]+", run.stdout + run.stderr))
-        for run in runs
-    ]
+    losses = [*map(losses_of, runs)]
     assert len(losses[0]) >= 4 and losses[0] == losses[1] == losses[2]
+
+
+def test_torchtitan_with_tensor_parallelism_on_4_ranks_traces_each_graph_once_and_builds_ahead(new_project):
+    from tests.trainers import titan
+
+    cold, ahead = new_project(), new_project()
+    extra = TITAN["tensor parallel"].split()
+    flags = [*extra[:4], *titan.COMMON.split(), "--compile.enable", "--compile.backend", "aot_eager", *extra[4:]]
+    job = ["--", sys.executable, *torchrun(4), HERE / "titan.py", *flags]
+    for project in (cold, ahead):
+        titan.write_assets(project.folder)
+    first = cold.run("-m", "magicache", "run", *job, **titan.ENVIRONMENT)
+    graphs = stored_graphs(cold.cache)
+    assert sum(report["graphs"] for report in first.reports) == len(graphs) == len(set(graphs))
+    ahead.run("-m", "magicache", "run", "--without-weights", "cpu", "--world-size", "4", *job, **titan.ENVIRONMENT)
+    built = ahead.run("-m", "magicache", "run", *job, **titan.ENVIRONMENT)
+    assert [report["traced"] for report in built.reports] == [0] * 4
+    assert losses_of(built) == losses_of(first) != []
 
 
 @pytest.mark.parametrize("flags", ["plain", "lora checkpointing", "ddp"])

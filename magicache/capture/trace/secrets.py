@@ -13,7 +13,7 @@ from magicache.capture.trace.trace import Trace
 from magicache.fingerprint.public import LONGEST_SHORT_TEXT, SHORTEST_TO_FIND, PublicText, is_made_from, strings_in
 from magicache.keys import process_state
 from magicache.premises import registries
-from magicache.state import distributed, settings
+from magicache.state import distributed, meshes, settings
 from magicache.torch_compat.tensors import MEMBER_TABLES
 
 _SHORTEST_IN_A_BLOB = 8  # shorter strings are found by chance in any blob
@@ -58,6 +58,7 @@ class Secrets:
         for value, _ in reads.values.values():
             if issubclass(type(value), types.ModuleType):
                 self.public.add_module(value)
+            self.public.add_names(meshes.dim_names_of(value))
 
     @functools.cached_property
     def _settings(self) -> set[str]:
