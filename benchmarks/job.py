@@ -1,6 +1,7 @@
 """A job with DTensors: how often it traces, how soon a warm rank has its first step, and what grows with its size."""
 
 import json
+import os
 import re
 import statistics
 import sys
@@ -14,10 +15,15 @@ MODES = """simple-fsdp simple-replicate simple-hsdp full-dtensor ddp fsdp2 fsdp2
 RANK = ROOT / "benchmarks/job_rank.py"
 ROUNDS, SMALL, LARGE = 5, 8, 8192
 SETTINGS = {"MAGI_COMPILE_AOT": 1, "GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+SETTINGS["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "examples")])  # `--run-path` adds no script's folder
 
 
 def on_ranks(count):
     return [*torchrun(count), FORKED, "--run-path"]
+
+
+def remote_in(folder):
+    return {"MAGICACHE_REMOTE": f"file://{folder}/remote", "MAGICACHE_SIGNING_KEY": "the-key-of-a-benchmark"}
 
 
 def reports(arguments, folder, **settings):
@@ -41,7 +47,7 @@ def traces(result, folder, mode):
     train = [*on_ranks(4), ROOT / "examples/train.py", *flags]
     cold = run(train, folder / "cold", **SETTINGS)
     graphs = stored_graphs(folder / "cold/store")
-    remote = {"MAGICACHE_REMOTE": f"file://{folder}/remote", "MAGICACHE_SIGNING_KEY": "of a benchmark" * 3}
+    remote = remote_in(folder)
     build = ["-m", "magicache", "run", "--without-weights", "cpu", "--world-size", "4", "--", sys.executable]
     run([*build, *train], folder / "build", **SETTINGS, **remote)
     on_nodes = [*on_ranks(4), ROOT / "benchmarks/job_on_nodes.py", *flags]
@@ -90,7 +96,7 @@ def later_steps(result, folder):
 
 def growth(result, folder):
     """Compare a job of 8 with one of 8,192, on the fake group. Rank 0 compiles, and the last rank loads."""
-    remote = {"MAGICACHE_REMOTE": f"file://{folder}/remote", "MAGICACHE_SIGNING_KEY": "of a benchmark" * 3}
+    remote = remote_in(folder)
     figures = {world: {} for world in (SMALL, LARGE)}
     for world, found in figures.items():
         own = {"MAGICACHE_DIR": folder / f"store-{world}"}

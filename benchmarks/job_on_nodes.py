@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import sys
 from pathlib import Path
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -10,5 +9,4 @@ NODE_OF_RANK = (1, 0, 0, 1)  # where torchrun would put the first two on one nod
 
 if __name__ == "__main__":
     os.environ["MAGICACHE_DIR"] += f"-of-node-{NODE_OF_RANK[int(os.environ['RANK'])]}"
-    sys.path.insert(0, str(EXAMPLES))
     runpy.run_path(str(EXAMPLES / "train.py"), run_name="__main__")

@@ -27,6 +27,7 @@ def stand_for_one_rank(on_group: Callable[[list[int]], None]) -> None:
     c10d.rendezvous = _meet_nobody
     c10d._store_based_barrier = lambda *args, **kwargs: None
     c10d._new_process_group_helper = functools.partial(_new_fake_group, c10d._new_process_group_helper, on_group)
+    dist.ProcessGroup.name = dist.ProcessGroup._get_backend_name = _name_of_real_backend
     if _LAUNCHER in sys.modules:
         _replace_agent()
     else:
@@ -44,9 +45,19 @@ def _new_fake_group(new_group: Function, on_group: Callable[[list[int]], None], 
     asked = inspect.signature(new_group).bind(*args, **kwargs).arguments
     group, store = new_group(**asked | {"backend": dist.Backend.FAKE, "backend_options": None, "device_id": None})
     if store is not None:  # else this rank is not in the group
-        dist.distributed_c10d._world.pg_map[group] = (asked["backend"], store)
+        world = dist.distributed_c10d._world
+        world.pg_map[group] = (asked["backend"], store)
+        world.pg_backend_config[group] = str(dist.BackendConfig(asked["backend"]))
         on_group(asked["global_ranks_in_group"])
     return group, store
+
+
+def _name_of_real_backend(group: Any) -> str:
+    """Return what the real group would call its backend, which compiled code may take for a constant."""
+    backends = set(dist.BackendConfig(dist.get_backend(group)).get_device_backend_map().values())
+    if len(backends) > 1:
+        return "nccl" if "nccl" in backends else "gloo"
+    return str(dist.Backend.backend_type_map[backends.pop()].name.lower())
 
 
 def _replace_agent() -> None:

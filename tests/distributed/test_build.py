@@ -17,7 +17,8 @@ JOB = """
     from tests.support.inside import report
 
     dist.init_process_group("gloo")
-    assert dist.get_backend() == "gloo" and int(os.environ["LOCAL_RANK"]) < int(os.environ["LOCAL_WORLD_SIZE"])
+    assert dist.get_backend() == dist.group.WORLD.name() == "gloo" and dist.get_backend_config() == "cpu:gloo,cuda:gloo"
+    assert int(os.environ["LOCAL_RANK"]) < int(os.environ["LOCAL_WORLD_SIZE"])
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "tensor"))
     is_built_ahead = "AHEAD" in os.environ
 

@@ -47,7 +47,8 @@ HOMES = {
     "torch._inductor.runtime.static_triton_launcher": "_launch_kernel _load_kernel",
     "torch._inductor.runtime.triton_heuristics": "_cache_eligible _is_static",
     "torch.cuda": "_DeviceGuard",
-    "torch.distributed.distributed_c10d": """_device_types _get_backend _get_default_store _resolve_process_group
+    "torch.distributed.distributed_c10d": """_device_types _get_backend _get_backend_name
+        _get_default_store _resolve_process_group
         _new_process_group_helper _set_default_timeout _store_based_barrier _timeout _world""",
     "torch.distributed.device_mesh": """_coordinate_on_dim _device_type _dim_group_names _flatten_mapping
         _flatten_rank_map _get_root_mesh _hash _init_backend _layout _mesh_dim_names _pg_registry _preserve_rank_order
