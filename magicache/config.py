@@ -53,6 +53,7 @@ class Settings(Record):
     split_blocks: bool = False
     max_size: int = 10 * 10**9
     lock_timeout: float = 600.0
+    background_timeout: float = 3600.0
     trust: bool = False
     signing_keys: tuple[bytes, ...] = field(default=(), repr=False)  # the first signs, all verify
     remote: str = field(default="", repr=False)  # may hold a password
@@ -314,6 +315,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
     "MAGICACHE_SPLIT_BLOCKS": ("split_blocks", _flag),
     "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
+    "MAGICACHE_BACKGROUND_TIMEOUT": ("background_timeout", parse_duration),
     "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),
     "MAGICACHE_LOG": ("log", _level),
     "MAGICACHE_TRUST": ("trust", _flag),

@@ -10,6 +10,7 @@ import codecs
 import contextlib
 import enum
 import functools
+import importlib
 import json
 import locale
 import sys
@@ -31,6 +32,7 @@ _GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
 _hook_tables = attrgetter(*(f"_global_{way}_{when}hooks" for way in ("forward", "backward") for when in ("pre_", "")))
 _DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+_MATMUL_FLAGS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 _WITH_A_PRECISION = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
 _entered = contextlib.ExitStack()  # for the life of a child process
 
@@ -96,11 +98,15 @@ class BoundState:
 def setters() -> list[Callable[[], object]]:
     """Return calls that give a new process this thread's state, and the settings of torch that a key holds."""
     calls: list[tuple[Any, ...]] = [(_write, name, part.read()) for name, part in PARTS.items() if part.write]
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    calls += [(_push_function_mode, mode) for mode in _function_mode_stack() if not _is_default_device(mode)]
+    calls += [(_set_matmul_flag, name, getattr(torch.backends.cuda.matmul, name)) for name in _MATMUL_FLAGS]
     calls += [
         (torch.set_num_threads, torch.get_num_threads()),
         (torch.set_default_dtype, torch.get_default_dtype()),
         (torch.set_grad_enabled, torch.is_grad_enabled()),
-        (torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()),
+        (torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()),
+        (_set_determinism, torch.are_deterministic_algorithms_enabled(), warns_only),
     ]
     for device in ("cpu", "cuda"):
         calls.append((torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)))
@@ -126,6 +132,31 @@ def _write(name: str, value: object) -> None:
     part = PARTS[name]
     if part.write and part.read() != value:
         part.write(value)
+
+
+def _set_determinism(is_on: bool, warns_only: bool) -> None:
+    torch._C._set_deterministic_algorithms(is_on, warn_only=warns_only)
+
+
+def _set_matmul_flag(name: str, value: bool) -> None:
+    if getattr(torch.backends.cuda.matmul, name) != value:
+        setattr(torch.backends.cuda.matmul, name, value)
+
+
+def _push_function_mode(mode: object) -> None:
+    private.push_function_mode(mode)
+
+
+def _is_default_device(mode: object) -> bool:
+    return type(mode) is if_imported("torch.utils._device.DeviceContext")
+
+
+def _set_annotations(labels: dict[str, Any]) -> None:
+    _entered.enter_context(torch.fx.traceback.annotate(labels))
+
+
+def _set_raised_warnings(filters: list[Any]) -> None:
+    warnings.filters[:] = [*filters, *(entry for entry in warnings.filters if entry[0] != "error")]  # type: ignore[index]
 
 
 def _outline(value: object) -> str:
@@ -169,9 +200,12 @@ def _dispatch_keys() -> list[str]:
     return [repr(torch._C._dispatch_tls_local_include_set()), repr(torch._C._dispatch_tls_local_exclude_set())]
 
 
+def _function_mode_stack() -> list[object]:
+    return [torch._C._get_function_stack_at(index) for index in range(private.function_mode_count())]
+
+
 def _function_modes() -> list[type]:
-    count = private.function_mode_count()
-    return [type(torch._C._get_function_stack_at(index)) for index in range(count)] if count else []
+    return [*map(type, _function_mode_stack())] if private.function_mode_count() else []
 
 
 def _default_device() -> torch.device | None:
@@ -208,18 +242,28 @@ def _print_options() -> dict[str, object]:
     return {f"{group} {name}": value for group, options in groups.items() for name, value in options.items()}
 
 
+def _set_print_options(options: dict[str, object]) -> None:
+    groups: dict[str, dict[str, object]] = {"torch": {}, "numpy": {}, "formatter": {}}
+    for key, value in options.items():
+        group, name = key.split()
+        groups[group][name] = value
+    vars(private.TENSOR_PRINTING).update(groups["torch"])
+    if groups["numpy"]:
+        importlib.import_module("numpy").set_printoptions(**groups["numpy"], formatter=groups["formatter"] or None)
+
+
 def _locale() -> list[object]:
     numbers = locale.localeconv()
     encoding = codecs.lookup(locale.getpreferredencoding(do_setlocale=False)).name
     return [encoding, numbers["decimal_point"], numbers["thousands_sep"], numbers["grouping"]]
 
 
-def _raised_warnings() -> list[str]:
+def _raised_warnings() -> list[Any]:
     """Return the filters that turn warnings into errors.
 
     Only a warning that is raised can change what code does next.
     """
-    return [str(entry) for entry in warnings.filters if entry[0] == "error"]
+    return [entry for entry in warnings.filters if entry[0] == "error"]
 
 
 def _hashed(value: object) -> str:
@@ -266,14 +310,26 @@ _ROWS = [
     Part("dispatch keys", Counts.AT_LOAD, _dispatch_keys),
     Part("torch function modes", Counts.AT_EACH_CALL, _function_modes, lambda classes: [*map(_outline, classes)]),
     Part("default device", Counts.AT_EACH_CALL, _default_device, str, torch.set_default_device),
-    Part("annotations", Counts.AT_EACH_CALL, annotation_labels, _spell_items),
+    Part("annotations", Counts.AT_EACH_CALL, annotation_labels, _spell_items, _set_annotations),
     Part("forward AD level", Counts.AT_EACH_CALL, lambda: torch.autograd.forward_ad._current_level),
     Part("torch.func transforms", Counts.AT_EACH_CALL, torch._C._functorch.get_dynamic_layer_stack_depth),
     Part("dispatch modes", Counts.AT_EACH_CALL, _dispatch_modes, _spell_dispatch_modes),
     Part("traceable saved-tensor hooks", Counts.AT_EACH_CALL, _has_traceable_hooks),
     Part("global module hooks", Counts.AT_EACH_CALL, lambda: [*map(len, _hook_tables(nn_module))]),
-    Part("print options", Counts.FOR_UNTRACED_CODE, _print_options, lambda options: _hashed(_spell_items(options))),
+    Part(
+        "print options",
+        Counts.FOR_UNTRACED_CODE,
+        _print_options,
+        lambda options: _hashed(_spell_items(options)),
+        _set_print_options,
+    ),
     Part("the locale", Counts.FOR_UNTRACED_CODE, _locale, str),
-    Part("the warnings that are errors", Counts.FOR_UNTRACED_CODE, _raised_warnings, _hashed),
+    Part(
+        "the warnings that are errors",
+        Counts.FOR_UNTRACED_CODE,
+        _raised_warnings,
+        lambda filters: _hashed([*map(str, filters)]),
+        _set_raised_warnings,
+    ),
 ]
 PARTS = {part.name: part for part in _ROWS}

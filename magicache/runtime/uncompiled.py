@@ -12,7 +12,7 @@ from magicache.runtime.search import Search, shapes_hint
 from magicache.state.arguments import has_tensors
 from magicache.store import Store
 from magicache.torch_compat import frame_hook, torch_compile
-from magicache.torch_compat.protocols import DynamosState, Frame
+from magicache.torch_compat.protocols import Frame
 
 _SEARCHES_APART = 20  # times as long as a search takes, so that looking again costs a twentieth at most
 _LONGEST_PAUSE = 1.0
@@ -45,7 +45,7 @@ class Uncompiled:
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
-    def answer(self, search: Search, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> frame_hook.Answer:
+    def answer(self, search: Search, call: frame_hook.EntryCall) -> frame_hook.Answer:
         """Record a miss, start a background compile if that is on, and tell torch to run the frame uncompiled."""
         from magicache.runtime.why import why_missed  # a hit does not need it
 
@@ -69,5 +69,5 @@ class Uncompiled:
             log.info("%s: running uncompiled: %s", search.tag, reason.text)
             store.note(reason.event("miss", search.tag, key, outcome="uncompiled"))
         if self._background:
-            self._background.start(search, reason, dynamos_state, call)
+            self._background.start(search, reason, call)
         return frame_hook.skip_once(under_it_too=True)

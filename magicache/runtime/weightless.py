@@ -52,6 +52,10 @@ class Placeholders:
         self._buffers: dict[tuple[torch.device, torch.dtype], Any] = {}  # by dtype, so that indices stay valid
         self._storages: dict[int, Any] = {}
 
+    def supply(self, number: int, storage: torch.UntypedStorage) -> None:
+        """Give the tensors whose layouts have this storage real values, in place of zeros."""
+        self._storages[number] = storage
+
     def make(self, layout: Layout) -> torch.Tensor:
         place, size = (layout.device, layout.dtype), layout.storage_bytes
         if layout.storage not in self._storages:

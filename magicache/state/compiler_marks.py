@@ -5,12 +5,16 @@ Such a mark changes how a call is traced, and leaves the callable's code as it w
 
 from __future__ import annotations
 
+import importlib
+
 import torch
 from torch._library import simple_registry
 
 from magicache.torch_compat.private import OpOverload, OpOverloadPacket
 from magicache.torch_compat.releases import if_imported
 
+_RULES = "torch._dynamo.trace_rules"
+_OF_PROGRAMS = ("callable_ids", "leaf_function_ids")  # the other tables there list what Python and numpy have
 _BY_ID = {
     "allow_in_graph": "torch._dynamo.trace_rules._allowed_callable_ids",
     "disallow_in_graph": "torch._dynamo.trace_rules._disallowed_callable_ids",
@@ -37,6 +41,18 @@ def marks_on(subject: object, module: str) -> list[str]:
         if is_marked and module.partition(".")[0] not in MARKED_BY_DYNAMO:
             found.append(name)
     return found
+
+
+def tables_by_id() -> dict[str, set[int]]:
+    """Return the ids in each table in which Dynamo keeps marks, by the table's name."""
+    scope = if_imported(f"{_RULES}.__dict__") or {}
+    found = {name: table for name, table in scope.copy().items() if type(table).__name__ == "FunctionIdSet"}
+    return {name: set(table.function_ids or ()) for name, table in found.items() if name.endswith(_OF_PROGRAMS)}
+
+
+def add_to_table(name: str, subject: object) -> None:
+    """Mark `subject` in one of the `tables_by_id`. This imports Dynamo."""
+    getattr(importlib.import_module(_RULES), name).add(id(subject))
 
 
 def has_side_effect(function: object) -> bool:

@@ -57,7 +57,7 @@ def registered(op: Any, traced: bool, known: tuple[str, ...] = ()) -> dict[str, 
             continue
         if falls_through:
             found[key] = "falls through"
-        elif _is_python(op.name(), key):
+        elif is_python(op.name(), key):
             found[key] = python_kernel(op, key)
         elif _OTHER_NATIVE_SOURCE.search(place):
             raise Unportable(f"{op.name()} has a C++ kernel for {key}, and what that does cannot be seen")
@@ -87,12 +87,13 @@ def python_overrides(is_wanted: Callable[[str], bool]) -> list[tuple[str, str]]:
     for name in sorted(filter(is_wanted, {entry.replace("/", "::") for entry in entries})):
         for key, is_inactive, falls_through, place in _KERNEL.findall(torch._C._dispatch_dump(name)):
             may_run = (is_traced(key) and key != "Meta") or key.startswith(("CPU", "CUDA", "Composite"))
-            if may_run and not (is_inactive or falls_through or _is_in_torch(place)) and _is_python(name, key):
+            if may_run and not (is_inactive or falls_through or _is_in_torch(place)) and is_python(name, key):
                 found.append((name, key))
     return found
 
 
-def _is_python(name: str, key: str) -> bool:
+def is_python(name: str, key: str) -> bool:
+    """Say whether Python code has registered a kernel for this overload and dispatch key."""
     spellings = [key, ""] if key == "CompositeImplicitAutograd" else [key]
     return any(f"{name.replace('::', '/')}/{spelling}" in torch.library._impls for spelling in spellings)
 

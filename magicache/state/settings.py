@@ -226,6 +226,12 @@ def is_inductor_option(name: str) -> bool:
     return bool(re.search(assignment, text, re.M)) or name in inductor_options()
 
 
+def may_freeze(options: dict[str, Any]) -> bool:
+    """Say whether Inductor's `freezing` is on for a compile with these options, so that it needs the weights."""
+    configured = if_imported("torch._inductor.config.freezing") or os.environ.get("TORCHINDUCTOR_FREEZING") == "1"
+    return bool(options.get("freezing", configured))
+
+
 def has_dynamic_threads() -> bool:
     return importlib.import_module("torch._inductor.config").cpp.dynamic_threads
 

@@ -5,6 +5,7 @@ A program that added to one has imported its module, so a module that is not the
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any
 
@@ -60,6 +61,17 @@ def substitutes() -> dict[Any, Any]:
     variable = if_imported("torch._dynamo.variables.functions.PolyfilledFunctionVariable")
     handlers = variable._get_polyfill_handlers() if variable else {}
     return {function: getattr(handler, "__torch_dynamo_polyfill__", handler) for function, handler in handlers.items()}
+
+
+def add_substitute(function: Any, substitute: Any) -> None:
+    """Register one of the `substitutes` of another process."""
+    torch.compiler.substitute_in_graph(function, skip_signature_check=True)(substitute)
+
+
+def add_pattern(name: str, target: object, entry: object) -> None:
+    """Add the entry of another process to one of the `pattern_passes`."""
+    importlib.import_module(f"torch._inductor.fx_passes.{name.partition('.')[0]}")
+    dict(pattern_passes())[name].patterns[target].append(entry)
 
 
 def pattern_passes() -> list[tuple[str, Any]]:

@@ -84,6 +84,11 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if not is_fake or "_dynamo_" in name}
 
 
+def leaf_of_class(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Return a leaf of a tensor subclass over the same memory, without running the constructor of that class."""
+    return torch.Tensor._make_subclass(cls, tensor.detach(), tensor.requires_grad)
+
+
 def storage_offsets(values: list[object]) -> list[int | None]:
     return [value.storage_offset() if isinstance(value, torch.Tensor) else None for value in values]
 

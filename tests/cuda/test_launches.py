@@ -295,3 +295,39 @@ def test_the_comparison_of_numbers_tells_rounding_from_a_wrong_result():
 def test_doctor_checks_the_device(project):
     checks = {check["name"]: check for check in cli(project, "doctor", "--device", "cuda")["checks"]}
     assert checks["device"]["status"] == "ok", checks["device"]
+
+
+def test_the_background_serves_a_cpu_model_on_a_gpu_host_and_then_the_scripts_own_kernel(project):
+    project.write(
+        "server.py",
+        """
+        import time, torch, triton, triton.language as tl, magicache
+        from magicache.runtime.background import process
+        from tests.support.inside import report
+
+        @triton.autotune([triton.Config({"BLOCK": 64})], key=[])
+        @triton.jit
+        def halve(pointer, BLOCK: tl.constexpr):
+            places = pointer + tl.arange(0, BLOCK)
+            tl.store(places, tl.load(places) / 2)
+
+        @torch.library.triton_op("server::halved", mutates_args=())
+        def halved(x: torch.Tensor) -> torch.Tensor:
+            torch.library.wrap_triton(halve)[(1,)](x := x.clone())
+            return x
+
+        def serve(function, x, hits):
+            deadline = time.monotonic() + 300
+            while magicache.stats()["hits"] < hits and not magicache.stats()["errors"] and time.monotonic() < deadline:
+                function(x)
+                time.sleep(0.1)
+
+        process.NICENESS = 0  # other tests keep every core busy
+        assert torch.cuda.is_available() and not torch.cuda.is_initialized()
+        serve(magicache.compile(lambda x: x.sin(), backend="aot_eager"), torch.ones(4), hits=1)
+        serve(magicache.compile(lambda x: halved(x).sin()), torch.ones(64, device="cuda"), hits=2)
+        report()
+        """,
+    )
+    served = project.run("server.py", MAGICACHE_ON_MISS="background", MAGICACHE_DIR=project.folder / "both")
+    assert served.report["stats"]["hits"] == 2 and "magicache: warning" not in served.stderr, served.stderr

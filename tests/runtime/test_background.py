@@ -30,8 +30,6 @@ SERVER = """
     knobs.SCALE, SHIFT, model, calls = 3, 1, Net(), 0
     from magicache.runtime.background import process
     process.NICENESS = 1  # other tests keep every core busy
-    if os.environ.get("COPIED"):  # as with CUDA or an object store
-        process._SURVIVE_A_FORK = ()
 
     def request(rows=2):
         global calls
@@ -70,7 +68,7 @@ def write(project, code):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"COPIED": 1}, pytest.param({"BACKEND": "inductor", "OMP_NUM_THREADS": 2}, marks=pytest.mark.slow)]
+    "settings", [{}, pytest.param({"BACKEND": "inductor", "OMP_NUM_THREADS": 2}, marks=pytest.mark.slow)]
 )
 def test_calls_switch_once_a_child_has_stored_each_frame(project, settings):
     code = "\n    torch.randn(1 << 20).sin()" + SWITCHES
@@ -117,6 +115,25 @@ def test_a_child_that_dies_is_reported_and_the_server_goes_on(project):
         "could not be compiled in the background, and runs uncompiled: its process was ended by SIGKILL"
         in served.stderr
     )
+
+
+def test_the_server_is_not_forked_and_a_child_that_hangs_is_ended_at_its_deadline(project):
+    code = """
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1))  # as OpenMP, CUDA and malloc have such handlers
+    signal.signal(signal.SIGTERM, lambda *_: open("handled", "w"))
+    stuck = magicache.compile(lambda x: x + 1, backend=lambda graph, inputs: time.sleep(600))
+    stuck(torch.ones(1))
+    assert not forks
+    wait_for(children)
+    children()[0].terminate()
+    wait_for(lambda: stuck(torch.ones(1)) == 2 and magicache.stats()["errors"] == 2)
+    wait_for(lambda: not children())
+    report(was_handled=os.path.exists("handled"))
+    """
+    served = project.run(write(project, code), **BACKGROUND, MAGICACHE_BACKGROUND_TIMEOUT="1s")
+    assert not served.report["was_handled"] and "its process was ended by SIGTERM" in served.stderr
+    assert "its process was not done after 1 s, which is MAGICACHE_BACKGROUND_TIMEOUT" in served.stderr
 
 
 def test_an_error_of_the_compile_is_reported(project):

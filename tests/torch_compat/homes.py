@@ -2,7 +2,8 @@
 
 # A class or a module of torch's -> its attributes, or those that its code sets on its instances or on other objects.
 HOMES = {
-    "torch:Tensor": "_base _cdata",
+    "torch:Tensor": "_base _cdata _make_subclass",
+    "torch.library:Library": "_register_effectful_op",
     "torch.nn:Module": """_backward_hooks _backward_pre_hooks _buffers _call_impl _forward_hooks
         _forward_hooks_always_called _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs
         _modules _parameters _replicate_for_data_parallel _wrapped_call_impl""",

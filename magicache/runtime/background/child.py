@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import gc
+import functools
 import os
 import re
 import signal
-import socket
 import threading
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
 import torch
 
 from magicache.config import Options, Settings
-from magicache.cpython import forking
 from magicache.errors import log
 from magicache.policy import Policy
 from magicache.record import Record
 from magicache.runtime import bound
+from magicache.runtime.background import copying
 from magicache.runtime.search import Searcher
 from magicache.store import open_store
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.protocols import DynamosState, Frame
 
-DONE, LATER = "done", "later"  # any other answer says what went wrong
+DONE = "done"  # any other answer says what went wrong
+NOT_LOADED = "its copy could not be loaded: "  # starts such an answer
 _FLOAT = re.compile(r"-?\d+[.e][\d.e+-]+")  # as a fingerprint spells it
 _POLL_SECONDS = 0.1
 
@@ -44,56 +44,23 @@ class _Finished(BaseException):
     """Leaves the frame before any of the program's code runs."""
 
 
-def fork(channel: socket.socket, frame: Frame, order: Order, dynamos_state: DynamosState) -> int:
-    """Fork a child, which compiles `frame` once the other end of `channel` is shut, and return its pid."""
-
-    def work(_: bytes) -> str:
-        if forking.has_lost_an_import():
-            return LATER
-        _compile(frame, order, dynamos_state)
-        return DONE
-
-    server = os.getpid()
-    forking.release_threads()
-    if pid := os.fork():
-        with contextlib.suppress(ProcessLookupError):
-            os.setpgid(pid, pid)
-        return pid
-    try:
-        os.setpgid(0, 0)
-        gc.freeze()  # a collection would write to the pages that the server shares
-        _let_go_of_files(keep=channel.fileno())
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        _serve(channel, server, work)
-    finally:
-        os._exit(1)
-
-
-def main(descriptor: int, server: int) -> None:
-    """Run a newly spawned child, which reads a copy of the frame from the socket with this descriptor."""
+def main(descriptor: int, server: int) -> NoReturn:
+    """Run the child, which reads a copy of the frame from the socket with this descriptor, and answers there."""
     os.set_inheritable(descriptor, False)
-    _serve(socket.socket(fileno=descriptor), server, _compile_copy)
-
-
-def _let_go_of_files(keep: int) -> None:
-    """Point the inherited files at /dev/null, except `keep` and the server's stderr, where errors still go.
-
-    Otherwise a connection or a lock that the server closes would stay open.
-    """
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {2, keep, null}:
-        os.dup2(null, descriptor)
-
-
-def _serve(channel: socket.socket, server: int, work: Callable[[bytes], str]) -> NoReturn:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the server ignores it, no compiler's exit code could be read
     threading.Thread(target=_end_with, args=(server,), daemon=True).start()
+    channel, answer = Connection(descriptor), NOT_LOADED
     try:
-        answer = work(channel.makefile("rb").read())
+        Settings.from_environment()  # for the level of the log
+        call, order = copying.load(channel)
+        answer = ""
+        _compile_call(call, order)
+        answer = DONE
     except BaseException as error:
         log.debug("the compile in the background failed", exc_info=True)
-        answer = f"{type(error).__name__}: {error}".partition("\n")[0]
+        answer += f"{type(error).__name__}: {error}".partition("\n")[0]
     with contextlib.suppress(OSError):
-        channel.sendall(f"{answer}\n".encode(errors="replace"))
+        channel.send(answer)
     os._exit(0)
 
 
@@ -122,12 +89,8 @@ def _compile(frame: Frame, order: Order, dynamos_state: DynamosState) -> frame_h
     return answer
 
 
-def _compile_copy(message: bytes) -> str:
-    """Compile a copied frame, and run its graph on placeholders, since Triton's kernels are tuned as they run."""
-    from magicache.runtime.background import copying
-
-    Settings.from_environment()  # for the level of the log
-    call, order = copying.loads(message)
+def _compile_call(call: functools.partial[Any], order: Order) -> None:
+    """Compile the frame of a call, and run its graph on placeholders, since Triton's kernels are tuned as they run."""
 
     def on_frame(frame: Frame, *dynamos_state: object) -> frame_hook.Answer | None:
         if frame.f_code is not call.func.__code__:  # a helper of the compiled bytecode
@@ -156,4 +119,3 @@ def _compile_copy(message: bytes) -> str:
         finally:
             frame_hook.set_callback(prior)
     open_store(order.settings).flush()
-    return DONE

@@ -1,142 +1,151 @@
-"""Copy a frame into a new process, with placeholders for its tensors.
+"""Send the child its copy of a frame, and load it there. See Note [Compiling in the background].
 
-The copy need not be perfect: where it differs in a way that counts, the server's check turns its variant down.
+server    the setup: what has to exist before the call is unpickled, such as modules and the schemas of operators
+child     the outlines of the packages that it has imported. See Note [Changes to imported modules]
+server    the values of those tensors that need them; the call; and all changes to the process
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import inspect
+import importlib
 import io
-import pickle
 import sys
 import types
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import torch
 
-from magicache.cpython.names import load_module
-from magicache.keys import process_state
-from magicache.runtime.weightless import Layout, Placeholders
-from magicache.state.owners import Owner, owner_of_module
-from magicache.torch_compat import frame_hook, tensors
+from magicache.errors import log
+from magicache.record import Record
+from magicache.runtime.background import changes, modules
+from magicache.runtime.background.pickler import ProgramPickler, ProgramUnpickler, scope_of
+from magicache.runtime.signature import CallSignature, placeholders
+from magicache.state import as_if_imported, operator_copies
+from magicache.state.owners import Owner, has_programs_code, is_programs, owner_of_module
+from magicache.torch_compat import frame_hook
 from magicache.torch_compat.protocols import Frame
 
-_SCALARS = (bool, int, float, str, type(None))
-_placeholders = Placeholders()
+# The child keeps all that it has loaded. The `__del__` of a copy could remove a file that the server still uses.
+_unpicklers: list[ProgramUnpickler] = []
 
 
-def dumps(frame: Frame, order: object) -> bytes:
-    """Pickle the frame and the state of this process.
+class _Setup(Record):
+    """What the child needs before it can unpickle the call."""
 
-    `order` goes with them, so it may refer to the frame's tensors.
-    """
-    users = {name: getattr(module, "__dict__", {}) for name, module in [*sys.modules.items()] if _is_users(name)}
-    # Importing one of these would build the model or start the server, so what is needed of them is copied.
-    scripts = {name for name, scope in users.items() if name == "__main__" or any(map(_is_model, [*scope.values()]))}
-    scalars = {
-        module: {name: value for name, value in [*scope.items()] if type(value) in _SCALARS}
-        for module, scope in users.items()
-    }
-    file = io.BytesIO()
-    pickler = _Pickler(file, scripts)
-    pickler.dump((scripts, process_state.setters()))
-    pickler.dump((_call_of(frame), order, id(frame.f_code) in frame_hook.entry_codes))
-    pickler.dump((scalars, [*pickler.definitions]))
-    return file.getvalue()
+    copied: dict[str, dict[str, Any]]  # the first globals of each module that is not to be imported
+    native: dict[str, str]  # the file of each extension module of the user's
+    imported: list[str]
+    used: set[str]  # the packages that the call refers to
+    libraries: list[str]  # that `torch.ops.load_library` has loaded
+    schemas: list[operator_copies.Schema]
 
 
-def loads(data: bytes) -> tuple[functools.partial[Any], Any]:
+class Copy:
+    """The copy of one frame, and of the process around it. Its methods are called once each, in their order."""
+
+    def __init__(self, frame: Frame, order: object, needs_weights: bool, may_import: bool) -> None:
+        """Copy the call, in the thread that makes it. `order` may refer to the frame's tensors.
+
+        With `may_import`, the child imports the user's modules, but for the script and those that hold a model.
+        """
+        self._copied = modules.to_copy(frame.f_globals, may_import)
+        self._file = io.BytesIO()
+        self._pickler = ProgramPickler(self._file, {*self._copied}, needs_weights)
+        function = types.FunctionType(frame.f_code, frame.f_globals, None, None, frame.closure)
+        is_entry = id(frame.f_code) in frame_hook.entry_codes
+        self._pickler.dump((function, is_entry, CallSignature.of(frame), order))
+
+    def send_setup(self, child: Connection) -> None:
+        """Add what the program has done to torch, and tell the child what to import."""
+        pickler = self._pickler
+        self._add(changes.changes_to_torch(pickler))
+        packages = {name.partition(".")[0] for name in pickler.imported if name}
+        used = {name for name in packages if owner_of_module(name) in (Owner.PACKAGE, Owner.USER)}
+        operators = operator_copies.of_the_program(has_programs_code)
+        self._add(operator.register for operator in operators)
+        imported = pickler.imported | modules.packages_imported_by(self._copied) | operator_copies.defining_packages()
+        setup = _Setup(
+            copied={name: modules.first_globals(scope) for name, scope in self._copied.items()},
+            native=modules.native_files(),
+            imported=sorted(imported & sys.modules.keys()),
+            used=used,
+            libraries=sorted(torch.ops.loaded_libraries),
+            schemas=[operator.schema for operator in operators],
+        )
+        child.send(setup)
+
+    def send_call(self, child: Connection, outlines: changes.Outlines) -> None:
+        """Add what differs from the child's packages, send the copy, and let go of the call's arguments."""
+        self._add(changes.changes_to_packages(outlines))
+        self._add(changes.marks_of(self._pickler.definitions))
+        self._pickler.dump(None)
+        storages = self._pickler.storages
+        child.send([(number, storage.device) for number, storage in storages.items()])
+        for storage in storages.values():
+            on_host = storage.cpu()
+            child.send_bytes((ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr()))
+        child.send_bytes(self._file.getvalue())
+        del self._pickler, self._file
+
+    def _add(self, found: Iterable[changes.Change]) -> None:
+        """Pickle changes, and then the globals of copied modules that have come into use."""
+        self._pickler.dump([*found])
+        while missing := self._pickler.missing_globals():
+            self._pickler.dump([functools.partial(_set_global, *each) for each in missing])
+
+
+def load(server: Connection) -> tuple[functools.partial[Any], Any]:
     """Make this process like the server. Return the call that starts the frame, and the order."""
-    unpickler = _Unpickler(io.BytesIO(data))
-    scripts, setters = unpickler.load()
-    for name in scripts:
-        sys.modules.setdefault(name, types.ModuleType(name))
-    for setter in setters:
-        setter()
-    call, order, is_entry = unpickler.load()
-    scalars, definitions = unpickler.load()
-    for name in scalars.keys() & sys.modules.keys():
-        vars(sys.modules[name]).update(scalars[name])
-    for module, name, value in definitions:
-        setattr(sys.modules[module], name, value)
+    setup: _Setup = server.recv()
+    _set_up(setup)
+    server.send(changes.outline_packages(setup.used, {*setup.copied}))
+    for number, device in server.recv():
+        placeholders.supply(number, _storage_of(server.recv_bytes(), device))
+    _unpicklers.append(unpickler := ProgramUnpickler(io.BytesIO(server.recv_bytes())))
+    function, is_entry, signature, order = unpickler.load()
+    unpickler.is_forgiving = True  # most of what follows is of no use to this compile
+    while (found := unpickler.load()) is not None:
+        for change in found:
+            _attempt(change)
+    signature.enter_state()
     if is_entry:
-        frame_hook.entry_codes[id(call.func.__code__)] = call.func.__code__
-    return call, order
+        frame_hook.entry_codes[id(function.__code__)] = function.__code__
+    return functools.partial(function, *signature.args, **signature.kwargs), order
 
 
-def _is_users(module: str) -> bool:
-    return owner_of_module(module) is Owner.USER and "__file__" in getattr(sys.modules.get(module), "__dict__", ())
+def _set_up(setup: _Setup) -> None:
+    as_if_imported.prepare_process(is_programs)
+    for name, scope in setup.copied.items():
+        if name == "__main__" or name not in sys.modules:
+            vars(sys.modules.setdefault(name, types.ModuleType(name))).update(scope)
+    sys.modules["__mp_main__"] = sys.modules["__main__"]
+    for name, path in setup.native.items():
+        _attempt(functools.partial(modules.import_file, name, path))
+    for name in setup.imported:
+        _attempt(functools.partial(importlib.import_module, name))
+    for path in setup.libraries:
+        _attempt(functools.partial(torch.ops.load_library, path))
+    for schema in setup.schemas:
+        _attempt(schema.define)
 
 
-def _is_model(value: object) -> bool:
-    return issubclass(type(value), torch.nn.Module)
+def _attempt(step: Callable[[], object]) -> None:
+    """Take one step towards the server's state. If it fails and mattered, the server's check will say so."""
+    try:
+        step()
+    except Exception:
+        log.debug("the child in the background differs from the server", exc_info=True)
 
 
-def _call_of(frame: Frame) -> functools.partial[Any]:
-    code, values = frame.f_code, frame.f_locals
-    names = inspect.getargs(code)
-    positional, keyword_only = names.args[: code.co_argcount], names.args[code.co_argcount :]
-    args = [values[name] for name in positional] + [*values.get(names.varargs or "", ())]
-    kwargs = {name: values[name] for name in keyword_only} | values.get(names.varkw or "", {})
-    function = types.FunctionType(code, frame.f_globals, None, None, frame.closure)
-    return functools.partial(function, *args, **kwargs)
+def _set_global(module: types.ModuleType, name: str, value: object) -> None:
+    scope_of(module)[name] = value
 
 
-def _placeholder(layout: Layout) -> torch.Tensor:
-    return _placeholders.make(layout)
-
-
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, scripts: set[str]) -> None:
-        super().__init__(file)
-        self._scripts = scripts
-        self._scopes = {id(vars(module)): name for name, module in [*sys.modules.items()] if inspect.ismodule(module)}
-        self._scopes[id(vars(sys.modules["__main__"]))] = "__main__"
-        self.definitions: list[tuple[str, str, object]] = []  # what was copied of the scripts, by its name there
-
-    def persistent_id(self, value: object) -> str | None:
-        return self._scopes.get(id(value))
-
-    def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
-        if cls in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
-            state = tensors.own_attributes(value) or None
-            return _placeholder, (Layout.of(value, value.device),), state, None, None, _set_attributes
-        if hasattr(cls, "reduce_for_child_process"):  # see Note [Saving a wrapper]
-            return value.reduce_for_child_process()
-        if cls is types.FunctionType or issubclass(cls, type):
-            return self._definition(value)
-        if cls.__module__ in ("_thread", "socket", "_asyncio"):  # no trace looks into these, and they cannot be copied
-            return object, ()
-        return super().reducer_override(value)
-
-    def _definition(self, value: Any) -> Any:
-        is_function = type(value) is types.FunctionType
-        if value.__module__ in self._scripts:
-            if getattr(sys.modules[value.__module__], name := value.__name__, None) is value:
-                self.definitions.append((value.__module__, name, value))
-            by_value = self._dynamic_function_reduce if is_function else cloudpickle.cloudpickle._dynamic_class_reduce
-            reduced = by_value(value)
-        else:
-            reduced = super().reducer_override(value)
-        if reduced is NotImplemented:
-            return reduced
-        module = is_function and self._scopes.get(id(value.__globals__))
-        if not module:
-            return reduced
-        # cloudpickle would give the function globals of its own. It needs its module's, as in the server.
-        make, (code, _, *rest), (attributes, slots), *setting = reduced
-        if module not in self._scripts:  # importing it brings all globals but those installed for compiled code
-            slots["__globals__"] = {name: each for name, each in slots["__globals__"].items() if name[:2] == "__"}
-        return make, (code, value.__globals__, *rest), (attributes, slots), *setting
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, module: str) -> dict[str, Any]:
-        return vars(load_module(module))
+def _storage_of(content: bytes, device: torch.device) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(len(content))
+    ctypes.memmove(storage.data_ptr(), content, len(content))
+    return storage.to(device=device)

@@ -3,81 +3,95 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
+import sysconfig
 import threading
-from typing import Any
-
-import torch
 
 from magicache.runtime.background import child
+from magicache.runtime.background.copying import Copy
 from magicache.runtime.search import shapes_hint
-from magicache.torch_compat.protocols import DynamosState, Frame
+from magicache.state import settings
+from magicache.torch_compat.protocols import Frame
 
 NICENESS = 10  # above the server's
-_SURVIVE_A_FORK = ("", "file", "redis", "rediss")  # the URL schemes of remotes whose clients work in a forked child
 
 
 class Process:
     """One child process. It leads a process group, so that its compilers end with it."""
 
-    def __init__(self, frame: Frame, order: child.Order, dynamos_state: DynamosState) -> None:
-        self.code, self.shapes = frame.f_code, shapes_hint(frame)
-        self._pid, self._message = 0, b""
-        self._ending, self.has_run = threading.Lock(), False
-        self._spawned: subprocess.Popen[bytes] | None = None
-        if torch.cuda.is_initialized() or order.settings.remote.partition(":")[0] not in _SURVIVE_A_FORK:
-            from magicache.runtime.background import copying
+    def __init__(self, frame: Frame, order: child.Order, may_import: bool) -> None:
+        """Copy the call. With `may_import`, the child imports those of the user's modules that hold no model."""
+        self.code, self.shapes, self.may_import = frame.f_code, shapes_hint(frame), may_import
+        self.has_run = self._has_ended = False
+        self._ending = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._copy = Copy(frame, order, settings.may_freeze(order.options.options), may_import)
 
-            self._message = copying.dumps(frame, order)
-        self._channel, self._theirs = socket.socketpair()
-        if not self._message:
-            self._pid = child.fork(self._theirs, frame, order, dynamos_state)
-
-    def run(self) -> str:
-        """Let the child compile, and return its answer."""
+    def run(self, seconds: float) -> str:
+        """Start the child, give it this long to compile, and return its answer."""
         self.has_run = True
-        if self._message:
-            self._spawn()
-        self._theirs.close()
-        with contextlib.suppress(OSError), self._ending:
-            if self._pid:
-                os.setpriority(os.PRIO_PGRP, self._pid, os.nice(0) + NICENESS)
-        with contextlib.suppress(OSError):  # it has died, or has answered already
-            self._channel.sendall(self._message)
-            self._channel.shutdown(socket.SHUT_WR)
-        with contextlib.suppress(OSError), self._channel.makefile(encoding="utf-8") as lines:
-            if answer := lines.readline().strip():
-                return answer
+        deadline = threading.Timer(seconds, self.end)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            answer = self._converse()
+            is_late = self._has_ended
+        finally:
+            deadline.cancel()
+        if answer:
+            return answer
+        if is_late:
+            return f"its process was not done after {seconds:g} s, which is MAGICACHE_BACKGROUND_TIMEOUT"
         code = self.end()
         return f"its process was ended by {signal.Signals(-code).name}" if code < 0 else f"its process ended ({code})"
 
-    def _spawn(self) -> None:
-        program = f"import {child.__name__} as child; child.main({self._theirs.fileno()}, {os.getpid()})"
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MAGICACHE_ON_MISS": "eager"}
-        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
+    def _converse(self) -> str:
+        """Send the copy to a new child. Return its answer, or an empty string if it has ended without one."""
+        channel, theirs = multiprocessing.Pipe()
+        with channel:
+            with theirs:
+                self._start(theirs.fileno())
+            with contextlib.suppress(ConnectionError, EOFError):
+                self._copy.send_setup(channel)
+                if isinstance(reply := channel.recv(), str):
+                    return reply
+                self._copy.send_call(channel, reply)
+                return channel.recv()
+        return ""
+
+    def _start(self, descriptor: int) -> None:
+        program = f"__import__('{child.__name__}', fromlist=['main']).main({descriptor}, {os.getpid()})"
+        command = [_python(), *["-O"] * sys.flags.optimize, "-P", "-c", program]
+        folders = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = os.environ | {"PYTHONPATH": folders, "MAGICACHE_ON_MISS": "eager"}
+        nothing = subprocess.DEVNULL
         with self._ending:
-            self._spawned = subprocess.Popen(
-                [sys.executable, "-c", program],
-                env=environment,
-                pass_fds=[self._theirs.fileno()],
-                process_group=0,
-                **quiet,
+            if self._has_ended:
+                return
+            # This starts the program with vfork, which runs no library's handlers for a fork.
+            self._child = subprocess.Popen(
+                command, env=environment, pass_fds=[descriptor], process_group=0, stdin=nothing, stdout=nothing
             )
-            self._pid = self._spawned.pid
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PGRP, self._child.pid, os.nice(0) + NICENESS)
 
     def end(self) -> int:
         """Kill the child and its compilers. Return its exit code, which is negative for a signal."""
         with self._ending:
-            pid, self._pid, code = self._pid, 0, 0
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the server may reap all its children
-                if pid:
-                    os.killpg(pid, signal.SIGKILL)
-                    code = self._spawned.wait() if self._spawned else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            self._channel.close()
-            self._theirs.close()
-            self._message = b""
-            return code
+            process, self._child, self._has_ended = self._child, None, True
+            if process is None:
+                return 0
+            with contextlib.suppress(ProcessLookupError):  # the server may reap all its children
+                os.killpg(process.pid, signal.SIGKILL)
+            return process.wait()
+
+
+def _python() -> str:
+    """Return the path of this Python. In a server that embeds it, such as uWSGI, `sys.executable` is the server."""
+    installed = os.path.join(sysconfig.get_path("scripts"), f"python{sysconfig.get_python_version()}")
+    is_python = "python" in os.path.basename(sys.executable or "")
+    return sys.executable if is_python or not os.path.exists(installed) else installed

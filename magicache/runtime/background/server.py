@@ -21,10 +21,11 @@ from magicache.state import distributed
 from magicache.store import Store
 from magicache.store.remote.exit_hook import ExitHook
 from magicache.torch_compat import frame_hook
-from magicache.torch_compat.protocols import DynamosState, Frame
+from magicache.torch_compat.protocols import Frame
 
 MAX_WAITING = 4  # children of one process, of which one at a time compiles
-MAX_ATTEMPTS = 2  # for a miss whose child died
+MAX_ATTEMPTS = 2  # for a miss whose child failed
+_LATER = "later"  # in place of an answer, if another worker has stored something
 _SECONDS_TO_RELEASE = 2.0  # the lock and the lease, at exit
 _AMONG_RANKS = (
     "MAGICACHE_ON_MISS=background cannot be used by the ranks of a job: some would run compiled code while others do "
@@ -44,6 +45,7 @@ class Background:
         self._attempts: collections.Counter[str] = collections.Counter()  # by miss
         self._compiled: dict[str, float] = {}  # by miss: when its child ended well
         self._of_code: collections.Counter[int] = collections.Counter()
+        self._may_import = False  # the user's modules, in a child. It is the last resort, as it runs their statements
 
     def is_at_work_on(self, frame: Frame) -> bool:
         """Say whether a child is compiling this code for these shapes.
@@ -55,7 +57,7 @@ class Background:
         shapes = [each.shapes for each in tuple(_children) if each.code is frame.f_code]
         return bool(shapes) and shapes_hint(frame) in shapes
 
-    def start(self, search: Search, reason: Reason, dynamos_state: DynamosState, call: frame_hook.EntryCall) -> None:
+    def start(self, search: Search, reason: Reason, call: frame_hook.EntryCall) -> None:
         """Start a child for a frame that missed, unless one is at work on it, too many wait, or it cannot help."""
         frame, miss = search.frame, search.lock_name() + shapes_hint(search.frame)
         if not self._lock.acquire(blocking=False):
@@ -71,14 +73,14 @@ class Background:
             elif self._attempts[miss] < MAX_ATTEMPTS and len(_children) < MAX_WAITING and not self.is_at_work_on(frame):
                 self._attempts[miss] += 1
                 order = child.Order(self._options, self._settings, call.tag, call.dynamic_dims())
-                self._launch(search, miss, order, dynamos_state)
+                self._launch(search, miss, order)
         finally:
             self._lock.release()
 
-    def _launch(self, search: Search, miss: str, order: child.Order, dynamos_state: DynamosState) -> None:
+    def _launch(self, search: Search, miss: str, order: child.Order) -> None:
         tag, name, key = search.tag, frame_name(search.frame), search.key.digest if search.key else ""
         try:
-            process = Process(search.frame, order, dynamos_state)
+            process = Process(search.frame, order, self._may_import)
         except Exception as error:
             raise_if_fatal(error)
             log.debug("no child", exc_info=True)
@@ -94,15 +96,20 @@ class Background:
             """
             try:
                 with _turn, self._store.lock(lock_name, tag, can_stop=has_news):
-                    answer = child.LATER if has_news() else process.run()
-            except (OSError, ValueError) as error:  # ValueError means that the child was ended meanwhile
-                answer = str(error)
+                    answer = _LATER if has_news() else process.run(self._settings.background_timeout)
+            except Exception as error:
+                log.debug("no child", exc_info=True)
+                answer = f"{type(error).__name__}: {error}"
             finally:
                 process.end()
             if answer == child.DONE:
                 self._compiled[miss] = time.monotonic()
                 self._of_code[id(process.code)] += 1
-            elif answer == child.LATER:
+            elif answer == _LATER:
+                self._attempts[miss] -= 1
+            elif answer.startswith(child.NOT_LOADED) and not process.may_import:
+                log.info("%s: the next child imports the program's modules, since %s", tag, answer)
+                self._may_import = True
                 self._attempts[miss] -= 1
             elif process in _children:  # it is not listed if this process is ending
                 self._report(tag, name, key, answer)
