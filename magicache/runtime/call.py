@@ -126,7 +126,7 @@ class Dispatcher:
             elif answer := answer_past_limit(search, self.options, self.store, self._bound):
                 return answer
             elif is_eager:
-                return self._uncompiled.answer(search, dynamos_state, self._calls.current)
+                return self._uncompiled.answer(search, self._calls.current)
             else:
                 with peers.compiling():
                     outcome = self._take_turns(search, dynamos_state)
