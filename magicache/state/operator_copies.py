@@ -10,6 +10,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import field
 from operator import attrgetter
 from typing import Any
 
@@ -28,9 +29,9 @@ class Schema(Record):
     """What defines one overload."""
 
     name: str  # as in `namespace::name.overload`
-    arguments: str  # as in `(Tensor x) -> Tensor`
-    tags: list[str]
-    is_custom_op: bool  # `torch.library.custom_op` made it
+    arguments: str = ""  # as in `(Tensor x) -> Tensor`
+    tags: list[str] = field(default_factory=list)
+    is_custom_op: bool = False  # `torch.library.custom_op` made it
 
     def define(self) -> None:
         """Define the overload, unless importing its package has done that."""
@@ -39,6 +40,7 @@ class Schema(Record):
         namespace, _, name = self.name.partition("::")
         tags = [getattr(torch.Tag, tag) for tag in self.tags]
         if self.is_custom_op:
+            tags.remove(torch.Tag.pt2_compliant_tag)  # which the next call adds
             _libraries.append(custom_ops.CustomOpDef(namespace, name, self.arguments, _no_kernel, tags))
         else:
             _library(namespace).define(name + self.arguments, tags=tags)
@@ -48,15 +50,15 @@ class OperatorCopy(Record):
     """One overload, with all that Python code has registered for it."""
 
     schema: Schema
-    fields: dict[str, Any]  # of its `CustomOpDef`
-    device_kernels: dict[str | None, Any]  # of its `CustomOpDef`, by device type
-    kernels: dict[str, tuple[Any, bool]]  # the others, by dispatch key, and whether each takes the set of keys
-    python_kernels: dict[str, Any]  # by dispatch key
-    fake: Any
-    backward: list[Any]  # with its `setup_context`, or empty
-    vmap: Any
-    dispatch_rules: dict[type, Any]
-    effect: Any
+    kernels: dict[str, tuple[Any, bool]]  # by dispatch key, and whether each takes the set of keys
+    python_kernels: dict[str, Any] = field(default_factory=dict)  # by dispatch key
+    fields: dict[str, Any] = field(default_factory=dict)  # of its `CustomOpDef`
+    device_kernels: dict[str | None, Any] = field(default_factory=dict)  # of its `CustomOpDef`, by device type
+    fake: Any = None
+    backward: list[Any] = field(default_factory=list)  # with its `setup_context`
+    vmap: Any = None
+    dispatch_rules: dict[type, Any] = field(default_factory=dict)
+    effect: Any = None
 
     def register(self) -> None:
         """Register those of the kernels and rules that this process lacks."""
@@ -96,6 +98,10 @@ def of_the_program(has_programs_code: Callable[[object], bool]) -> list[Operator
             kernels = [kernel for kernel, _ in copy.kernels.values()]
             if has_programs_code([*copy.fields.values(), *kernels, copy.fake, *copy.backward]):
                 found.append(copy)
+    for name, key in dispatcher.python_overrides(lambda name: name.startswith("aten::")):
+        with contextlib.suppress(Unportable):
+            kernels_by_key = {key: _kernel(dispatcher.python_kernel(_overload(name), key))}
+            found.append(OperatorCopy(Schema(name), kernels_by_key))
     return found
 
 
@@ -121,29 +127,30 @@ def _copy_of(name: str) -> OperatorCopy:
     schema = Schema(name, text[text.index("(") :], [tag.name for tag in op.tags], definition is not None)
     common = {"python_kernels": _python_kernels(op), "effect": entry.effect.effect}
     if definition:
-        fields = {field: getattr(definition, field) for field in _FIELDS_OF_CUSTOM_OP}
+        fields = {each: getattr(definition, each) for each in _FIELDS_OF_CUSTOM_OP}
         by_device = {device: _kernel_behind(wrapper) for device, wrapper in definition._backend_fns.items()}
         autocasts = {key: kernel for key, kernel in _kernels(op, []).items() if key.startswith("Autocast")}
         rules = {"vmap": definition._vmap_fn, "dispatch_rules": dict(definition._torch_dispatch_fns)}
-        return OperatorCopy(schema, fields, by_device, autocasts, fake=None, backward=[], **rules, **common)
+        return OperatorCopy(schema, autocasts, fields=fields, device_kernels=by_device, **rules, **common)
     fake = entry.fake_impl.kernel.func if entry.fake_impl.kernel else None
-    backward = operators._registered_backward(op)
+    backward = operators.registered_backward(op)
     known = [key for key, is_known in (("Meta", fake), ("Autograd", backward)) if is_known]
-    rules = {"vmap": None, "dispatch_rules": dict(entry.torch_dispatch_rules._data)}
-    return OperatorCopy(schema, {}, {}, _kernels(op, known), fake=fake, backward=backward, **rules, **common)
+    rules = {"dispatch_rules": dict(entry.torch_dispatch_rules._data)}
+    return OperatorCopy(schema, _kernels(op, known), fake=fake, backward=backward, **rules, **common)
 
 
 def _kernels(op: Any, known: list[str]) -> dict[str, tuple[Any, bool]]:
     """Return an overload's Python kernels but those for the `known` keys. See Note [Reading a kernel back]."""
     found: dict[str, Any] = dispatcher.registered(op, True, tuple(known)) | dispatcher.registered(op, False)
-    kernels = {}
-    for key, kernel in found.items():
-        if isinstance(kernel, str):
-            kernels[key] = (torch.library.fallthrough_kernel, False)
-        else:
-            function, bound = kernel
-            kernels[key] = (function, any(isinstance(value, torch.DispatchKeySet) for value in bound))
-    return kernels
+    return {key: _kernel(kernel) for key, kernel in found.items()}
+
+
+def _kernel(read_back: Any) -> tuple[Any, bool]:
+    """Return the function of a kernel that was read back, and whether it takes the set of dispatch keys."""
+    if isinstance(read_back, str):
+        return torch.library.fallthrough_kernel, False
+    function, bound = read_back
+    return function, any(isinstance(value, torch.DispatchKeySet) for value in bound)
 
 
 def _python_kernels(op: Any) -> dict[str, Any]:

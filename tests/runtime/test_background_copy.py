@@ -60,7 +60,7 @@ APP = """
             super().__init__()
             self.layer, self.gain = package.Layer(), Gain(torch.ones(4))
             self.linear = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))  # pickle refuses it
-            self.first = weakref.ref(self.layer)
+            self.first, self.empty = weakref.ref(self.layer), torch.empty(0)
             self.others = [socket.socket(), (n for n in ()), threading.Event(), tempfile.NamedTemporaryFile(dir=".")]
 
         def forward(self, batch):
@@ -85,6 +85,8 @@ CHANGES = """
     torch.library.register_autograd("script::scaled", lambda ctx, gradient: (gradient * 5, None))
     library.define("plus_one(Tensor x) -> Tensor")
     library.impl("plus_one", lambda x: x + 1, "CompositeImplicitAutograd")
+    aten = torch.library.Library("aten", "IMPL")
+    aten.impl("erfc", lambda x: x.sin(), "CPU")
 
     @torch.compiler.allow_in_graph
     def opaque(x):
@@ -95,7 +97,7 @@ CHANGES = """
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def run(model, batch):
-        y = torch.ops.script.scaled(twice(model(batch)), 5.0)
+        y = torch.ops.script.scaled(twice(model(batch)), 5.0).erfc()
         return torch.nn.functional.softsign(opaque(torch.ops.script.plus_one(y)))
 
     app.CONFIG["gain"], helpers.shift = 7, lambda count: count + 1
@@ -117,6 +119,7 @@ def served(project, script, **settings):
     return run
 
 
+@pytest.mark.slow
 def test_the_child_has_the_programs_ops_and_changes_and_runs_none_of_its_statements(project):
     (project.folder / "site-packages").mkdir()
     project.write("site-packages/package.py", PACKAGE)
@@ -126,7 +129,7 @@ def test_the_child_has_the_programs_ops_and_changes_and_runs_none_of_its_stateme
     assert (project.folder / "statements").read_text() == "statement\n"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_child_gets_the_weights_for_freezing(project):
     script = """
     import torch
@@ -139,7 +142,7 @@ def test_the_child_gets_the_weights_for_freezing(project):
     served(project, script, TORCHINDUCTOR_FREEZING=1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_module_whose_copy_cannot_be_loaded_is_imported(project):
     project.write(
         "layers.py",

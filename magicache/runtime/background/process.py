@@ -29,7 +29,7 @@ class Process:
         self.has_run = self._has_ended = False
         self._ending = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
-        self._copy = Copy(frame, order, settings.may_freeze(order.options.options), may_import)
+        self._copy: Copy | None = Copy(frame, order, settings.may_freeze(order.options.options), may_import)
 
     def run(self, seconds: float) -> str:
         """Start the child, give it this long to compile, and return its answer."""
@@ -51,15 +51,17 @@ class Process:
 
     def _converse(self) -> str:
         """Send the copy to a new child. Return its answer, or an empty string if it has ended without one."""
+        if (copy := self._copy) is None:
+            return ""
         channel, theirs = multiprocessing.Pipe()
         with channel:
             with theirs:
                 self._start(theirs.fileno())
             with contextlib.suppress(ConnectionError, EOFError):
-                self._copy.send_setup(channel)
+                copy.send_setup(channel)
                 if isinstance(reply := channel.recv(), str):
                     return reply
-                self._copy.send_call(channel, reply)
+                copy.send_call(channel, reply)
                 return channel.recv()
         return ""
 
@@ -83,6 +85,7 @@ class Process:
         """Kill the child and its compilers. Return its exit code, which is negative for a signal."""
         with self._ending:
             process, self._child, self._has_ended = self._child, None, True
+            self._copy = None  # it holds the arguments of a request
             if process is None:
                 return 0
             with contextlib.suppress(ProcessLookupError):  # the server may reap all its children
