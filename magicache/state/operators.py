@@ -138,7 +138,7 @@ def _overload_definition(op: Any) -> list[object]:
         parts += [opdef._abstract_fn, opdef._backward_fn, opdef._setup_context_fn, opdef._vmap_fn, rules]
         fakes = [kernel.func for kernel in entry.fake_impl.kernels[1:]]  # registered over its own
         return [*parts, [*map(_fake_behind, fakes)], dispatcher.registered(op, traced=True, known=_KEYS_OF_CUSTOM_OP)]
-    fake, backward = fake_of(op.name()), _registered_backward(op)
+    fake, backward = fake_of(op.name()), registered_backward(op)
     known = tuple(key for key, is_known in (("Meta", fake), ("Autograd", backward)) if is_known)
     return [*parts, fake, backward, dispatcher.registered(op, traced=True, known=known)]
 
@@ -160,7 +160,7 @@ def _fake_behind(fake: object) -> object:
     return fake
 
 
-def _registered_backward(op: Any) -> list[object]:
+def registered_backward(op: Any) -> list[object]:
     """Return what `register_autograd` was given. Only the Function class that it generated still refers to it."""
     found: list[object] = []
     for cls in torch.autograd.Function.__subclasses__():
@@ -225,7 +225,7 @@ def added_rules(names: list[str] | None, is_added: Callable[[object], bool]) -> 
         rules += [(_overload(name), "fake tensors and subclasses", rule)] if is_added(rule) else []
     for name, key in dispatcher.python_overrides(is_wanted):
         if not is_custom(op := _overload(name)):
-            backward = _registered_backward(op) if key == "Autograd" else []
+            backward = registered_backward(op) if key == "Autograd" else []
             rules.append((op, key, backward or dispatcher.python_kernel(op, key)))
     added = [(op, key, rule) for op, key, rule in rules if rule is not None and is_added(rule) and not is_custom(op)]
     for name, op in _higher_order_ops().items():
