@@ -7,7 +7,9 @@ all code runs about half as fast. So the events can be switched on and off, and 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from types import CodeType, FrameType
@@ -39,9 +41,13 @@ class Listener(Protocol):
 @contextlib.contextmanager
 def _by_settrace(listener: Listener) -> Iterator[Switch]:
     libraries: set[str] = set()
-    outer = expected = sys.gettrace()
+    outer: Any = sys.gettrace()
+    expected = outer
+    known_to_outer: list[FrameType] = []  # the frames that were running when its events stopped
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
+        if outer:
+            frame.f_trace = None  # a generator that it has traced before would report a return and no call
         if (path := frame.f_code.co_filename) in libraries:
             return None
         if listener.is_library(path):
@@ -59,15 +65,39 @@ def _by_settrace(listener: Listener) -> Iterator[Switch]:
 
     def switch(is_on: bool) -> None:
         nonlocal expected
-        if sys.gettrace() is expected:
-            sys.settrace(expected := on_call if is_on else outer)
-        else:
+        if sys.gettrace() is not expected:
             listener.on_lost("a debugger or a profiler took over Python's trace function")
+        elif is_on:
+            if outer and not known_to_outer:
+                known_to_outer.extend(_stack(sys._getframe()))
+            sys.settrace(expected := on_call)
+        elif not known_to_outer:
+            sys.settrace(expected := outer)
+        else:
+            sys.settrace(expected := None)
+            new = _frames_after(known_to_outer, _stack(sys._getframe()))
+            if all(frame.f_trace is not on_event for frame in new):  # otherwise this is a pause inside observed code
+                known_to_outer.clear()
+                # A tool such as coverage.py keeps a stack, so it must hear of each call whose return it will hear of.
+                for frame in new:
+                    frame.f_trace = outer(frame, "call", None)
+                sys.settrace(expected := outer)
 
     try:
         yield switch
     finally:
         switch(False)
+
+
+def _stack(frame: FrameType) -> list[FrameType]:
+    """Return a frame and its callers, the outermost first."""
+    return [each for each, _ in traceback.walk_stack(frame)][::-1]
+
+
+def _frames_after(earlier: list[FrameType], now: list[FrameType]) -> list[FrameType]:
+    """Return the frames of the stack `now` that follow those which it has in common with an earlier one."""
+    pairs = itertools.takewhile(lambda pair: pair[0] is pair[1], zip(earlier, now, strict=False))
+    return now[len([*pairs]) :]
 
 
 @contextlib.contextmanager
