@@ -27,6 +27,7 @@ class Graph:
     compiled: bool = False
     refusal: str = ""  # why it cannot be stored
     was_tried: bool = False  # the refusal showed only after a compile, so the next process need not try
+    about_torchs_caches: str = ""  # what the warning of a refusal adds
     is_fault: bool = False  # the refusal is a fault of ours or of the store, which has had its warning
 
     def arguments_of(self, kind: str) -> list[Any]:

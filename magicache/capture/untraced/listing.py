@@ -94,9 +94,12 @@ def listing(library: str) -> Listing:
     return found
 
 
-def patched_code() -> list[tuple[str, str]]:
-    """Return the module and the path of each attribute of torch that holds the program's code."""
-    modules = _modules_of("torch", rechecks=True).items()
+def patched_code(rechecks: bool = True) -> list[tuple[str, str]]:
+    """Return the module and the path of each attribute of torch that holds the program's code.
+
+    Without `rechecks`, only the modules that were imported since the last call are looked through again.
+    """
+    modules = _modules_of("torch", rechecks).items()
     return [(name, ".".join(place).lstrip(".")) for name, module in modules for place in module.patched]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magicache.capture.untraced import listing
+from magicache.capture.untraced import baseline, listing
 from magicache.capture.untraced.instructions import Observer
 from magicache.capture.untraced.reads import Reads
 from magicache.capture.untraced.uses import Uses
@@ -36,9 +36,12 @@ _GIVE_NO_VALUE = ("__setattr__", "__delattr__")
 class Watch:
     """Observes one frame's compile. `trace` has what was read while Dynamo traced."""
 
-    def __init__(self, given: dict[str, object]) -> None:
-        """Find the roots. `given` has the values behind those factors of the key that hold the program's code."""
-        self.given, self._patches = given, listing.patched_code()
+    def __init__(self, given: dict[str, object], is_listening: bool = True) -> None:
+        """Find the roots. `given` has the values behind those factors of the key that hold the program's code.
+
+        Unless it `is_listening`, the program's code runs unobserved, and nothing of this compile may be stored.
+        """
+        self.given, self._patches, self._is_listening = given, listing.patched_code(), is_listening
         self._roots = [f"resolve{place!r}" for place in self._patches]
         self._observer = Observer(Reads(given))
         with self._observer.reads.refuse_on_error("a kernel over one of torch's ops"):
@@ -73,8 +76,23 @@ class Watch:
         self._observer.base = base
         in_dynamo = any(private.is_dynamo(module) for module, _ in self._patches)
         self._observer.follows_only_roots = True
-        with listening(self._observer) as self._switch, patched(hooks), self._switched(in_dynamo):
+        events = listening(self._observer) if self._is_listening else contextlib.nullcontext(lambda is_on: None)
+        with events as self._switch, patched(hooks), self._switched(in_dynamo):
             yield
+
+    def import_inductor(self) -> None:
+        """Import Inductor, and take for roots what import hooks have patched into it meanwhile."""
+        with self._switched(False):
+            baseline.import_inductor()
+            self._add_patches_of_new_modules()
+
+    def _add_patches_of_new_modules(self) -> list[tuple[str, str]]:
+        places = [place for place in listing.patched_code(rechecks=False) if place not in self._patches]
+        self._patches += places
+        self._roots += [f"resolve{place!r}" for place in places]
+        if places:
+            self.has_roots = self._may_run_anywhere = True
+        return places
 
     def start_trace(self) -> None:
         """Begin a new record of reads, as Dynamo starts over at a graph break."""
@@ -118,17 +136,22 @@ class Watch:
         return reads
 
     @contextlib.contextmanager
-    def record_separately(self, parts: list[Any], inputs: Iterable[object] = ()) -> Iterator[Uses]:
+    def record_separately(
+        self, parts: list[Any], inputs: Iterable[object] = (), is_wanted: bool = True
+    ) -> Iterator[Uses]:
         """Observe a backend, or one function, into `reads` of its own. `parts` are the program's objects in it."""
         with self._switched(False):
             observer, uses = self._observer, Uses(self._new_reads(parts))
         self._uses.append(uses)
         uses.examples = {id(value) for value in inputs if type(value) in (torch.Tensor, torch.nn.Parameter)}
         outer, observer.uses = observer.uses, uses
-        is_needed = bool(parts or self.has_roots or self.trace.operators)
+        is_needed = is_wanted and self._is_listening and bool(parts or self.has_roots or self.trace.operators)
         try:
             with patched(self._hooks_into_backends() if is_needed else {}), self._following_all(is_needed):
                 yield uses
+            with self._switched(False):
+                for module, path in self._add_patches_of_new_modules():
+                    uses.reads.refuse(f"{module}.{path}", "it was patched in while the graph was being compiled")
         finally:
             observer.uses = outer
 
