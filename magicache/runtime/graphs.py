@@ -28,19 +28,11 @@ from magicache.capture.graph import Graph
 from magicache.capture.graph.artifact import artifact_of
 from magicache.capture.graph.buckets import lower_in_buckets
 from magicache.capture.graph.identity import held_tensors, identify, identify_aten
-from magicache.capture.graph.lowering import (
-    IN_BACKWARD,
-    NO_AUTOGRAD_CACHE,
-    NO_GRAPH_CACHE,
-    Lowered,
-    lower,
-    lower_plainly,
-)
+from magicache.capture.graph.lowering import IN_BACKWARD, Lowered, lower, lower_plainly
 from magicache.capture.graph.premises import require_graph, require_torch
 from magicache.capture.graph.shape_guards import ShapeGuards
 from magicache.capture.graph.triton_kernels import save_when_tuned
 from magicache.capture.trace.secrets import Secrets
-from magicache.capture.untraced import baseline
 from magicache.capture.untraced.reads import Reads, named_roots
 from magicache.capture.untraced.uses import Uses
 from magicache.errors import Unportable, log, raise_if_fatal
@@ -52,6 +44,7 @@ from magicache.premises.scope import Roots
 from magicache.replay.graph.load import load_graph
 from magicache.runtime.job import Job, LoweringFailure
 from magicache.runtime.shared_kernels import SharedKernels
+from magicache.runtime.unstorable import Stale, avoiding
 from magicache.runtime.why import why_missed
 from magicache.store import Event, Store, Variant, by_id
 from magicache.store.records import Details, Table
@@ -84,12 +77,12 @@ class Provider:
         if search.key is None:
             return
         # What could not be stored before is left to torch's caches, which a compile for the store does not use.
-        earlier = (variant.details.refusal for variant in search.matched_but_not_loadable)
-        if search.policy.may_reuse and (refusal := next(filter(None, earlier), "")):
-            graph.refusal, graph.was_tried = refusal, True
+        if self.job.unstorable:
+            graph.refusal, graph.was_tried = self.job.unstorable.details.refusal, True
         if failure := self.job.earlier_failure:
             graph.refusal, graph.was_tried = failure
-        graph.refusal = next(iter(self.job.watch.trace.problems), graph.refusal)
+        if problems := self.job.watch.trace.problems:
+            graph.refusal, graph.was_tried = problems[0], True
         if self.freezes and self.setting("freezing_discard_parameters"):
             graph.refusal = "freezing_discard_parameters has the compile erase the model's weights"
         try:
@@ -161,20 +154,24 @@ class _Request:
 
         `buckets` is DDP's bucket size, if the graph is to be cut.
         """
-        graph, search, key = self.graph, self.job.search, self.graph.key
+        graph, search, key, watch = self.graph, self.job.search, self.graph.key, self.job.watch
         started = time.perf_counter()
         key_digest = key.digest if key else ""
         tag = key_digest or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
+        if self.provider.may_use_inductor:
+            watch.import_inductor()
+        stale = Stale.of(watch, bool(key), bool(self.parts))
+        graph.about_torchs_caches = stale.value
         if key and not graph.refusal:
             shortcut = self._load_by_aten if self._has_aten_key() and not buckets else None
             lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
         else:
-            lower_one = functools.partial(lower_plainly, self.backend, self._stale_caches())
+            tag, caches_off = avoiding(stale, tag, is_custom_backend=not self.backend.builtin)
+            lower_one = functools.partial(lower_plainly, self.backend, caches_off)
         request = weakref.proxy(self)  # the compiled code keeps its compilers, and must not keep the inputs by them
         lower_one = functools.partial(lower_one, tag=tag, starting=lambda: request._starting())
-        if self.provider.may_use_inductor:
-            baseline.import_inductor()
-        with self._noting_failure(), self.job.watch.record_separately(self.parts, self.all_inputs) as uses:
+        needs_premises = graph.was_tried or not graph.refusal
+        with self._noting_failure(), watch.record_separately(self.parts, self.all_inputs, needs_premises) as uses:
             arguments = (self.module, self.inputs)
             lowered = lower_in_buckets(buckets, lower_one, *arguments) if buckets else lower_one(*arguments)
         seconds, reads = time.perf_counter() - started, uses.reads
@@ -211,17 +208,9 @@ class _Request:
                 is_in_backward = IN_BACKWARD in getattr(error, "__notes__", ())
                 what = "its backward does not compile" if is_in_backward else "it does not compile in a form to store"
                 cause = getattr(error, "inner_exception", error)
-                will_recur = is_in_backward and not may_pass(cause)
+                will_recur = (is_in_backward or not self.backend.builtin) and not may_pass(cause)
                 self.job.lowering_failure = LoweringFailure(f"{what} ({type(cause).__name__})", will_recur)
             raise
-
-    def _stale_caches(self) -> dict[str, bool]:
-        """Return patches that turn off each of torch's caches whose key, even with our tag, misses something here."""
-        watch = self.job.watch
-        if self.graph.key and not (self.parts or watch.has_roots):
-            return {}
-        in_inductor = watch.has_roots or watch.trace.operators
-        return NO_AUTOGRAD_CACHE | NO_GRAPH_CACHE if in_inductor else NO_AUTOGRAD_CACHE
 
     def _starting(self) -> None:
         search, refusal = self.job.search, self.graph.refusal

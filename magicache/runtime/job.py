@@ -15,6 +15,7 @@ from magicache.explain.reasons import Reason
 from magicache.keys.factors import Key, frame_name
 from magicache.runtime import weightless
 from magicache.runtime.search import Search
+from magicache.runtime.unstorable import known_to_be_unstorable
 from magicache.store import Store, Variant
 from magicache.store.records import VariantKind
 
@@ -33,7 +34,8 @@ class Job:
         self.search, self.frame, self.bucket_bytes = search, frame_name(search.frame), bucket_bytes()
         self.may_reuse = search.policy.may_reuse and not search.audited
         self.trace = Trace()
-        self.watch = Watch(search.key.user_callables if search.key else {})
+        self.unstorable = known_to_be_unstorable(search)
+        self.watch = Watch(search.key.user_callables if search.key else {}, is_listening=not self.unstorable)
         self.graphs: list[Graph] = []
         self.work: dict[str, list[int]] = {}  # as `Details` has it
         self.repeated_blocks = 0  # in a graph that was compiled whole

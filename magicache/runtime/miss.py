@@ -81,7 +81,14 @@ class FrameCompiler:
         compiled = any(graph.compiled for graph in job.graphs)
         refusal = next((graph.refusal for graph in job.graphs if graph.refusal), "")
         if refusal and not any(graph.is_fault for graph in job.graphs):
-            self._note_fallback(job, Code.COMPILED_EACH_START, refusal)
+            about_caches = max(graph.about_torchs_caches for graph in job.graphs)
+            self._note_fallback(job, Code.COMPILED_EACH_START, refusal + about_caches)
+        if variant := job.unstorable:  # see Note [A graph that cannot be stored]
+            reason = self._reason(search, refusal, compiled)
+            log.info("%s: compiled %s in %.1f s: %s", search.tag, job.frame, seconds, reason.text)
+            self.store.used(variant)
+            self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
+            return None
         known = search.matched_but_not_loadable[0] if search.matched_but_not_loadable and not compiled else None
         if known and not search.policy.is_aot:
             self.store.used(known)
