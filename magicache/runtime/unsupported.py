@@ -17,10 +17,12 @@ import torch
 from magicache.config import Options
 from magicache.errors import CacheMissError, MagicacheError, is_fatal, log, warn_once
 from magicache.policy import Policy
+from magicache.store.journal import note_left_to_torch
 from magicache.torch_compat import torch_compile
 from magicache.torch_compat.protocols import Frame
 
 MISSING_NAME = (AttributeError, ImportError)
+_said: set[str] = set()
 
 
 class TorchsError(Exception):
@@ -45,7 +47,15 @@ def leave_to_torch(why: str, policy: Policy) -> None:
     """Warn, or raise where the settings forbid the compile that is to follow."""
     if not (policy.may_trace or policy.runs_uncompiled):
         raise CacheMissError(f"{why}, so it is not cached, and {policy.on_miss}")
-    warn_once(f"{why}, so torch.compile works without the cache")
+    say_left_to_torch(why)
+
+
+def say_left_to_torch(why: str, topic: str | None = None) -> None:
+    """Say once that torch.compile does the work, in a warning and to `magicache run`."""
+    if (topic or why) not in _said:
+        _said.add(topic or why)
+        note_left_to_torch(why)
+    warn_once(f"{why}, so torch.compile works without the cache", topic=topic)
 
 
 def report(error: BaseException, policy: Policy) -> None:
@@ -58,7 +68,7 @@ def report(error: BaseException, policy: Policy) -> None:
         log.debug("magicache failed", exc_info=error)
     if not (policy.may_compile or policy.runs_uncompiled):
         raise CacheMissError(f"{message}, and {policy.on_miss}")
-    warn_once(f"{message}, so torch.compile works without the cache", topic="unsupported torch" if missing else None)
+    say_left_to_torch(message, topic="unsupported torch" if missing else None)
 
 
 def fall_back_to_torch_compile(callback: Callable[..., Any]) -> Callable[..., Any]:

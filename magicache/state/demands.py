@@ -14,6 +14,7 @@ import torch
 
 from magicache.errors import warn_once
 from magicache.policy import Policy
+from magicache.torch_compat import torch_compile
 from magicache.torch_compat.releases import if_imported
 
 # Names in TORCH_LOGS whose lines come from tracing. Any other needs the whole compile.
@@ -23,6 +24,8 @@ _LOGS_OF_A_TRACE = frozenset(
 )
 _LOGGERS_OF_A_TRACE = ("torch._dynamo", "torch.fx.experimental", "torch._subclasses")
 _LOGGERS_OF_A_COMPILE = ("torch._functorch", "torch._inductor")
+# These packages load their graphs as quickly as magicache would, and rely on torch's own caches and wrapper for that.
+_WITH_THEIR_OWN_CACHE = {"vllm": "vLLM"}
 # Variables that ask for files about a compile -> the values that ask for none.
 DEBUG_VARIABLES = {
     **dict.fromkeys(("TORCH_TRACE", "TORCH_DTRACE", "TORCHDYNAMO_REPRO_AFTER"), ("",)),
@@ -45,6 +48,12 @@ def of_torchs_wrapper() -> str:
     if os.environ.get("TORCH_BISECT_BACKEND"):
         return "TORCH_BISECT_BACKEND is set"
     return ""
+
+
+def of_the_caller() -> str:
+    """Return why this call of torch.compile is left to torch, if the calling package has a cache of its own."""
+    name = _WITH_THEIR_OWN_CACHE.get(torch_compile.calling_package())
+    return f"{name} has a compile cache of its own" if name else ""
 
 
 def of_a_compile(options: Mapping[str, object]) -> str:

@@ -15,6 +15,7 @@ from magicache.store.records import Event
 
 # Set by `magicache run` to the folder of a log that gets a copy of each event, whichever store it is about.
 RUN_LOG_VARIABLE = "_MAGICACHE_RUN_LOG"
+LEFT_TO_TORCH = "left to torch"  # the cause of an event that only that log has
 
 
 class Journal:
@@ -29,9 +30,7 @@ class Journal:
         """Count the event, and write it to the store's log or, failing that, to a log in the temporary folder."""
         counters.count(event)
         event = event.replace(process=self.process)
-        with suppress(OSError):  # the folder is not there on another node, or once `run` has ended
-            if root := os.environ.get(RUN_LOG_VARIABLE):
-                _private_log(root).append(event)
+        _tell_run(event)
         with suppress(OSError, Refused):
             if self._writable:
                 self._local.check_trust()
@@ -59,6 +58,17 @@ class Journal:
                 Event("error", tag=tag, message=message, cause="store", key=key, tier=tier),
                 topic=f"{tier} {type(error).__name__} {getattr(error, 'errno', '')}",
             )
+
+
+def note_left_to_torch(why: str) -> None:
+    """Tell `magicache run` that a compile goes to torch. No store has a part in that, so none logs it."""
+    _tell_run(Event("fallback", message=why, cause=LEFT_TO_TORCH))
+
+
+def _tell_run(event: Event) -> None:
+    with suppress(OSError):  # the folder is not there on another node, or once `run` has ended
+        if root := os.environ.get(RUN_LOG_VARIABLE):
+            _private_log(root).append(event)
 
 
 def logs_of(local: Local) -> list[EventLog]:

@@ -14,6 +14,7 @@ import gc
 import inspect
 import os
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -117,6 +118,16 @@ def caller_in_torch() -> str:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
     return module if module.startswith(("torch._", "torch.nn.attention", "torch.export")) else ""
+
+
+def calling_package() -> str:
+    """Return the package whose code calls torch.compile, be it through `Module.compile` or as a decorator."""
+    between = {function.__code__ for function in _wrappers(torch.compile)}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "magicache") and frame.f_code not in between:
+            return package
+    return ""
 
 
 def feature_called(caller: str) -> str:
