@@ -11,7 +11,7 @@ CARRIED := PYTHONPATH=$(CURDIR)/build/carried $(PYTHON)
 # Processes of pytest-xdist; 0 runs a suite in one process.
 WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
-QUICK := -m "not slow and not long and not zoo and not distributed and not trainers and not gpu"
+QUICK := -m "not slow and not long and not zoo and not distributed and not trainers and not gpu and not vllm"
 # The oldest and the newest release of torch that magicache supports. The newest runs on a Python with `sys.monitoring`.
 OLDEST := TORCH=2.11.0
 NEWEST := TORCH=2.16.0 PYTHON=$(firstword $(wildcard $(CURDIR)/.servers/python/bin/python3.13) python3.13)
@@ -19,7 +19,7 @@ NEWEST := TORCH=2.16.0 PYTHON=$(firstword $(wildcard $(CURDIR)/.servers/python/b
 TESTS_WITH_TORCH := $(filter-out tests/store/ tests/cli/,$(wildcard tests/*/)) tests/cli/test_run.py
 
 .PHONY: test test-slow test-zoo test-timm test-distributed test-modes test-trainers test-cuda test-gpu lint fuzz soak demo
-.PHONY: test-with-torch test-releases test-oldest test-newest test-long test-samples test-hugging-face release-envs
+.PHONY: test-with-torch test-releases test-oldest test-newest test-long test-samples test-hugging-face test-vllm release-envs
 .PHONY: bench bench-edit bench-all bench-trainers bench-cuda bench-gpu wheels env cuda-env clean
 
 test: $(VENV)/.ready
@@ -76,6 +76,15 @@ bench-trainers: .venv-trainers/.ready
 
 test-cuda: cuda-env
 	$(DOUBLE) -m pytest tests/cuda
+
+# vLLM brings its own release of torch, so it has an environment of its own. Not in CI, for its size and its time.
+test-vllm: .venv-vllm/.ready
+	CUDA_DOUBLE_FOR_VLLM=1 tests/cuda/double/run .venv-vllm/bin/python -m pytest tests/vllm
+
+.venv-vllm/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet vllm==0.36.0 --editable ".[dev]"
+	touch $@
 
 bench-cuda:
 	$(MAKE) $(CUDA_VENV)/.models TORCH=$(CUDA_TORCH)

@@ -16,7 +16,7 @@ from magicache.api.wrappers import CompiledModule, Context
 from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.errors import warn_once
 from magicache.policy import Policy
-from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report
+from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report, say_left_to_torch
 from magicache.state import demands
 from magicache.torch_compat import torch_compile
 
@@ -67,6 +67,9 @@ def _compile(model: Callable[..., Any] | None = None, **keywords: object) -> Any
         return functools.partial(torch.compile, **keywords)
     policy = Policy.of(Settings.from_environment())
     if (policy.is_compiled and not policy.is_cached) or keywords.get("disable"):
+        return torch_compile.original(model, **keywords)
+    if why := demands.of_the_caller():
+        say_left_to_torch(why)
         return torch_compile.original(model, **keywords)
     given = {name: value for name, value in keywords.items() if value is not None}
     given.setdefault("backend", torch_compile.default_backend())

@@ -13,6 +13,7 @@ from magicache.cli import display
 from magicache.cli.launch import Outcome, launch
 from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.policy import Policy
+from magicache.store.journal import LEFT_TO_TORCH
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -50,6 +51,8 @@ def _summary(outcome: Outcome, settings: Settings) -> str:
         if not Policy.of(settings).is_cached:
             return f"nothing was cached: MAGICACHE_MODE is {settings.mode}"
         return "no compiled code ran on this machine; other nodes are not counted"
+    if all(event.cause == LEFT_TO_TORCH for event in outcome.events):
+        return f"nothing was cached, and torch.compile did the work: {outcome.events[0].message}"
     counts = outcome.counts
     parts = [display.count(counts["hits"], "hit")] if counts["hits"] or not counts["graph_hits"] else []
     if counts["graph_hits"]:
@@ -60,7 +63,9 @@ def _summary(outcome: Outcome, settings: Settings) -> str:
     line = f"{', '.join(parts)}; {display.duration(counts['saved_seconds'])} of compiling saved"
     if counts["misses"]:
         line += f", {display.duration(counts['compile_seconds'])} spent"
-    is_surprise = any(event.kind in ("miss", "fallback") and event.cause != "new" for event in outcome.events)
+    is_surprise = any(
+        event.kind in ("miss", "fallback") and event.cause not in ("new", LEFT_TO_TORCH) for event in outcome.events
+    )
     return line + ("; see `magicache explain`" if is_surprise else "")
 
 
