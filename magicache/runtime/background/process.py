@@ -44,9 +44,9 @@ class Process:
             deadline.cancel()
         if answer:
             return answer
-        if is_late:
-            return f"its process was not done after {seconds:g} s, which is MAGICACHE_BACKGROUND_TIMEOUT"
         code = self.end()
+        if is_late and code in (0, -signal.SIGKILL):
+            return f"its process was not done after {seconds:g} s, which is MAGICACHE_BACKGROUND_TIMEOUT"
         return f"its process was ended by {signal.Signals(-code).name}" if code < 0 else f"its process ended ({code})"
 
     def _converse(self) -> str:
@@ -84,13 +84,13 @@ class Process:
     def end(self) -> int:
         """Kill the child and its compilers. Return its exit code, which is negative for a signal."""
         with self._ending:
-            process, self._child, self._has_ended = self._child, None, True
-            self._copy = None  # it holds the arguments of a request
-            if process is None:
+            self._has_ended, self._copy = True, None  # the copy holds the arguments of a request
+            if self._child is None:
                 return 0
-            with contextlib.suppress(ProcessLookupError):  # the server may reap all its children
-                os.killpg(process.pid, signal.SIGKILL)
-            return process.wait()
+            if self._child.returncode is None:
+                with contextlib.suppress(ProcessLookupError):  # the server may reap all its children
+                    os.killpg(self._child.pid, signal.SIGKILL)
+            return self._child.wait()
 
 
 def _python() -> str:
