@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from magicache.startup.import_hook import after_import
@@ -28,6 +29,7 @@ def stand_for_one_rank(on_group: Callable[[list[int]], None]) -> None:
     c10d._store_based_barrier = lambda *args, **kwargs: None
     c10d._new_process_group_helper = functools.partial(_new_fake_group, c10d._new_process_group_helper, on_group)
     dist.ProcessGroup.name = dist.ProcessGroup._get_backend_name = _name_of_real_backend
+    _keep_ddp_from_reducing()
     if _LAUNCHER in sys.modules:
         _replace_agent()
     else:
@@ -58,6 +60,22 @@ def _name_of_real_backend(group: Any) -> str:
     if len(backends) > 1:
         return "nccl" if "nccl" in backends else "gloo"
     return str(dist.Backend.backend_type_map[backends.pop()].name.lower())
+
+
+def _keep_ddp_from_reducing() -> None:
+    """Have DDP keep each rank's own gradients, since it fails on what a fake group returns for an all-reduce."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    initialize, register = ddp.__init__, ddp.register_comm_hook
+
+    @functools.wraps(initialize)
+    def initialize_with_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+        initialize(self, *args, **kwargs)
+        register(self, None, noop_hook)
+
+    ddp.__init__ = initialize_with_hook
+    ddp.register_comm_hook = lambda self, state, hook: None  # DDP takes only one
 
 
 def _replace_agent() -> None:

@@ -37,6 +37,7 @@ JOB = """
     with torch.no_grad():
         got = torch.compile(model, backend="aot_eager")(ids)
         assert is_built_ahead or torch.allclose(got, model(ids))
+    nn.parallel.DistributedDataParallel(nn.Linear(2, 2))(torch.ones(2)).sum().backward()
     report(rank=dist.get_rank())
     dist.barrier()
     dist.destroy_process_group()
