@@ -158,7 +158,7 @@ class _Request:
         started = time.perf_counter()
         key_digest = key.digest if key else ""
         tag = key_digest or (search.key.for_graph("").digest if search.key else uuid.uuid4().hex)
-        if self.provider.may_use_inductor:
+        if self.provider.may_use_inductor and not (self.job.unstorable and watch.has_roots):
             watch.import_inductor()
         stale = Stale.of(watch, bool(key), bool(self.parts))
         graph.about_torchs_caches = stale.value
