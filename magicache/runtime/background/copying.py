@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from magicache.cpython.undo import collector_paused
 from magicache.errors import log
 from magicache.record import Record
 from magicache.runtime.background import changes, modules
@@ -47,6 +48,7 @@ class _Setup(Record):
 class Copy:
     """The copy of one frame, and of the process around it. Its methods are called once each, in their order."""
 
+    @collector_paused()
     def __init__(self, frame: Frame, order: object, needs_weights: bool, may_import: bool) -> None:
         """Copy the call, in the thread that makes it. `order` may refer to the frame's tensors.
 
@@ -91,6 +93,7 @@ class Copy:
         child.send_bytes(self._file.getvalue())
         del self._pickler, self._file
 
+    @collector_paused()  # a full collection holds the GIL, and so holds up a request
     def _add(self, found: Iterable[changes.Change]) -> None:
         """Pickle changes, and then the globals of copied modules that have come into use."""
         self._pickler.dump([*found])
