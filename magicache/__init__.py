@@ -10,16 +10,18 @@ from magicache.errors import CacheMissError, ConfigError, MagicacheError, NeedsW
 if TYPE_CHECKING:
     from magicache.api.decorator import compile, magi_compile
     from magicache.api.installer import install
+    from magicache.api.warming_up import warm_up
     from magicache.runtime.weightless import without_weights
     from magicache.store.counters import stats
     from magicache.store.prometheus import metrics
 
 __version__ = "0.3.0"
 __all__ = ["CacheMissError", "ConfigError", "MagicacheError", "NeedsWeightsError"]
-__all__ += ["compile", "install", "magi_compile", "metrics", "stats", "without_weights"]
+__all__ += ["compile", "install", "magi_compile", "metrics", "stats", "warm_up", "without_weights"]
 
 _HOMES = {"compile": "api.decorator", "magi_compile": "api.decorator", "install": "api.installer"}
 _HOMES |= {"stats": "store.counters", "metrics": "store.prometheus", "without_weights": "runtime.weightless"}
+_HOMES |= {"warm_up": "api.warming_up"}
 
 
 def __getattr__(name: str) -> Any:

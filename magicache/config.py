@@ -19,6 +19,8 @@ Mode = Literal["readwrite", "readonly", "refresh", "audit", "off", "eager"]
 TESTED_TORCH = ((2, 11), (2, 16))
 # `magicache run --without-weights` sets this to the device. It is no setting, since it makes all results meaningless.
 WITHOUT_WEIGHTS_VARIABLE = "_MAGICACHE_WITHOUT_WEIGHTS"
+# Set by `magicache run --warm-up`, for processes that build their recorded calls once their script has ended.
+WARM_UP_VARIABLE = "_MAGICACHE_WARM_UP"
 # Set for a process that stands for one rank of a job, to the file in which it lists its process groups.
 FAKE_JOB_VARIABLE = "_MAGICACHE_FAKE_JOB"
 STORED_BACKENDS = ("inductor", "aot_eager", "eager")
@@ -53,13 +55,14 @@ class Settings(Record):
     cpu: str = ""
     direct_load: bool = True
     split_blocks: bool = False
+    record_calls: bool = True
     max_size: int = 10 * 10**9
     lock_timeout: float = 600.0
     background_timeout: float = 3600.0
     trust: bool = False
     signing_keys: tuple[bytes, ...] = field(default=(), repr=False)  # the first signs, all verify
     remote: str = field(default="", repr=False)  # may hold a password
-    remote_mode: Literal["readwrite", "readonly"] = "readwrite"
+    remote_mode: Literal["", "readwrite", "readonly"] = ""  # if it is not given, it follows `mode`
     remote_timeout: float = 2.0
     lease_time: float = 30.0
     instance_credentials: bool = False
@@ -316,6 +319,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAGICACHE_CPU": ("cpu", _cpu),
     "MAGICACHE_DIRECT_LOAD": ("direct_load", _flag),
     "MAGICACHE_SPLIT_BLOCKS": ("split_blocks", _flag),
+    "MAGICACHE_RECORD_CALLS": ("record_calls", _flag),
     "MAGICACHE_MAX_SIZE": ("max_size", parse_size),
     "MAGICACHE_BACKGROUND_TIMEOUT": ("background_timeout", parse_duration),
     "MAGICACHE_LOCK_TIMEOUT": ("lock_timeout", parse_duration),

@@ -35,6 +35,7 @@ class Policy(Record):
     compiles_elsewhere: bool  # a child process compiles what runs uncompiled
     may_write: bool
     may_upload: bool
+    may_upload_calls: bool  # the signatures of calls, which hold no code
     on_miss: str  # the setting, for messages
     traced_because: str = ""  # why this frame is traced although AOT is on
 
@@ -43,6 +44,7 @@ class Policy(Record):
         """Return the policy that follows from the settings. `aot`, if given, overrides the setting."""
         mode, on_miss = settings.mode, settings.on_miss
         is_aot = settings.aot if aot is None else aot
+        may_upload = mode != "readonly" and settings.remote_mode != "readonly"
         return cls(
             is_compiled=mode != "eager",
             is_cached=mode not in ("off", "eager"),
@@ -55,7 +57,8 @@ class Policy(Record):
             runs_uncompiled=on_miss in ("eager", "background"),
             compiles_elsewhere=on_miss == "background",
             may_write=mode != "readonly",
-            may_upload=mode != "readonly" and settings.remote_mode != "readonly",
+            may_upload=may_upload,
+            may_upload_calls=may_upload or settings.remote_mode == "readwrite",
             on_miss=f"MAGICACHE_ON_MISS is {on_miss}",
         )
 

@@ -4,31 +4,48 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import types
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from magicache.api.copies import Rebindable, watch_for_copies
 from magicache.api.dynamic_dims import check_names, declared_dims
-from magicache.config import Options, Settings
+from magicache.config import WARM_UP_VARIABLE, Options, Settings
 from magicache.cpython.trampoline import trampoline
 from magicache.policy import Policy
 from magicache.runtime import unsupported
 from magicache.state import demands
+from magicache.store import Store
 from magicache.torch_compat import tensors, torch_compile
 from magicache.torch_compat.protocols import Function
 
 missing_from_torch: Exception | None = None
 try:
     from magicache.runtime.call import dispatcher_for
+    from magicache.runtime.calls.recorder import Recorder, call_log
+    from magicache.runtime.entry_call import EntryPoint
     from magicache.runtime.weightless import builds
     from magicache.state import as_if_imported
     from magicache.state.owners import Owner, is_library, is_programs, owner_of
     from magicache.torch_compat import frame_hook
 except unsupported.MISSING_NAME as error:
     missing_from_torch = error
+
+
+class Cached(NamedTuple):
+    """What `warm_up` has to know of an entry point."""
+
+    tag: str
+    store: Store
+    is_method: bool
+
+
+cached_entries: weakref.WeakKeyDictionary[Any, Cached] = weakref.WeakKeyDictionary()
+kept_for_warm_up: list[object] = []  # until the script has ended, under `magicache run --warm-up`
 
 
 def compiled_function(function: Callable[..., Any], options: Options, settings: Settings, is_method: bool) -> Any:
@@ -78,10 +95,18 @@ def name_of(target: object) -> str:
     return getattr(named, "__qualname__", type(target).__qualname__)
 
 
-def entry_for(function: Any, options: Options, settings: Settings, needs_frame: bool, is_method: bool = False) -> Any:
+def entry_for(
+    function: Any,
+    options: Options,
+    settings: Settings,
+    needs_frame: bool,
+    is_method: bool = False,
+    recipe: object = None,
+) -> Any:
     """Return the entry point that takes the place of `function`.
 
     If it `needs_frame`, the first frame is a trampoline that takes `function` as its first argument.
+    `recipe` is recorded with its calls, and says how to make such an entry point again.
     """
     policy = Policy.of(settings)
     demand = policy.is_cached and demands.of_torchs_wrapper()
@@ -91,7 +116,7 @@ def entry_for(function: Any, options: Options, settings: Settings, needs_frame: 
         entry = _plain_entry(function, options, policy)
     else:
         as_if_imported.prepare_process(is_programs)
-        entry = _cached_entry(function, options, settings, needs_frame, is_method)
+        entry = _cached_entry(function, options, settings, needs_frame, is_method, recipe)
     if not missing_from_torch:
         frame_hook.shield(entry.__code__)
     updated = ("__dict__",) if isinstance(function, types.FunctionType) else ()
@@ -100,13 +125,21 @@ def entry_for(function: Any, options: Options, settings: Settings, needs_frame: 
     return entry
 
 
-def _cached_entry(function: Function, options: Options, settings: Settings, needs_frame: bool, is_method: bool) -> Any:
+def _cached_entry(
+    function: Function, options: Options, settings: Settings, needs_frame: bool, is_method: bool, recipe: object
+) -> Any:
     start, first = (trampoline(name_of(function), is_method), (function,)) if needs_frame else (function, ())
     declared, extra_key = options.dynamic_arg_dims, options.extra_key
-    run = dispatcher_for(options, settings).run
+    dispatcher = dispatcher_for(options, settings)
     if code := getattr(start, "__code__", None):
         frame_hook.entry_codes[id(code)] = code
-    undeclared = frame_hook.EntryCall(options.tag, list)
+
+    def dims_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[torch.Tensor, int]]:
+        return declared_dims(function, declared, args[len(first) :], kwargs) if declared else []
+
+    log = call_log(dispatcher.store, options.tag) if settings.record_calls else None
+    point = EntryPoint(options.tag, Recorder(log, function, len(first), is_method, recipe), dims_of)
+    run = dispatcher.run
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         # Inside another compile this is inlined. Reading extra_key makes that compile depend on it.
@@ -114,16 +147,17 @@ def _cached_entry(function: Function, options: Options, settings: Settings, need
             return function(*args, **kwargs)
         if builds:
             args, kwargs = builds[-1].arguments(function, args, kwargs)
-        call, depth = undeclared, frame_hook.transform_depth()
-        if declared:
-            call = frame_hook.EntryCall(options.tag, functools.partial(declared_dims, function, declared, args, kwargs))
+        depth = frame_hook.transform_depth()
         # A graph of the backend `eager` enters and leaves autocast and vmap by plain calls, which an exception skips.
         with frame_hook.dispatch_keys_restored():
             try:
-                return run(start, first + args, kwargs, call)
+                return run(point, start, first + args, kwargs)
             finally:
                 frame_hook.leave_transforms(depth)
 
+    cached_entries[entry] = Cached(options.tag, dispatcher.store, is_method)
+    if os.environ.get(WARM_UP_VARIABLE):
+        kept_for_warm_up.append(entry)
     return entry
 
 

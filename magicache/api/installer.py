@@ -13,7 +13,7 @@ import torch
 from magicache.api import entries
 from magicache.api.arguments import checked_options
 from magicache.api.wrappers import CompiledModule, Context
-from magicache.config import FAKE_JOB_VARIABLE, WITHOUT_WEIGHTS_VARIABLE, Settings
+from magicache.config import FAKE_JOB_VARIABLE, WARM_UP_VARIABLE, WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.errors import warn_once
 from magicache.policy import Policy
 from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report, say_left_to_torch
@@ -39,6 +39,10 @@ def install() -> None:
             from magicache.torch_compat import fake_job
 
             fake_job.stand_for_one_rank(_list_group)
+        if os.environ.get(WARM_UP_VARIABLE) and not entries.kept_for_warm_up:
+            from magicache.api.warming_up.at_the_end import when_the_script_ends
+
+            when_the_script_ends()
         if policy.is_cached:
             with contextlib.suppress(*MISSING_NAME):
                 from magicache.torch_compat.cache_artifacts import add_kind

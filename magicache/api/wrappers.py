@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from magicache.api.arguments import checked_options
 from magicache.api.entries import (
     entry_for,
     forwarding_to,
@@ -26,7 +27,7 @@ from magicache.api.entries import (
     original_of,
     without_our_path,
 )
-from magicache.config import Options, Settings
+from magicache.config import STORED_BACKENDS, Options, Settings
 from magicache.runtime.unsupported import plain_compile, torchs_keywords
 from magicache.torch_compat import torch_compile
 
@@ -149,7 +150,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
 
 
 def _wrapper_of(target: Callable[..., Any], options: Options, needs_frame: bool) -> Any:
-    call = _Call(entry_for(target, options, Settings.from_environment(), needs_frame))
+    call = _Call(entry_for(target, options, Settings.from_environment(), needs_frame, recipe=_recipe(target, options)))
     call.target, call.options = target, options
     wrapper = functools.update_wrapper(forwarding_to(call), call.func)
     vars(wrapper)["__wrapped__"] = target
@@ -158,6 +159,23 @@ def _wrapper_of(target: Callable[..., Any], options: Options, needs_frame: bool)
     torch_compile.note_original(wrapper, target)
     torch_compile.inline_in_outer_compiles(wrapper, _calling(target) if needs_frame else target)
     return wrapper
+
+
+def _recipe(target: object, options: Options) -> dict[str, Any] | None:
+    """Return, as JSON, how a module was given to torch.compile, or None if that cannot be told without user's text."""
+    is_method = isinstance(getattr(target, "__self__", None), torch.nn.Module)
+    name = getattr(target, "__name__", "") if is_method else ""
+    is_plain = all(isinstance(value, int | float) for value in options.options.values()) and not options.guard_filter
+    if not (is_method or isinstance(target, torch.nn.Module)) or not is_plain or options.backend not in STORED_BACKENDS:
+        return None
+    method = "__call__" if name in torch_compile.CALLS_OF_A_MODULE else name
+    return None if options.name else {"method": method, "keywords": torchs_keywords(options)}
+
+
+def compiled_by_recipe(module: torch.nn.Module, recipe: dict[str, Any]) -> Callable[..., Any]:
+    """Compile a module as it was compiled when its calls were recorded."""
+    target = getattr(module, recipe["method"]) if recipe["method"] else module
+    return Context(checked_options(**recipe["keywords"]))(target)
 
 
 def _calling(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from magicache.errors import ConfigError, Damaged, MagicacheError
 
 # Each verb with its module, in the order in which `--help` lists them.
 _MODULE_OF_VERB = {
-    **{verb: verb for verb in ("ls", "show", "explain", "diff", "stats", "verify")},
+    **{verb: verb for verb in ("ls", "show", "runs", "calls", "explain", "diff", "stats", "verify")},
     **dict.fromkeys(("prune", "rm", "clear"), "removing"),
     **dict.fromkeys(("export", "import"), "bundles"),
     **dict.fromkeys(("push", "pull"), "copying"),

@@ -44,7 +44,7 @@ def launch(command: Sequence[str], environ: Mapping[str, str], output: IO[bytes]
         began = time.monotonic()
         code, signalled = _wait_passing_signals_on(lambda: _start(command, {**environ, **ours}, output))
         seconds = time.monotonic() - began
-        models, events = EventLog(Folder(log, shared=False)).read()
+        models, events, *_ = EventLog(Folder(log, shared=False)).read()
     return Outcome(code, seconds, counters.total(models.values()), [event for _, event in events], signalled)
 
 

@@ -9,6 +9,7 @@ import click
 
 from magicache.cli import display, selection
 from magicache.explain.spelling import split_layout
+from magicache.store import journal
 from magicache.store.entries import Entry
 from magicache.store.inventory import Inventory
 
@@ -37,9 +38,10 @@ _ORDERS: dict[str, Callable[[_Row], float | str]] = {
 
 @click.command()
 @selection.names_argument
-@click.option("--variants", "-v", is_flag=True, help="A row for each variant, with its ID and why it was compiled.")
+@click.option("--variants", "-v", is_flag=True, help="A row for each variant: its ID, hits, inputs and cause.")
 @click.option("--mode", type=click.Choice(["aot", "jit"], case_sensitive=False), help="Only variants of this mode.")
 @selection.torch_option
+@selection.library_option
 @selection.older_than_option
 @click.option("--sort", type=click.Choice(list(_ORDERS)), default="used", help="By last use, unless given.")
 @click.option("--remote", is_flag=True, help="List MAGICACHE_REMOTE in place of the local store.")
@@ -49,6 +51,7 @@ def ls(
     variants: bool,
     mode: str | None,
     torch: str | None,
+    library: selection.Library | None,
     older_than: float | None,
     sort: str,
     remote: bool,
@@ -59,7 +62,7 @@ def ls(
     A TAG may be a pattern, such as 'Llama*'.
     """
     view = selection.open_view(remote=remote)
-    chosen = selection.filtered(view.named(names), torch=torch, older_than=older_than)
+    chosen = selection.filtered(view.named(names), torch=torch, library=library, older_than=older_than)
     chosen = [entry for entry in chosen if mode in (None, entry.kind)]
     groups = defaultdict(list)
     for entry in chosen:
@@ -69,13 +72,15 @@ def ls(
     rows.sort(key=lambda pair: (_ORDERS[sort](pair[0]), pair[0].tag))
 
     when = "CREATED" if remote else "LAST USED"
+    hits = journal.summary_of(view.local).hits if variants else {}
     if as_json:
-        display.print_json([_variant_data(row, entry) if variants else vars(row) for row, entry in rows])
+        display.print_json([_variant_data(row, entry, hits) if variants else vars(row) for row, entry in rows])
     elif not rows:
         display.line("Nothing that is cached matches." if view.entries else view.empty_message())
     elif variants:
-        headings = ("ID", "TAG", "MODE", "SIZE", when, "COMPILED BECAUSE")
-        display.table(headings, [_variant_cells(*pair) for pair in rows], right=["SIZE"], fold=["TAG", headings[-1]])
+        headings = ("ID", "TAG", "MODE", "SIZE", "HITS", when, "INPUTS", "COMPILED BECAUSE")
+        of_variants = [_variant_cells(row, entry, hits) for row, entry in rows]
+        display.table(headings, of_variants, right=["SIZE", "HITS"], fold=["TAG", *headings[-2:]])
     else:
         cells = [_cells(row, when) for row, _ in rows]
         columns = [name for name in cells[0] if name != "PLACEMENTS" or any(row.placements for row, _ in rows)]
@@ -117,13 +122,14 @@ def _abbreviated(placements: str) -> str:
     return re.sub(r"(?<=[RSP])(eplicate\(\)|hard|artial)|(?<=,) ", "", placements)
 
 
-def _variant_cells(row: _Row, entry: Entry) -> tuple[str, ...]:
+def _variant_cells(row: _Row, entry: Entry, hits: dict[str, int]) -> tuple[str, ...]:
     rank = re.sub(r"^(\d+) of ", r"\1/", entry.rank)
     tag = f"{row.tag}, rank {rank}" if rank else row.tag
-    return selection.short_id(entry), tag, row.mode, display.size(row.size), display.age(row.last_used), entry.reason
+    use = (f"{hits.get(entry.public_id, 0):,}", display.age(row.last_used))
+    return selection.short_id(entry), tag, row.mode, display.size(row.size), *use, entry.inputs or "-", entry.reason
 
 
-def _variant_data(row: _Row, entry: Entry) -> dict[str, object]:
+def _variant_data(row: _Row, entry: Entry, hits: dict[str, int]) -> dict[str, object]:
     return {
         "id": entry.public_id,
         **{name: value for name, value in vars(row).items() if name != "variants"},
@@ -131,6 +137,9 @@ def _variant_data(row: _Row, entry: Entry) -> dict[str, object]:
         "frame": entry.frame,
         "rank": entry.rank or None,
         "torch": entry.torch,
+        "libraries": dict(line.split(" ", 1) for line in entry.libraries.splitlines()),
+        "inputs": entry.inputs,
+        "hits": hits.get(entry.public_id, 0),
         "reason": entry.reason,
         "fallback": entry.fallback,
     }

@@ -34,21 +34,28 @@ def rm(names: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
 @selection.older_than_option
 @click.option("--tag", metavar="PATTERN", help="Only what has this tag, such as 'Llama*'.")
 @selection.torch_option
+@selection.library_option
 @selection.dry_run_option
 @display.json_option
 def prune(
-    max_size: int | None, older_than: float | None, tag: str | None, torch: str | None, dry_run: bool, as_json: bool
+    max_size: int | None,
+    older_than: float | None,
+    tag: str | None,
+    torch: str | None,
+    library: selection.Library | None,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
-    """Remove variants by size, age, tag or torch version.
+    """Remove variants by size, age, tag or version.
 
     What matches all the filters is removed; with --max-size, only as much of it as it takes, least
     recently used first. With no option, the store is cut to MAGICACHE_MAX_SIZE.
     """
     view = selection.open_view(changing=not dry_run)
-    chosen = selection.filtered(view.entries, torch=torch, older_than=older_than)
+    chosen = selection.filtered(view.entries, torch=torch, library=library, older_than=older_than)
     if tag is not None:
         chosen = [entry for entry in chosen if entry.tag == tag or fnmatchcase(entry.tag, tag)]
-    if max_size is not None or (older_than, tag, torch) == (None, None, None):
+    if max_size is not None or (older_than, tag, torch, library) == (None, None, None, None):
         chosen = _least_recently_used(view.inventory, chosen, max_size or view.settings.max_size)
     _remove(view, chosen, dry_run=dry_run, as_json=as_json, leftovers=True)
 

@@ -9,15 +9,18 @@ from contextlib import suppress
 
 import click
 
-from magicache.cli import display
+from magicache.cli import display, failures
 from magicache.cli.job_build import MAX_WORLD_SIZE, JobBuild
 from magicache.cli.launch import Outcome, launch
-from magicache.config import WITHOUT_WEIGHTS_VARIABLE, Settings
+from magicache.config import WARM_UP_VARIABLE, WITHOUT_WEIGHTS_VARIABLE, Settings
 from magicache.policy import Policy
-from magicache.store.journal import LEFT_TO_TORCH
+from magicache.store.journal import LEFT_TO_TORCH, WARM_UP
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--warm-up", is_flag=True, help="Once the script has made its models, build every call recorded for them."
+)
 @click.option(
     "--without-weights",
     metavar="DEVICE",
@@ -30,7 +33,7 @@ from magicache.store.journal import LEFT_TO_TORCH
     help="With --without-weights: build for a job of this size, by running each rank that differs on a fake group.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(without_weights: str | None, world_size: int | None, command: tuple[str, ...]) -> None:
+def run(warm_up: bool, without_weights: str | None, world_size: int | None, command: tuple[str, ...]) -> None:
     """Run a command with its torch.compile calls cached.
 
     Every Python process that it starts calls magicache.install() once it has imported torch. AOT is
@@ -39,6 +42,7 @@ def run(without_weights: str | None, world_size: int | None, command: tuple[str,
     \b
       magicache run -- python serve.py
       magicache run -- torchrun --nproc-per-node 8 train.py
+      magicache run --warm-up -- python model.py
       magicache run --without-weights cuda -- python warm_up.py
       magicache run --without-weights cuda --world-size 512 -- torchrun --nproc-per-node 8 train.py
     """
@@ -49,12 +53,26 @@ def run(without_weights: str | None, world_size: int | None, command: tuple[str,
     if world_size and not device:
         raise click.UsageError("--world-size needs --without-weights DEVICE, as the results of a build are meaningless")
     environ = os.environ | ({WITHOUT_WEIGHTS_VARIABLE: device} if device else {})
+    environ |= {WARM_UP_VARIABLE: "1"} if warm_up else {}
     outcome = JobBuild(command, environ, world_size, settings).run() if world_size else launch(command, environ)
     with suppress(OSError):  # the terminal may be gone
         click.echo(f"magicache: {_summary(outcome, settings)}", err=True)
     if outcome.code < 0:
         _die_of_signal(-outcome.code)
+    if warm_up and not outcome.code:
+        _conclude_warm_up(outcome)
     sys.exit(outcome.code)
+
+
+def _conclude_warm_up(outcome: Outcome) -> None:
+    """Say how many recorded calls were built, and fail unless that is all of them."""
+    builds = [event.fields for event in outcome.events if event.cause == WARM_UP]
+    if not builds:
+        raise failures.Failure("nothing was built, as the command made no model that has recorded calls")
+    built, failed = (sum(build[name] for build in builds) for name in ("calls", "failures"))
+    if failed:
+        raise failures.Failure(f"{failed:,} of {display.count(built + failed, 'recorded call')} could not be built")
+    click.echo(f"magicache: built {display.count(built, 'recorded call')}", err=True)
 
 
 def _summary(outcome: Outcome, settings: Settings) -> str:
@@ -69,6 +87,8 @@ def _summary(outcome: Outcome, settings: Settings) -> str:
     if counts["graph_hits"]:
         parts.append(display.count(counts["graph_hits"], "graph hit"))
     parts.append(display.count(counts["misses"], "miss", "misses"))
+    if counts["uncompiled_calls"]:
+        parts.append(display.count(counts["uncompiled_calls"], "uncompiled call"))
     troubles = {"fallback": counts["fallbacks"], "error": counts["errors"], "timeout": counts["timeouts"]}
     parts += [display.count(number, noun) for noun, number in troubles.items() if number]
     line = f"{', '.join(parts)}; {display.duration(counts['saved_seconds'])} of compiling saved"

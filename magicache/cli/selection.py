@@ -1,5 +1,6 @@
 """Open the store, and find the variants that a person means by an ID, a tag or a filter."""
 
+import functools
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,8 @@ from magicache.store.inventory import Inventory, indexed_inventory
 from magicache.store.local import Local
 from magicache.store.records import Variant
 
+Library = tuple[str, str]  # the name of a package, and a pattern for its version
+
 
 @dataclass(frozen=True)
 class View:
@@ -27,16 +30,17 @@ class View:
     inventory: Inventory
     where: str  # the folder, or the remote
 
-    @property
+    @functools.cached_property
     def entries(self) -> list[Entry]:
-        return self.inventory.entries
+        """All that was compiled, which leaves out the records of calls."""
+        return [entry for entry in self.inventory.entries if not entry.is_calls]
 
     def empty_message(self) -> str:
         hint = " Set MAGICACHE_DIR to look elsewhere." if self.where == self.settings.dir else ""
         return f"Nothing is cached in {self.where} yet.{hint}"
 
     def require_entries(self) -> None:
-        if not self.entries:
+        if not self.inventory.entries:
             raise failures.Failure(self.empty_message(), failures.NOT_FOUND)
 
     def named(self, names: Sequence[str]) -> list[Entry]:
@@ -45,8 +49,11 @@ class View:
         return list(found.values()) if names else self.entries
 
     def with_graphs(self, names: Sequence[str], torch: str | None) -> Inventory:
-        """Return the entries that match, with the graph records that another store needs to serve them."""
+        """Return the entries that match, with their recorded calls and the graphs that are needed to serve them."""
         chosen = filtered(self.named(names), torch=torch)
+        tags = {entry.tag for entry in chosen}
+        is_all = not names and torch is None
+        chosen += [entry for entry in self.inventory.entries if entry.is_calls and (is_all or entry.tag in tags)]
         return replace(self.inventory, entries=self.inventory.with_graphs(chosen))
 
     def single(self, name: str) -> Entry:
@@ -113,14 +120,37 @@ def short_id(variant: Variant | Entry) -> str:
     return variant.public_id[:8]
 
 
-def filtered(entries: Iterable[Entry], *, torch: str | None = None, older_than: float | None = None) -> list[Entry]:
-    """Keep the entries that match the filters. The version `2.13` matches torch 2.13.0+cpu, and `2.1` does not."""
+def filtered(
+    entries: Iterable[Entry],
+    *,
+    torch: str | None = None,
+    library: Library | None = None,
+    older_than: float | None = None,
+) -> list[Entry]:
+    """Keep the entries that match the filters."""
     if torch is not None:
-        patterns = (torch, f"{torch}[!0-9]*")
-        entries = (entry for entry in entries if entry.torch and any(fnmatchcase(entry.torch, p) for p in patterns))
+        entries = (entry for entry in entries if _is_version(entry.torch, torch))
+    if library is not None:
+        entries = (entry for entry in entries if _has_run(entry, library))
     if older_than is not None:
         entries = (entry for entry in entries if time.time() - entry.last_used > older_than)
     return list(entries)
+
+
+def _is_version(version: str, wanted: str) -> bool:
+    """Say whether a version is the wanted one. `2.13` matches 2.13.0+cpu, and `2.1` does not."""
+    return bool(version) and (fnmatchcase(version, wanted) or fnmatchcase(version, f"{wanted}[!0-9]*"))
+
+
+def _has_run(entry: Entry, library: Library) -> bool:
+    versions = dict(line.lower().split(" ", 1) for line in entry.libraries.splitlines()) | {"torch": entry.torch}
+    return _is_version(versions.get(library[0], ""), library[1])
+
+
+def _parse_library(text: str) -> Library:
+    if not (found := re.fullmatch(r"([a-z][\w.-]*)(?:(?:\s*(?:==?|@)\s*|\s+)v?([\d*][\w.*+!-]*))?", text.lower())):
+        raise ValueError("a package, or one with a version, such as transformers==5.26")
+    return found[1].replace("-", "_"), found[2] or "*"
 
 
 def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
@@ -151,6 +181,12 @@ def _parse_size_with_unit(text: str) -> int:
 
 names_argument = click.argument("names", nargs=-1, metavar="[TAG or ID]...")
 torch_option = click.option("--torch", metavar="VERSION", help="Only what this torch compiled, such as 2.13.")
+library_option = click.option(
+    "--library",
+    metavar="NAME[==VERSION]",
+    callback=_parsed_by(_parse_library),
+    help="Only what ran code of this package, such as transformers==5.26.",
+)
 older_than_option = click.option(
     "--older-than",
     metavar="TIME",

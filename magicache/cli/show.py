@@ -23,9 +23,10 @@ _NAMES_SHOWN = 4
 @click.command()
 @click.argument("name", metavar="ID or TAG")
 @click.option("--premises", is_flag=True, help="List all that must hold for it to be loaded.")
+@click.option("--filter", "word", metavar="TEXT", help="List only the premises that contain this text, in any case.")
 @click.option("--graph", is_flag=True, help="Print forward and backward, with collectives and annotations.")
 @display.json_option
-def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
+def show(name: str, premises: bool, word: str | None, graph: bool, as_json: bool) -> None:
     """Show a variant: inputs, placements, key and kernels.
 
     A TAG stands for its latest variant.
@@ -34,13 +35,14 @@ def show(name: str, premises: bool, graph: bool, as_json: bool) -> None:
     entry = view.single(name)
     entry = entry._replace(source=entry.variant)  # so that the record is read once
     with contents.understood(entry.variant):
-        _show(view, entry, premises, graph, as_json)
+        _show(view, entry, premises or word is not None, word or "", graph, as_json)
 
 
-def _show(view: selection.View, entry: Entry, premises: bool, graph: bool, as_json: bool) -> None:
+def _show(view: selection.View, entry: Entry, premises: bool, word: str, graph: bool, as_json: bool) -> None:
     data = _overview(view, entry)
     if premises:
-        data["premises"] = _premise_rows(contents.premises_of(view.local, entry.variant))
+        rows = _premise_rows(contents.premises_of(view.local, entry.variant))
+        data["premises"] = [row for row in rows if word.casefold() in f"{row['name']}: {row['value']}".casefold()]
     if graph:
         data["graphs"] = contents.graphs_of(view.local, entry.variant)
     if as_json:
@@ -74,6 +76,7 @@ def _overview(view: selection.View, entry: Entry) -> dict[str, Any]:
         "fallback": variant.fallback,
         "loads": variant.details.paths,
         "loads_because": variant.details.indirect,
+        "libraries": variant.details.libraries,
         "host": variant.details.host,
         "inputs": variant.details.inputs,
         "placements": {name: {"placements": layout[0], "mesh": layout[1]} for name, layout in layouts.items()},
@@ -94,6 +97,7 @@ def _print_head(data: dict[str, Any]) -> None:
         ("compiled", f"{display.age(data['created'])}, in {display.duration(data['compile_seconds'])}"),
         ("because", data["reason"]),
         ("JIT because", data["fallback"]),
+        ("libraries", ", ".join(f"{name} {version}" for name, version in data["libraries"].items())),
         ("last used", display.age(data["last_used"])),
         ("size", display.size(data["size"])),
         ("graph loads", "; ".join(_HOW_IT_LOADS.get(path, path) for path in data["loads"])),

@@ -16,6 +16,7 @@ _METRICS = {
     "graph_hits": ("graph_hits_total", "", "Graphs that were loaded for a traced frame."),
     "misses_by_cause": ("misses_total", "cause", "Frames that were not found."),
     "graph_misses": ("graph_misses_total", "", "Graphs that were compiled."),
+    "uncompiled_calls": ("uncompiled_calls_total", "", "Calls that ran uncompiled after a miss."),
     "fallbacks": ("fallbacks_total", "", "Frames that could not be stored whole."),
     "errors": ("errors_total", "", "Cache faults."),
     "timeouts": ("timeouts_total", "", "Waits for a lock or the remote that were given up."),
@@ -36,10 +37,9 @@ _METRICS = {
 def stats(zero: bool, form: str, as_json: bool) -> None:
     """Count hits, misses by cause, and the time saved."""
     settings, local = selection.open_local(changing=zero)
-    logs = journal.logs_of(local)
-    data = _totals(counters.combined(*(log.read()[0] for log in logs)))
+    data = _totals(journal.summary_of(local).counts)
     if zero:
-        for log in logs:
+        for log in journal.logs_of(local):
             log.merge(zero=True)
     files = chain(local.folder.records(), local.folder.blobs())
     data |= {"size": sum(status.st_size for _, status in files), "max_size": settings.max_size, "dir": settings.dir}
@@ -71,6 +71,7 @@ def _print(data: dict[str, Any]) -> None:
         ("  of a graph only (JIT)", data["graph_hits"]),
         ("Misses", data["misses"]),
         *((f"  {cause}", count) for cause, count in data["misses_by_cause"].items()),
+        ("Uncompiled calls", data["uncompiled_calls"]),
         ("Fallbacks", data["fallbacks"]),
         ("Errors", data["errors"]),
         ("Timeouts", data["timeouts"]),

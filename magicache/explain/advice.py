@@ -31,9 +31,14 @@ _BY_CAUSE = {
     "`magicache stats` shows how full the store is.",
     "refresh": "Unset MAGICACHE_MODE to load what is stored.",
 }
-_DYNAMIC = (
-    "If the size varies, make it dynamic from the first call, so that one variant serves all sizes: "
-    "dynamic_arg_dims={{{name!r}: {dim}}} in magicache.compile{hint}, or dynamic=True in torch.compile."
+_DYNAMIC = "If the size varies, make it dynamic from the first call, so that one variant serves all sizes: "
+_SPECIALIZED = (
+    "Some op or branch needs this size as a number, so each size compiles once. "
+    "TORCH_LOGS=dynamic shows the line; or pad the input to one of a few sizes."
+)
+_PAST_LIMIT = (
+    "Keep what is named above from differing between calls, or raise recompile_limit. "
+    "A number can be passed as a tensor, and a size be made dynamic."
 )
 _HELD = (
     "A tensor that a module holds, such as a KV cache or a mask, has a fixed size in the compiled code, whatever is "
@@ -63,6 +68,8 @@ def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
     """Return what the user can do about a miss. `fallback` is the reason why its frame is not stored whole, if any."""
     if fallback and fallback.code in (Code.NEVER_HITS, Code.HITS_LATE):
         return "Set what is named above before the first call, to the same value at each start."
+    if fallback and fallback.code is Code.PAST_LIMIT:
+        return _PAST_LIMIT
     if reason.code is Code.AOT_OFF:
         return "Set MAGI_COMPILE_AOT=1."
     if fallback or reason.cause == "bypass":
@@ -71,10 +78,12 @@ def advice(reason: Reason, fallback: Reason | None, is_refused: bool) -> str:
     text = _HELD if reason.code is Code.HELD_SIZE else _BY_CAUSE.get(reason.cause, "")
     name = reason.fields.get("name", "")
     text = next((words for pattern, words in _ABOUT_ADAPTERS.items() if re.search(pattern, name)), text)
-    if reason.code is Code.ARGUMENT_SIZE:
-        by_position = name.startswith(("args[", "kwargs["))  # the frame is a wrapper, which has no names for them
-        hint = f", where NAME is the parameter that takes {name}" if by_position else ""
-        text = _DYNAMIC.format(name="NAME" if by_position else name, dim=reason.fields["dim"], hint=hint)
+    if reason.code is Code.ARGUMENT_SIZE and "dims" in reason.fields:
+        text = f"{_DYNAMIC}dynamic_arg_dims={reason.fields['dims']} in magicache.compile."
+    elif reason.code in (Code.ARGUMENT_SIZE, Code.VARYING_SIZE):
+        text = f"{_DYNAMIC}dynamic=True in the call of compile."
+    elif reason.code is Code.SPECIALIZED_SIZE:
+        text = _SPECIALIZED
     if is_refused:
         return _REFUSED if text.startswith("Nothing") else f"{_REFUSED} {text}".strip()
     return text

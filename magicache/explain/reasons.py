@@ -3,6 +3,7 @@
 import enum
 from typing import Any, NamedTuple, Self
 
+from magicache.store import runs
 from magicache.store.records import Event, EventKind
 
 
@@ -20,6 +21,7 @@ class Code(enum.Enum):
     COMPILED_EACH_START = "{frame} is compiled at each start: {why}"
     NEVER_HITS = "{frame} is stored, but is unlikely ever to hit: {why}"
     HITS_LATE = "{frame} hits only once Dynamo is imported, which takes seconds at each start: {why}"
+    PAST_LIMIT = "{frame} has passed the recompile limit, so new cases run uncompiled: {why}"
     AOT_OFF = "MAGI_COMPILE_AOT is not set, so no frame is loaded whole"
     BACKGROUND_FAILED = "{frame} could not be compiled in the background, and runs uncompiled: {why}"
     DAMAGED = "stored variant {variant} is damaged ({error})"
@@ -48,6 +50,9 @@ class Code(enum.Enum):
     UNREACHABLE = "{name} cannot be reached: {error}"
 
     ARGUMENT_SIZE = "{name}: size[{dim}] {change}; declare it in dynamic_arg_dims"
+    VARYING_SIZE = "{name}: size[{dim}] {change}; with dynamic=True, one variant serves all sizes"
+    SMALL_SIZE = "{name}: size[{dim}] {change}; torch compiles a size of 0 or 1 apart from all others"
+    SPECIALIZED_SIZE = "{name}: size[{dim}] {change}; it was to be dynamic, but the traced code made it a constant"
     HELD_SIZE = "{name}: size[{dim}] {change}; torch never makes this size dynamic, so allocate it alike at each start"
     ARGUMENT_STRIDE = "{name}: stride[{dim}] {change}; pass it in one layout, as by .contiguous()"
     DISPATCH_KEYS = "{name}: dispatch keys changed, as when a tensor is made under inference_mode or is a lazy view"
@@ -76,7 +81,8 @@ class Reason(NamedTuple):
             change = "changed"
         else:
             change = f"{before} changed"
-        return self.code.value.format_map(self.fields | {"change": change, "place": f" ({place})" if place else ""})
+        text = self.code.value.format_map(self.fields | {"change": change, "place": f" ({place})" if place else ""})
+        return f"{self.fields['libraries']}: {text}" if self.fields.get("libraries") else text
 
     def event(
         self, kind: EventKind, tag: str, key: str = "", variant: str = "", seconds: float = 0.0, outcome: str = ""
@@ -89,5 +95,5 @@ class Reason(NamedTuple):
     def of(cls, event: Event) -> Self:
         """Return the reason that an event recorded. One with an unknown code keeps only its message."""
         if code := Code.__members__.get(event.code.upper()):
-            return cls(code, event.fields, event.cause)
+            return cls(code, {name: value for name, value in event.fields.items() if name != runs.ABOUT}, event.cause)
         return cls(Code.TEXT, {"why": event.message}, event.cause)

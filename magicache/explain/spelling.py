@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from magicache.store.records import spelt_tensor
+
 _DIGEST = re.compile(r" ?#[0-9a-f]{32}")
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -98,5 +100,5 @@ def split_layout(layout: str) -> tuple[str, str]:
 
 def signature(tensor: dict[str, Any]) -> str:
     """Spell a tensor's dtype, sizes and device, as in `float32[dynamic, 4] on cuda:0`."""
-    text = f"{str(tensor.get('dtype')).removeprefix('torch.')}{dims(tensor.get('size', []))}"
+    text = spelt_tensor(tensor)
     return text if tensor.get("device") in (None, "cpu") else f"{text} on {tensor['device']}"

@@ -11,6 +11,7 @@ from magicache.store.records import MARKED, ROOT, Table
 _FOLLOWERS = ("autocast defaults", "dispatch keys")  # parts of the thread's state that change along with others
 _GLOBAL_HOOKS = ("forward pre-hooks", "forward hooks", "backward pre-hooks", "backward hooks")
 _ARGUMENT = re.compile(r"L\['(?!self'|_magicache_)")
+_KEY = r"'[^']*'|text #[0-9a-f]+"  # in the fingerprint of a list of keys
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 _ASKED_OF_FIXED = (*(f"{{0}}.{table}" for table in _MEMBERS), "is_misaligned({0})")
 # Any other factor has the cause `config`.
@@ -117,9 +118,23 @@ def of_members(change: Change, trait: str) -> Reason:
     A module's table of members or hooks is named in plain words.
     """
     module, _, table = change.name.rpartition(".")
+    if trait == "keys" and (reason := _of_keys(change, module or "self" if table in _MEMBERS else "")):
+        return reason
     if table in _MEMBERS or (trait == "length" and table.endswith("_hooks")):
         return of_trait(change._replace(name=module or "self"), table.strip("_").replace("_", " "))
     return of_trait(change, trait)
+
+
+def _of_keys(change: Change, module: str) -> Reason | None:
+    """Name the keys that were added or else removed, as members of `module` if that is given."""
+    before, now = (re.findall(_KEY, str(keys)) for keys in (change.before, change.now))
+    added, removed = [key for key in now if key not in before], [key for key in before if key not in now]
+    if bool(added) == bool(removed) or "items #" in f"{change.before}{change.now}":  # a long list is only a hash
+        return None
+    keys = [without_digests(key) for key in added or removed]
+    first = f"{module}.{keys[0][1:-1]}".removeprefix("self.") if module else f"{change.name}[{keys[0]}]"
+    more = f", with {len(keys) - 1} more," if len(keys) > 1 else ""
+    return (Code.ADDED if added else Code.REMOVED)(name=first + more)
 
 
 def of_key(change: Change) -> Reason:
@@ -198,6 +213,8 @@ def of_tensor(change: Change) -> Reason:
         code = Code.TRAIT
     elif _has_fixed_size(change.table, change.source):
         code = Code.HELD_SIZE if trait == "size" else Code.TRAIT
+    elif trait == "size" and min(old[dim], new[dim]) <= 1:
+        code = Code.SMALL_SIZE
     elif _ARGUMENT.match(change.table.expression(change.source)):
         code = Code.ARGUMENT_SIZE if trait == "size" else Code.ARGUMENT_STRIDE
     else:

@@ -7,6 +7,8 @@ the process groups, which are premises of only those frames that depend on them.
 
 from __future__ import annotations
 
+import inspect
+import types
 from collections.abc import Callable
 from dataclasses import field
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 
 from magicache.config import Options
 from magicache.cpython import trampoline
-from magicache.cpython.names import class_name, module_name
+from magicache.cpython.names import class_name, home, module_name
 from magicache.errors import Unportable
 from magicache.fingerprint.depths import Depth, fingerprint
 from magicache.fingerprint.values import code_digest, digest
@@ -65,6 +67,17 @@ def frame_key(frame: Frame, options: Options, cpu_level: str) -> Key:
 
 
 def frame_name(frame: Frame) -> str:
+    """Return the name that people know a frame by. That of a decorator's wrapper is the decorated function's."""
+    code = frame.f_code
+    if "<locals>" in code.co_qualname and code.co_flags & inspect.CO_VARARGS:
+        held = [frame.f_locals.get(name) for name in code.co_freevars]
+        functions = [each for each in held if type(each) is types.FunctionType]
+        if len(functions) == 1 and type(inner := inspect.unwrap(functions[0])) is types.FunctionType:
+            return f"{home(inner)}.{inner.__qualname__}"
+    return _name_of_code(frame)
+
+
+def _name_of_code(frame: Frame) -> str:
     name = private.name_of_code(frame.f_code)
     return name if frame.f_globals is vars(trampoline) else f"{module_name(frame.f_globals)}.{name}"
 
@@ -72,7 +85,7 @@ def frame_name(frame: Frame) -> str:
 def _frame(frame: Frame, options: Options) -> Factors:
     return {
         "format": f"artifacts of version {ARTIFACT_VERSION}",
-        "frame": frame_name(frame),
+        "frame": _name_of_code(frame),
         "code": f"#{code_digest(frame.f_code)}",
     }
 

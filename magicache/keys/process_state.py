@@ -96,7 +96,7 @@ class BoundState:
 
 
 def setters() -> list[Callable[[], object]]:
-    """Return calls that give a new process this thread's state, and the settings of torch that a key holds."""
+    """Return calls that give a new process the state and the settings of this one, but for the modes of a call."""
     calls: list[tuple[Any, ...]] = [(_write, name, part.read()) for name, part in PARTS.items() if part.write]
     warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
     calls += [(_push_function_mode, mode) for mode in _function_mode_stack() if not _is_default_device(mode)]
@@ -104,13 +104,11 @@ def setters() -> list[Callable[[], object]]:
     calls += [
         (torch.set_num_threads, torch.get_num_threads()),
         (torch.set_default_dtype, torch.get_default_dtype()),
-        (torch.set_grad_enabled, torch.is_grad_enabled()),
         (torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()),
         (_set_determinism, torch.are_deterministic_algorithms_enabled(), warns_only),
     ]
     for device in ("cpu", "cuda"):
         calls.append((torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)))
-        calls.append((torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)))
     calls += [(settings.change, name, value) for name, value in settings.changed().items()]
     if torch.cuda.is_initialized():
         calls += [(torch.cuda.set_device, torch.cuda.current_device()), (torch.cuda.init,)]
@@ -301,12 +299,7 @@ _ROWS = [
         lambda count: count or "",
         torch._C._set_sm_carveout_experimental,
     ),
-    Part(
-        "inference_mode",
-        Counts.AT_LOAD,
-        torch.is_inference_mode_enabled,
-        write=lambda is_on: _entered.enter_context(torch.inference_mode(is_on)),
-    ),
+    Part("inference_mode", Counts.AT_LOAD, torch.is_inference_mode_enabled),
     Part("dispatch keys", Counts.AT_LOAD, _dispatch_keys),
     Part("torch function modes", Counts.AT_EACH_CALL, _function_modes, lambda classes: [*map(_outline, classes)]),
     Part("default device", Counts.AT_EACH_CALL, _default_device, str, torch.set_default_device),

@@ -87,10 +87,10 @@ def check(checks: Checks, frame: object, given: dict[str, object], known: Iterab
     return result
 
 
-def distance(checks: Checks, frame: object, given: dict[str, object]) -> int:
-    """Count the premises that do not hold. An object that differs counts once, whatever lies in it."""
+def differences(checks: Checks, frame: object, given: dict[str, object]) -> list[Difference]:
+    """Return all premises that do not hold. An object that differs counts once, whatever lies in it."""
     with DisableTorchFunction(), one_check(), Texts() as texts:
-        return sum(1 for _ in _differences(checks, frame, scope_of(frame, texts, given), []))
+        return list(_differences(checks, frame, scope_of(frame, texts, given), []))
 
 
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:

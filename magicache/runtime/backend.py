@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from torch import fx
@@ -48,7 +49,7 @@ class CachingBackend:
 
     @staying_unset()
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
-        graph, job = Graph(), self.job
+        graph, job, started = Graph(), self.job, time.perf_counter()
         if job.has_unexpected_break:
             raise RecalledSizesError("the graph breaks in another place")
         if not shapes.guard_against_overflow(module):
@@ -70,4 +71,5 @@ class CachingBackend:
             raise
         job.lowering_failure, job.has_torchs_error = None, False  # a piece may have failed where the whole did not
         job.graphs.append(graph)
+        job.seconds["compiling" if graph.compiled else "loading"] += time.perf_counter() - started
         return graph.run

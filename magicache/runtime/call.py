@@ -38,11 +38,12 @@ from magicache.policy import Policy
 from magicache.premises import binding
 from magicache.replay.frame import load_frame
 from magicache.runtime import bound, peers
+from magicache.runtime.entry_call import EntryCall, EntryPoint
 from magicache.runtime.limit import answer_past_limit
 from magicache.runtime.search import Found, Search, Searcher
 from magicache.runtime.unsupported import fall_back_to_torch_compile
 from magicache.state.owners import Owner, owner_of_file
-from magicache.store import Event, open_store
+from magicache.store import Event, open_store, runs
 from magicache.torch_compat import frame_hook, torch_compile
 from magicache.torch_compat.protocols import DynamosState, Frame
 
@@ -95,12 +96,13 @@ class Dispatcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return dispatcher_for, (self.options, self.settings)
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, call: frame_hook.EntryCall) -> Any:
+    def run(self, entry: EntryPoint, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `function` with this callback in place. The entry point has made sure that no other one is."""
         if frame_hook.is_being_traced():
             return function(*args, **kwargs)
         callback = frame_hook.begin_call(self)
-        outer, self._calls.current = getattr(self._calls, "current", None), call
+        outer = getattr(self._calls, "current", None)
+        self._calls.current = (entry, args, kwargs, entry.recorder.count(args, kwargs))
         prior = frame_hook.set_callback(callback)
         try:
             return function(*args, **kwargs)
@@ -108,14 +110,23 @@ class Dispatcher:
             frame_hook.set_callback(prior)
             self._calls.current = outer
 
+    def _current_call(self) -> EntryCall:
+        """Return the call that this thread is making. Later calls keep only its parts, which takes less time."""
+        if not isinstance(call := self._calls.current, EntryCall):
+            call = self._calls.current = EntryCall(*call)
+        return call
+
     @fall_back_to_torch_compile
     def __call__(self, frame: Frame, *dynamos_state: object) -> frame_hook.Answer:
         code, is_eager = frame.f_code, self.policy.runs_uncompiled
         if _only_passes_calls_on(code.co_filename) or (code.co_flags & _RESUMABLE and not self.options.fullgraph):
             return frame_hook.skip()
+        call = self._current_call()
         if is_eager and self._uncompiled.has_just_missed(frame):
+            self.store.note_uncompiled_call(call.tag)
             return frame_hook.skip_once(under_it_too=True)
-        search = self._searcher.first(frame, self._calls.current.tag)
+        call.note_search()
+        search = self._searcher.first(frame, call.tag)
         if search.key:
             searched_keys[search.key.digest] = search.key.factors
         while True:
@@ -126,7 +137,7 @@ class Dispatcher:
             elif answer := answer_past_limit(search, self.options, self.store, self._bound):
                 return answer
             elif is_eager:
-                return self._uncompiled.answer(search, self._calls.current)
+                return self._uncompiled.answer(search, call)
             else:
                 with peers.compiling():
                     outcome = self._take_turns(search, dynamos_state)
@@ -157,7 +168,11 @@ class Dispatcher:
             message = f"loaded {variant.frame} from the {tier} store"
             log.info("%s: %s", tag, message)
             peers.note_ready(variant.frame, self.settings, variant.compile_seconds)
-            self.store.note(Event("hit", tag, message, "", variant.key, variant.id, tier, variant.compile_seconds))
+            seconds = time.monotonic() - search.began
+            hit = Event(
+                "hit", tag, message, "", variant.key, variant.id, tier, max(0, variant.compile_seconds - seconds)
+            )
+            self.store.note(hit.replace(fields={runs.SPENT: {"loading": seconds}}))
             return self._bound.run_instead(frame, code, recheck, variant_id=variant.id)
         return search.after_failure(variant, faults[0])
 
@@ -182,13 +197,13 @@ class Dispatcher:
                     waited = time.monotonic() - began
                     if not has_news():
                         self._waited_in_vain += waited
-                        return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
+                        return compiler.compile(search, dynamos_state, self._current_call().dynamic_dims)
             finally:
                 hold.release()  # see Note [Locks and Ctrl-C]
             search = self._searcher.again(search)
             self._waited_in_vain += 0 if search.found or search.matched_but_not_loadable else waited
             return search
-        return compiler.compile(search, dynamos_state, self._calls.current.dynamic_dims)
+        return compiler.compile(search, dynamos_state, self._current_call().dynamic_dims)
 
     @collector_paused()
     def _get_compiler(self) -> FrameCompiler:

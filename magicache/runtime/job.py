@@ -17,6 +17,7 @@ from magicache.keys.factors import Key, frame_name
 from magicache.runtime import weightless
 from magicache.runtime.search import Search
 from magicache.runtime.unstorable import known_to_be_unstorable
+from magicache.runtime.why import with_shapes
 from magicache.store import Store, Variant
 from magicache.store.records import VariantKind
 
@@ -40,6 +41,7 @@ class Job:
         self.rank_reads = RankReads()
         self.graphs: list[Graph] = []
         self.work: dict[str, list[int]] = {}  # as `Details` has it
+        self.seconds = {"loading": 0.0, "compiling": 0.0}  # of its graphs
         self.repeated_blocks = 0  # in a graph that was compiled whole
         self.error: BaseException | None = None  # it must reach the user even if Dynamo is told to suppress errors
         self.graph_break = ""  # as `Details` has it
@@ -76,7 +78,8 @@ class Job:
     def refuse(self, reason: Reason, verb: str, store: Store) -> None:
         """Record a miss that the policy forbids, and raise CacheMissError. `verb` is "traced" or "compiled"."""
         search = self.search
-        store.note(reason.event("miss", search.tag, search.key.digest if search.key else "", outcome="refused"))
+        key = search.key.digest if search.key else ""
+        store.note(with_shapes(reason, search.frame).event("miss", search.tag, key, outcome="refused"))
         what = f"{search.tag}: {self.frame} would have to be {verb}"
         self.error = CacheMissError(plain(f"{what}, and {search.policy.on_miss}: {reason.text}"))
         raise self.error

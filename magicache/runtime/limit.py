@@ -6,12 +6,15 @@ The record is a variant without premises, under a key of its own beside the fram
 from __future__ import annotations
 
 from magicache.config import Options
-from magicache.errors import warn_once
+from magicache.errors import log
+from magicache.explain.reasons import Code
 from magicache.keys.factors import Key, frame_name
 from magicache.runtime import bound
 from magicache.runtime.search import Search
 from magicache.store import Store
 from magicache.torch_compat import frame_hook
+
+_noted: set[tuple[str, str]] = set()  # the tag and the name of each frame that is known to have passed it
 
 
 def key_beside(key: Key) -> Key:
@@ -36,5 +39,17 @@ def answer_past_limit(search: Search, options: Options, store: Store, bound: bou
         if why_missed(search, store).cause == "code":
             return None
     store.used(record)
-    warn_once(f"{search.tag}: {frame_name(search.frame)} has passed the recompile limit, so new cases run uncompiled")
+    note_past_limit(search, store)
     return frame_hook.skip_until_reset(code, record.details.skip) if is_full else frame_hook.skip_once(True)
+
+
+def note_past_limit(search: Search, store: Store) -> None:
+    """Warn and record, once in a process, that a frame has passed the limit, with the premise that failed last."""
+    from magicache.runtime.why import why_missed
+
+    frame = frame_name(search.frame)
+    if (search.tag, frame) not in _noted:
+        _noted.add((search.tag, frame))
+        reason = Code.PAST_LIMIT("limit", frame=frame, why=why_missed(search, store, has_traced=True).text)
+        log.warning("%s: %s", search.tag, reason.text)
+        store.note(reason.event("fallback", search.tag))

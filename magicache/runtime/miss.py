@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +22,10 @@ from magicache.runtime import bound, peers
 from magicache.runtime.attempts import Attempts
 from magicache.runtime.audit import audit
 from magicache.runtime.job import Job
-from magicache.runtime.limit import key_beside
+from magicache.runtime.limit import key_beside, note_past_limit
 from magicache.runtime.search import Search
 from magicache.runtime.why import in_words, why_it_never_hits, why_missed
-from magicache.store import Store, Variant, by_id
+from magicache.store import Event, Store, Variant, by_id, runs
 from magicache.torch_compat import frame_hook
 from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.protocols import DynamosState
@@ -35,6 +36,7 @@ class FrameCompiler:
 
     def __init__(self, options: Options, settings: Settings, store: Store, bound: bound.Bound) -> None:
         self.store, self.bound = store, bound
+        self._is_aot_unset = options.aot is None and not os.environ.get("MAGI_COMPILE_AOT", "").strip()
         self._attempts = Attempts(options, settings, store, bound)
 
     def compile(
@@ -49,23 +51,34 @@ class FrameCompiler:
             return answer
         with dynamo.compile_lock, collector_slowed(), shapes.marked_dynamic(dynamic_dims()):
             started = time.perf_counter()
-            job, answer = self._attempts.compile(search, dynamos_state)
+            why = functools.cache(lambda: why_missed(search, self.store).text)
+            with frame_hook.telling_dynamo(why):
+                job, answer = self._attempts.compile(search, dynamos_state)
             seconds = time.perf_counter() - started
             if search.audited is not None:
                 with faults_caught(self.store, search.audited, search.tag):
                     audit(self.store, search.audited, job, answer)
             elif search.key is not None:
                 with faults_caught(self.store, None, search.tag):
+                    if answer.guarded_code is None and frame_hook.limit_of(answer):
+                        note_past_limit(search, self.store)
                     if recheck := self._conclude(search.key, job, answer, seconds):
                         # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
                         answer = self.bound.run_instead(frame, answer.guarded_code.code, recheck, answer.guarded_code)
             elif answer.guarded_code is not None:
                 self._note_fallback(job, Code.COMPILED_EACH_START, search.refusal)
                 self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))
+        if job.trace.started:
+            self._note_time(job, time.perf_counter() - started)
         if answer.guarded_code is not None:
             saved = sum(graph.variant.compile_seconds for graph in job.graphs if graph.variant)
             peers.note_ready(job.frame, self.store.settings, saved)
         return answer
+
+    def _note_time(self, job: Job, seconds: float) -> None:
+        """Record how the seconds of a compile divide into loading graphs, compiling them, and the rest."""
+        spent = {"tracing": seconds - sum(job.seconds.values()), **job.seconds}
+        self.store.note(Event("trace", job.search.tag, fields={runs.SPENT: spent}))
 
     def _conclude(self, key: Key, job: Job, answer: frame_hook.Answer, seconds: float) -> frame_hook.Recheck | None:
         """Store the frame. If it was stored whole, return the check of its bound premises."""
@@ -84,13 +97,16 @@ class FrameCompiler:
             about_caches = max(graph.about_torchs_caches for graph in job.graphs)
             self._note_fallback(job, Code.COMPILED_EACH_START, refusal + about_caches)
         if variant := job.unstorable:  # see Note [A graph that cannot be stored]
-            reason = self._reason(search, refusal, compiled)
+            reason = self._reason(job, refusal, compiled)
             log.info("%s: compiled %s in %.1f s: %s", search.tag, job.frame, seconds, reason.text)
             self.store.used(variant)
             self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
             return None
         known = search.matched_but_not_loadable[0] if search.matched_but_not_loadable and not compiled else None
         if known and not search.policy.is_aot:
+            if self._is_aot_unset and not refusal:
+                how = "with MAGI_COMPILE_AOT=1, later starts load it without tracing (=0 keeps this quiet)"
+                warn_once(f"{search.tag}: tracing {job.frame} again took {seconds:.1f} s; {how}", topic="AOT is unset")
             self.store.used(known)
             return None
         asked = job.rank_reads.since()
@@ -101,7 +117,7 @@ class FrameCompiler:
         if known and record.kind == "jit" and known.fallback == record.fallback:
             self.store.used(known)
             return None
-        reason = self._reason(search, refusal, compiled)
+        reason = self._reason(job, refusal, compiled)
         variant = self._publish(key, job, record, reason.text, seconds)
         self._let_be_removed(job, variant)
         if never := why_it_never_hits(search, variant):
@@ -113,14 +129,16 @@ class FrameCompiler:
         self.store.note(reason.event("miss", search.tag, variant.key, variant.id, seconds))
         return record.recheck
 
-    def _reason(self, search: Search, refusal: str, compiled: bool) -> Reason:
+    def _reason(self, job: Job, refusal: str, compiled: bool) -> Reason:
+        search = job.search
         if not search.policy.may_reuse:
             return Code.REFRESH("refresh")
         if search.matched_but_not_loadable and refusal:
             return Code.TEXT("bypass", why=refusal)
         if search.matched_but_not_loadable and not compiled and not search.fault:
             return Code.ONLY_GRAPH("new")
-        return why_missed(search, self.store, has_traced=True)
+        graph = next((graph.variant.blobs["graph"] for graph in job.graphs if graph.variant), "")
+        return why_missed(search, self.store, has_traced=True, graph=graph)
 
     def _publish(self, key: Key, job: Job, record: FrameRecord, reason: str, seconds: float) -> Variant:
         roles, blobs = by_id(record.contents)

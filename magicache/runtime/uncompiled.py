@@ -8,6 +8,7 @@ import time
 from magicache.config import Options, Settings
 from magicache.errors import log
 from magicache.policy import Policy
+from magicache.runtime.entry_call import EntryCall
 from magicache.runtime.search import Search, shapes_hint
 from magicache.state.arguments import has_tensors
 from magicache.store import Store
@@ -45,9 +46,9 @@ class Uncompiled:
         shapes = shapes_hint(frame)
         return (now < end and shapes not in listed) or now < self._next_search.get((id(frame.f_code), shapes), 0.0)
 
-    def answer(self, search: Search, call: frame_hook.EntryCall) -> frame_hook.Answer:
+    def answer(self, search: Search, call: EntryCall) -> frame_hook.Answer:
         """Record a miss, start a background compile if that is on, and tell torch to run the frame uncompiled."""
-        from magicache.runtime.why import why_missed  # a hit does not need it
+        from magicache.runtime.why import why_missed, with_shapes  # a hit does not need it
 
         frame, code, store = search.frame, search.frame.f_code, self._store
         is_wanted = id(code) in frame_hook.entry_codes or has_tensors(frame.f_locals)
@@ -67,7 +68,8 @@ class Uncompiled:
         if (key, shapes, reason.text) not in self._recorded:
             self._recorded.add((key, shapes, reason.text))
             log.info("%s: running uncompiled: %s", search.tag, reason.text)
-            store.note(reason.event("miss", search.tag, key, outcome="uncompiled"))
+            store.note(with_shapes(reason, frame).event("miss", search.tag, key, outcome="uncompiled"))
+        store.note_uncompiled_call(search.tag)
         if self._background:
             self._background.start(search, reason, call)
         return frame_hook.skip_once(under_it_too=True)

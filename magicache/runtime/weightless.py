@@ -85,7 +85,7 @@ class Build:
         """Put placeholders in place of the meta and fake tensors of these modules, until the build ends."""
         spaces = [vars(module) for root in modules for module in root.modules()]
         tables = [table for space in spaces for table in (space, *(space[name] for name in tensors.MEMBER_TABLES))]
-        places = [(table, name, value) for table in tables for name, value in table.items() if _has_no_values(value)]
+        places = [(table, name, value) for table in tables for name, value in table.items() if has_no_values(value)]
         for table, name, value in sorted(places, key=lambda place: -place[2].numel()):  # so that one buffer will do
             table[name] = self._placeholder(value)
             self.undo.callback(table.__setitem__, name, value)
@@ -96,13 +96,13 @@ class Build:
             raise ConfigError('without weights, call the model outside `torch.device("meta")` and FakeTensorMode')
         if self._is_of_process and id(function) not in self._called:
             self._called.add(id(function))
-            self.fill(each for each in gc.get_objects() if _is_programs_module(each))
+            self.fill(each for each in gc.get_objects() if is_programs_module(each))
         leaves = private.tree_leaves((args, kwargs))
-        self.fill(filter(_is_programs_module, (*leaves, getattr(function, "__self__", function))))
+        self.fill(filter(is_programs_module, (*leaves, getattr(function, "__self__", function))))
         self._given.update({id(leaf): leaf for leaf in leaves if torch.is_tensor(leaf)})
-        if not any(map(_has_no_values, leaves)):
+        if not any(map(has_no_values, leaves)):
             return args, kwargs
-        return private.tree_map(lambda leaf: self._placeholder(leaf) if _has_no_values(leaf) else leaf, (args, kwargs))
+        return private.tree_map(lambda leaf: self._placeholder(leaf) if has_no_values(leaf) else leaf, (args, kwargs))
 
     def lacks_values(self, tensor: torch.Tensor, is_local: bool) -> bool:
         """Say whether an input of a graph may lack real values.
@@ -110,6 +110,9 @@ class Build:
         A local variable that the caller did not give may be computed from placeholders.
         """
         return id(tensor) in self._ids or (is_local and id(tensor) not in self._given)
+
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._ids
 
     def _placeholder(self, tensor: Any) -> torch.Tensor:
         if id(tensor) not in self._made:
@@ -125,16 +128,16 @@ class Build:
 
     def _of_subclass(self, tensor: Any) -> torch.Tensor:
         parts, context = tensors.flatten_subclass(tensor)
-        parts |= {name: self._placeholder(part) for name, part in parts.items() if _has_no_values(part)}
+        parts |= {name: self._placeholder(part) for name, part in parts.items() if has_no_values(part)}
         made = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
         return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
 
 
-def _has_no_values(value: object) -> bool:
+def has_no_values(value: object) -> bool:
     return issubclass(type(value), private.FakeTensor) or (issubclass(type(value), torch.Tensor) and value.is_meta)  # type: ignore[attr-defined]
 
 
-def _is_programs_module(value: object) -> bool:
+def is_programs_module(value: object) -> bool:
     """Say whether this is a model to fill. Graph modules are left out, as the compiler's own hold fake tensors too."""
     is_module = issubclass(type(value), torch.nn.Module) and not issubclass(type(value), torch.fx.GraphModule)
     return is_module and all(name in vars(value) for name in tensors.MEMBER_TABLES)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from magicache.config import Settings
 from magicache.errors import Damaged
 from magicache.policy import Policy
-from magicache.store import format
+from magicache.store import calls, format
 from magicache.store.folder import retried
 from magicache.store.journal import Journal
-from magicache.store.local import Local
+from magicache.store.local import Local, Refused
 from magicache.store.records import Event, Identity, Unavailable, Variant
 
 if TYPE_CHECKING:
@@ -294,6 +294,54 @@ class Store:
         """Count the event in this process, and write it to the log."""
         self._current_journal().note(event)
 
+    def note_uncompiled_call(self, tag: str) -> None:
+        """Count a call that ran uncompiled. This is cheap enough for each call."""
+        self._current_journal().note_uncompiled_call(tag)
+
+    def recorded_calls(self, tag: str) -> list[calls.Calls]:
+        """Return the calls of an entry point that either tier knows, the most used first."""
+        journal, key = self._current_journal(), calls.key_of(tag)
+        records = []
+        with journal.tolerate("read the store", tag=tag):
+            records += self._local_records(key, self.local.ids(key))
+        with journal.tolerate("read the remote", tag=tag, tier="remote"):
+            if remote := self._open_remote():
+                records += self._remote_records(key, list(remote.ids(key)))
+        latest = {record.id: record for record in sorted(records, key=lambda record: record.created)}
+        return calls.added_up(each for record in latest.values() for each in calls.of_record(record))
+
+    def recorded_signatures(self, own: calls.OwnRecord) -> set[str]:
+        """Return the signatures that need not be written again soon. This reads one local record at most."""
+        with suppress(OSError, Refused):
+            return own.stored_signatures()
+        return set()
+
+    def add_calls(self, own: calls.OwnRecord, more: list[calls.Calls], uploads: bool) -> Variant:
+        """Add calls to a record, start its upload if `uploads`, and return it. See Note [Recorded calls]."""
+        journal, record = self._current_journal(), None
+        if self._writable:
+            with suppress(OSError, Refused):  # no warning: a store that is read-only serves hits all the same
+                record = own.add_in_store(more)
+        record = record or own.add_in_memory(more)
+        if uploads and Policy.of(self.settings).may_upload_calls:
+            with journal.tolerate("upload its calls", tag=record.tag, tier="remote"):
+                if remote := self._open_remote():
+                    remote.upload_calls(record, calls.MAX_RECORDS)
+        return record
+
+    @property
+    def has_open_remote(self) -> bool:
+        return self._pid == os.getpid() and self._remote_tier is not None
+
+    def forget_calls(self, tag: str) -> None:
+        """Remove the records of an entry point's calls from both tiers."""
+        key = calls.key_of(tag)
+        with self._current_journal().tolerate("remove its calls", tag=tag):
+            for record_id in self.local.ids(key):
+                self.local.folder.delete(format.record_name(key, record_id))
+            if remote := self._open_remote():
+                remote.delete(key, remote.ids(key))
+
     def catalog(self, tag: str) -> list[Variant]:
         """Return the latest local `aot` and `jit` variants with this tag, under any key, newest first."""
         with self._current_journal().tolerate("read the store", tag=tag):
@@ -322,5 +370,6 @@ _stores: dict[Settings, Store] = {}
 
 def open_store(settings: Settings) -> Store:
     """Return this process's store for `settings`. It touches no disk until it is used."""
-    settings = settings.replace(aot=False, on_miss="compile", direct_load=True, cpu="")  # no store cares for these
+    # No store cares for these.
+    settings = settings.replace(aot=False, on_miss="compile", direct_load=True, cpu="", record_calls=True)
     return _stores.get(settings) or _stores.setdefault(settings, Store(settings))

@@ -15,6 +15,7 @@ class Stats(TypedDict):
     misses: int
     graph_hits: int
     graph_misses: int
+    uncompiled_calls: int
     fallbacks: int
     errors: int
     timeouts: int
@@ -37,15 +38,20 @@ _of_this_process: ByModel = {}
 
 def add(models: ByModel, event: Event) -> None:
     """Add the event to the counts of its model."""
+    if event.kind == "trace":  # which only tells how long that took
+        return
     counts: Any = total([models[event.tag]] if event.tag in models else [])
-    plural = event.kind + ("es" if event.kind.endswith("miss") else "s")
-    counts[plural] += 1
+    if event.kind == "uncompiled":
+        counts["uncompiled_calls"] += event.fields["calls"]
+    else:
+        counts[event.kind + ("es" if event.kind.endswith("miss") else "s")] += 1
     if event.kind == "miss":
         counts["compile_seconds"] += event.seconds
         causes, cause = counts["misses_by_cause"], event.cause or "other"
         causes[cause] = causes.get(cause, 0) + 1
     elif event.kind in ("hit", "graph_hit"):
-        counts["saved_seconds"] += event.seconds
+        # A start that traces is no quicker than torch's would be with its own cache.
+        counts["saved_seconds"] += event.seconds if event.kind == "hit" else 0.0
         counts["remote_hits"] += event.tier == "remote"
     elif event.kind in ("error", "timeout"):
         counts["remote_errors"] += event.tier == "remote"
@@ -57,7 +63,7 @@ def total(parts: Iterable[Any]) -> ModelStats:
     counts: Any = {**_ZERO, "misses_by_cause": {}}
     for part in parts:
         for name in _ZERO:
-            counts[name] += part[name]
+            counts[name] += part.get(name, 0)  # the log of an earlier release lacks some
         for cause, number in part["misses_by_cause"].items():
             counts["misses_by_cause"][cause] = counts["misses_by_cause"].get(cause, 0) + number
     return counts

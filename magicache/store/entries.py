@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from magicache.store import format
 from magicache.store.folder import Folder
-from magicache.store.records import Variant, public_id_of
+from magicache.store.records import CALLS, Variant, public_id_of, spelt_tensor
 
 if TYPE_CHECKING:
     from magicache.store.index import Index
@@ -34,6 +34,7 @@ ShowProgress = Callable[[Collection[Any], str], Iterable[Any]]
 Depth = Literal["folders", "records", "listings"]
 
 NO_VERSION = 0
+_INPUTS_SHOWN = 3
 SHARDS = [f"{number:02x}" for number in range(256)]  # the index groups records by the first digits of their key
 _SETTLING_NANOSECONDS = 2 * 10**9
 
@@ -51,8 +52,10 @@ class Entry(NamedTuple):
     tag: str = ""
     frame: str = ""
     torch: str = ""  # its version
+    libraries: str = ""  # the name and version of each, one a line
     rank: str = ""
     layouts: str = ""  # the distinct placements of its tensors with their meshes, one a line
+    inputs: str = ""  # the dtypes and sizes of its first tensors
     reason: str = ""
     fallback: str = ""
     created: float = 0.0
@@ -75,8 +78,10 @@ class Entry(NamedTuple):
             tag=variant.tag,
             frame=variant.frame,
             torch=variant.factors.get("torch", "").partition(" ")[0],
+            libraries="\n".join(f"{name} {version}" for name, version in variant.details.libraries.items()),
             rank=variant.rank,
             layouts="\n".join(sorted(layouts)),
+            inputs=_spelt_inputs(variant.details.inputs),
             reason=variant.reason,
             fallback=variant.fallback,
             created=variant.created,
@@ -107,9 +112,19 @@ class Entry(NamedTuple):
         return self.kind in ("aot", "jit")
 
     @property
+    def is_calls(self) -> bool:
+        return self.frame == CALLS
+
+    @property
     def blobs(self) -> list[str]:
         joined = self.joined_blobs
         return [joined[start : start + 64] for start in range(0, len(joined), 64)]
+
+
+def _spelt_inputs(inputs: list[dict[str, Any]]) -> str:
+    """Spell the first tensors that a frame reads, as in `int64[dynamic, 8], bool[8]`."""
+    shown = [spelt_tensor(tensor) for tensor in inputs[:_INPUTS_SHOWN]]
+    return ", ".join([*shown, "…"] if len(inputs) > _INPUTS_SHOWN else shown)
 
 
 class Shard(NamedTuple):

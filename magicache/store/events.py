@@ -18,9 +18,11 @@ import os
 import time
 from collections import Counter
 from contextlib import suppress
+from math import inf
+from typing import NamedTuple
 
 from magicache.errors import Damaged
-from magicache.store import counters
+from magicache.store import counters, runs
 from magicache.store.folder import Folder
 from magicache.store.records import Event
 
@@ -31,6 +33,15 @@ _EVENTS_PER_MERGE = 256  # on average
 _MAX_MESSAGE_LENGTH = 4000
 _SUMMARY = "events/summary"
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError)
+
+
+class Summary(NamedTuple):
+    """All that a log knows."""
+
+    counts: counters.ByModel
+    events: TimedEvents  # the latest, with the oldest first
+    runs: dict[str, runs.Run]  # by process
+    hits: dict[str, int]  # by the public id of the variant
 
 
 class EventLog:
@@ -46,8 +57,8 @@ class EventLog:
             with suppress(OSError):  # the files stay for the next merge
                 self.merge(wait=False)
 
-    def read(self) -> tuple[counters.ByModel, TimedEvents]:
-        """Return the counts of all events, and the latest events with the oldest first."""
+    def read(self) -> Summary:
+        """Add up the summary and the events that have come since."""
         while True:
             summary = self._read_file(_SUMMARY)
             found = self._combine(summary, self._event_files())
@@ -56,26 +67,14 @@ class EventLog:
 
     def merge(self, *, wait: bool = True, zero: bool = False) -> None:
         """Move the events into the summary. With `zero`, start the counts anew."""
-        import fcntl  # not filelock, whose import takes longer than a hit
-
-        if not os.path.isdir(self.folder.path("events")):
-            return
-        with self.folder.open_for_append("events/lock") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return
-            except OSError:  # this file system has no locks; two merges at once may then lose counts
-                pass
-            try:
-                self._merge(zero)
-            finally:
-                with suppress(OSError):  # closing would not do, if a forked child has the file open too
-                    fcntl.flock(lock, fcntl.LOCK_UN)
+        if os.path.isdir(self.folder.path("events")):
+            with self.folder.locked("events/lock", inf if wait else 0) as is_held:
+                if is_held:
+                    self._merge(zero)
 
     def _merge(self, zero: bool) -> None:
         names = self._event_files()
-        counts, events = self._combine(self._read_file(_SUMMARY), names)
+        counts, events, all_runs, hits = self._combine(self._read_file(_SUMMARY), names)
         remaining = Counter(event.kind for _, event in events)
         latest = []
         for when, event in events:
@@ -83,6 +82,7 @@ class EventLog:
             if remaining[event.kind] < _KEPT_OF_EACH_KIND:
                 latest.append([when, vars(event)])
         summary = {"counts": {} if zero else counts, "events": latest, "merged": names}
+        summary["runs"], summary["hits"] = runs.latest(all_runs, hits)
         self.folder.put(_SUMMARY, json.dumps(summary).encode(), sync=False)
         for name in names:
             self.folder.delete(name)
@@ -99,18 +99,24 @@ class EventLog:
             return self.folder.get(name) or b""
         return b""
 
-    def _combine(self, stored_summary: bytes, names: list[str]) -> tuple[counters.ByModel, TimedEvents]:
+    def _combine(self, stored_summary: bytes, names: list[str]) -> Summary:
         """Add the events of these files to those of the summary, unless the summary has them already."""
         try:
-            summary = json.loads(stored_summary)
-            counts, merged = counters.combined(summary["counts"]), set(summary["merged"])
-            events = [(float(when), Event(**fields)) for when, fields in summary["events"]]
+            stored = json.loads(stored_summary)
+            events = [(float(when), Event(**fields)) for when, fields in stored["events"]]
+            by_process, hits = dict(stored.get("runs", {})), dict(stored.get("hits", {}))
+            summary, merged = (
+                Summary(counters.combined(stored["counts"]), events, by_process, hits),
+                {*stored["merged"]},
+            )
         except _UNREADABLE:
-            counts, merged, events = {}, set(), []
+            summary, merged = Summary({}, [], {}, {}), set()
         for name in names:
             if name not in merged:
                 with suppress(*_UNREADABLE):
                     when, fields = json.loads(self._read_file(name))
-                    counters.add(counts, event := Event(**fields))
-                    events.append((float(when), event))
-        return counts, sorted(events, key=lambda row: row[0])
+                    counters.add(summary.counts, event := Event(**fields))
+                    runs.add(summary.runs, summary.hits, float(when), event)
+                    summary.events.append((float(when), event))
+        summary.events.sort(key=lambda row: row[0])
+        return summary

@@ -197,6 +197,7 @@ def _eviction_order(entries: list[Entry], now: float) -> list[Entry]:
     """Sort the least recently used first, and leave out the newest, which was just written and fits.
 
     A hit on a frame touches only the frame's record, so the records of its graphs and kernels count as used with it.
+    Records of calls go last, as no compile can make them again.
     A time in the future counts as that far in the past, or what was used before a clock was set back would never go.
     """
     through_frames = last_uses_through_frames((entry for entry in entries if entry.is_frame), entries)
@@ -207,9 +208,9 @@ def _eviction_order(entries: list[Entry], now: float) -> list[Entry]:
 
     if not entries:
         return []
-    newest = min(entries, key=lambda entry: abs(now - entry.last_used))
+    newest = min(entries, key=lambda entry: (entry.is_calls, abs(now - entry.last_used)))
     others = [entry for entry in entries if entry is not newest and through_frames.get(entry.name) != newest.last_used]
-    return sorted(others, key=lambda entry: (-age(entry), entry.kind == "graph"))
+    return sorted(others, key=lambda entry: (entry.is_calls, -age(entry), entry.kind == "graph"))
 
 
 def _folder_time(folder: Folder) -> float:

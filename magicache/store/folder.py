@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -15,6 +16,7 @@ from magicache.store.format import VERSION_FOLDER, is_hex, key_folder, size_limi
 
 T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_LOCK_POLL_SECONDS = 0.002
 
 
 def retried(action: Callable[..., T], *arguments: object) -> T:
@@ -116,6 +118,28 @@ class Folder:
     def open_for_append(self, name: str) -> BinaryIO:
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
         return open(os.open(self.path(name), flags, self.file_mode), "r+b", buffering=0)
+
+    @contextmanager
+    def locked(self, name: str, seconds: float) -> Iterator[bool]:
+        """Hold the lock on a file during the block, and say whether it could be had within so many seconds."""
+        import fcntl  # not filelock, whose import takes longer than a hit
+
+        def attempt() -> bool:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # on a file system that has no locks, each process goes ahead
+                return not isinstance(error, BlockingIOError)
+            return True
+
+        deadline = time.monotonic() + seconds
+        with self.open_for_append(name) as lock:
+            while not (is_held := attempt()) and time.monotonic() < deadline:
+                time.sleep(_LOCK_POLL_SECONDS)
+            try:
+                yield is_held
+            finally:
+                with suppress(OSError):  # closing would not do, if a forked child has the file open too
+                    fcntl.flock(lock, fcntl.LOCK_UN)
 
     def make(self, folder: str) -> str:
         """Make the folder and its parents, and return its path."""

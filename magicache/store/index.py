@@ -25,7 +25,7 @@ from magicache.store.entries import Entry, Shard
 _SMALLEST_INDEXED_STORE = 256  # records; fewer are read in less time than it takes to make an index
 _LOCK_SECONDS = 0.5
 _COLUMNS = Entry._fields[:-1]
-_REPETITIVE_COLUMNS = ("kind", "tag", "frame", "torch", "rank", "layouts", "reason", "fallback")
+_REPETITIVE_COLUMNS = ("kind", "tag", "frame", "torch", "libraries", "rank", "layouts", "inputs", "reason", "fallback")
 
 
 class _BytesOnly(diskcache.Disk):  # type: ignore[misc]

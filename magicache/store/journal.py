@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from magicache.errors import log, raise_if_fatal, warn_once
-from magicache.store import counters, trust
-from magicache.store.events import EventLog
+from magicache.store import counters, runs, trust
+from magicache.store.events import EventLog, Summary
 from magicache.store.folder import Folder
 from magicache.store.local import Local, Refused
 from magicache.store.records import Event
 
 # Set by `magicache run` to the folder of a log that gets a copy of each event, whichever store it is about.
 RUN_LOG_VARIABLE = "_MAGICACHE_RUN_LOG"
-LEFT_TO_TORCH = "left to torch"  # the cause of an event that only that log has
+_SECONDS_BETWEEN_COUNTS = 1.0
+LEFT_TO_TORCH, WARM_UP = "left to torch", "warm-up"  # the causes of events that only that log has
 
 
 class Journal:
@@ -25,11 +29,37 @@ class Journal:
         self._local = local
         self._writable = writable
         self.process = os.urandom(4).hex()  # not the pid, which is the same in every container
+        self._pid = os.getpid()
+        self._is_introduced = False
+        self._uncompiled: deque[str] = deque()  # the tags of calls that are not in the log yet
+        self._next_write: float | None = None
 
     def note(self, event: Event) -> None:
         """Count the event, and write it to the store's log or, failing that, to a log in the temporary folder."""
         counters.count(event)
-        event = event.replace(process=self.process)
+        self._write(event)
+
+    def note_uncompiled_call(self, tag: str) -> None:
+        """Count a call that ran uncompiled. The log gets their number at most once a second, and at the exit."""
+        counters.count(Event("uncompiled", tag, fields={"calls": 1}))
+        self._uncompiled.append(tag)
+        if self._next_write is None:
+            atexit.register(self._write_uncompiled)
+        if time.monotonic() >= (self._next_write or 0.0):
+            self._next_write = time.monotonic() + _SECONDS_BETWEEN_COUNTS
+            self._write_uncompiled()
+
+    def _write_uncompiled(self) -> None:
+        calls = Counter[str]()
+        with suppress(IndexError):  # other threads add and take at the same time
+            while self._pid == os.getpid():  # a forked child has a copy of its parent's
+                calls[self._uncompiled.popleft()] += 1
+        for tag, number in calls.items():
+            self._write(Event("uncompiled", tag, fields={"calls": number}))
+
+    def _write(self, event: Event) -> None:
+        about = {} if self._is_introduced else {runs.ABOUT: runs.this_process()}
+        event, self._is_introduced = event.replace(process=self.process, fields=event.fields | about), True
         _tell_run(event)
         with suppress(OSError, Refused):
             if self._writable:
@@ -80,6 +110,20 @@ def logs_of(local: Local) -> list[EventLog]:
     with suppress(OSError):
         logs.append(_private_log(trust.temporary_folder(local.folder.root)))
     return logs
+
+
+def summary_of(local: Local) -> Summary:
+    """Return what all logs of a store know together."""
+    parts = [log.read() for log in logs_of(local)]
+    events = sorted((row for part in parts for row in part.events), key=lambda row: row[0])
+    by_process = {process: run for part in parts for process, run in part.runs.items()}
+    hits = sum((Counter(part.hits) for part in parts), Counter[str]())
+    return Summary(counters.combined(*(part.counts for part in parts)), events, by_process, hits)
+
+
+def note_build(failures: int, calls: int) -> None:
+    """Tell `magicache run --warm-up` how many recorded calls a process has built, and how many it could not."""
+    _tell_run(Event("trace", cause=WARM_UP, fields={"calls": calls, "failures": failures}))
 
 
 def _private_log(root: str) -> EventLog:

@@ -130,6 +130,12 @@ class Local:
             with suppress(OSError):
                 eviction.note_write(self.folder, added, self._max_size)
 
+    def write_record(self, record: Variant, most_under_key: int) -> None:
+        """Store a small record that has no blobs. This never starts a sweep, so a hit may do it."""
+        stored = format.encode_record(record, self._keys)
+        self.folder.put(format.record_name(record.key, record.id), stored, sync=False)
+        self.folder.keep_newest(format.key_folder(record.key), 32, most_under_key)
+
     def _has_same_bytes(self, name: str, stored: bytes) -> bool:
         try:
             return self.folder.get(name) == stored

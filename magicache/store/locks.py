@@ -77,11 +77,15 @@ def acquire(hold: Hold, folder: Folder, key: str, tag: str, timeout: float) -> N
             holder = _describe_holder(folder, name)
             log.log(level, "%s: waiting for %s, which is compiling it into %s", tag, holder, folder.root)
     with suppress(OSError):
-        folder.put(f"{name}.holder", f"pid {os.getpid()} on {socket.gethostname()}".encode(), sync=False)
+        folder.put(f"{name}.holder", _this_process(), sync=False)
+
+
+def _this_process() -> bytes:
+    return f"pid {os.getpid()} on {socket.gethostname()}".encode()
 
 
 def _describe_holder(folder: Folder, name: str) -> str:
     with suppress(OSError, Damaged):
         if text := folder.get(f"{name}.holder"):
-            return text[:100].decode(errors="replace")
+            return "another thread" if text == _this_process() else text[:100].decode(errors="replace")
     return "another process"

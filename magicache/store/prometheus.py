@@ -42,6 +42,7 @@ def family(name: str, about: str, samples: Iterable[Sample]) -> Iterator[str]:
 
 _HIT_COUNTS = {"frame": "hits", "graph": "graph_hits"}
 _OTHER_COUNTS = {
+    "uncompiled_calls": "Calls of a model that ran uncompiled after a miss.",
     "fallbacks": "Frames of a model that could not be stored whole.",
     "errors": "Cache faults, by model.",
     "compile_seconds": "Time spent compiling a model.",

@@ -11,7 +11,8 @@ import xxhash
 from magicache.record import Record
 
 VariantKind = Literal["aot", "jit", "skip", "graph"]
-EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout"]
+EventKind = Literal["hit", "miss", "graph_hit", "graph_miss", "fallback", "error", "timeout", "uncompiled", "trace"]
+CALLS = "<calls>"  # in place of the frame, in a record of calls. See Note [Recorded calls]
 Identity = tuple[str, str, float]  # key, id and time: a variant that replaces another has a later `created`
 
 
@@ -34,12 +35,15 @@ class Details(Record):
     process: str = ""  # that stored it, as its events have it
     work: dict[str, list[int]] = field(default_factory=dict)  # how many graphs and kernels were reused, and rebuilt
     repeated_blocks: int = 0  # that were compiled one by one, as parts of one graph
+    libraries: dict[str, str] = field(default_factory=dict)  # the version of each package whose code it ran
     # A graph, and a frame that has one
     graphs: list[str] = field(default_factory=list)  # the keys of a frame's graphs, or the other keys of a graph
     paths: list[str] = field(default_factory=list)  # how it loads
     indirect: list[str] = field(default_factory=list)  # why it loads through torch
     live: bool = False  # it holds tensors, functions or classes of the program's
     guards: str = ""  # on its sizes, as an expression
+    # A record of calls
+    calls: list[list[Any]] = field(default_factory=list)  # each as `Calls` has it
     # A record that was read keeps its JSON, so that it is copied whole, with the fields that only its release knows.
     stored: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
@@ -56,6 +60,7 @@ class Variant(Record):
 
     `aot` is a whole frame, `jit` a frame that is traced at each start, `skip` a frame that Dynamo
     leaves to Python, and `graph` one compiled graph, which frames of both modes share, or a kernel or a tuning of one.
+    A record of calls has the kind `graph` too, since an older release takes a kind that it does not know for damage.
     """
 
     key: str
@@ -88,6 +93,12 @@ class Variant(Record):
     def public_id(self) -> str:
         """What people call it, by any unique prefix. `id` is unique only under its key."""
         return public_id_of(self.key, self.id)
+
+
+def spelt_tensor(tensor: dict[str, Any]) -> str:
+    """Spell the dtype and sizes of a stored tensor, as in `float32[dynamic, 4]`."""
+    sizes = ("dynamic" if size is None else str(size) for size in tensor.get("size", []))
+    return f"{str(tensor.get('dtype')).removeprefix('torch.')}[{', '.join(sizes)}]"
 
 
 def public_id_of(key: str, variant_id: str) -> str:

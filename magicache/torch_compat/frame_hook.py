@@ -7,11 +7,12 @@ Dynamo reads from the cache entries that it made, is duck-typed in C++ and spelt
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -46,13 +47,6 @@ entry_codes: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDicti
 _unknown_to_reset: list[weakref.ref[CodeType]] = []  # code that was bound before Dynamo was imported
 _CONVERTER = "torch._dynamo.convert_frame"
 DEFAULT_RECOMPILE_LIMIT = 8
-
-
-class EntryCall(Record):
-    """Holds what a callback has to know of the call that a frame belongs to."""
-
-    tag: str
-    dynamic_dims: Callable[[], list[tuple[torch.Tensor, int]]]
 
 
 def is_being_traced() -> bool:
@@ -188,6 +182,21 @@ class _GuardedCode(Record):
         return "magicache"
 
 
+@contextlib.contextmanager
+def telling_dynamo(why: Callable[[], str]) -> Iterator[None]:
+    """During the block, give this answer when Dynamo asks which guard of a bound variant has failed."""
+    token = _why_missed.set(why)
+    try:
+        yield
+    finally:
+        _why_missed.reset(token)
+
+
+_why_missed: contextvars.ContextVar[Callable[[], str]] = contextvars.ContextVar(
+    "why missed", default=lambda: "a premise of the variant that magicache loaded does not hold"
+)
+
+
 class GuardManager:
     """Stands for Dynamo's guard manager in a cache entry, with the check of a variant's premises as its one guard."""
 
@@ -210,7 +219,7 @@ class GuardManager:
     def check_verbose(self, local_values: dict[str, Any]) -> Any:
         # Dynamo asks this when it recompiles the code, for any backend, and then looks the entry up here.
         sys.modules["torch._dynamo.utils"].orig_code_map[self.code] = self.original()
-        reasons = ["a premise of the variant that magicache loaded does not hold"]
+        reasons = [_why_missed.get()()]
         return SimpleNamespace(result=False, verbose_code_parts=reasons, user_stack=None)
 
     def collect_diff_guard_sources(self) -> set[str]:

@@ -84,6 +84,16 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if not is_fake or "_dynamo_" in name}
 
 
+def words_of_marks(attributes: dict[str, Any]) -> list[object]:
+    """Return the names and values that Dynamo's marks have put among a tensor's attributes."""
+    return [word for name, value in attributes.items() if "_dynamo_" in name for word in (name, value)]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return the number that each write to a tensor raises. An inference tensor has none, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def leaf_of_class(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """Return a leaf of a tensor subclass over the same memory, without running the constructor of that class."""
     return torch.Tensor._make_subclass(cls, tensor.detach(), tensor.requires_grad)

@@ -107,6 +107,11 @@ def take_its_place(ours: Callable[..., Any]) -> None:
     _FUNCTION.__code__ = _redirected.__code__.replace(co_filename=original.__code__.co_filename, co_name="compile")
 
 
+def is_replaced() -> bool:
+    """Say whether torch.compile goes through the cache."""
+    return "_magicache_compile" in _FUNCTION.__kwdefaults__
+
+
 def caller_in_torch() -> str:
     """Return the calling module if torch is calling torch.compile for its own ends, as in torch.cond.
 

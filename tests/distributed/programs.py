@@ -215,8 +215,15 @@ def with_a_tracker(has_regions):
     return lambda mesh: mock.patch("torch.distributed.tensor._random._rng_tracker", Tracker(has_regions))
 
 
+@contextlib.contextmanager
+def with_loss_parallel(mesh):
+    """torch's own context stays on after an error in it."""
+    with mock.patch.dict(DISPATCHER._custom_op_handlers), loss_parallel():
+        yield
+
+
 SWITCHES = {
-    "loss_parallel": lambda mesh: loss_parallel(),
+    "loss_parallel": with_loss_parallel,
     "implicit_replication": lambda mesh: implicit_replication(),
     "context_parallel": lambda mesh: context_parallel(mesh["data"], buffers=[torch.zeros(48)], buffer_seq_dims=[0]),
     "rotate method": rotating_by_all_to_all,

@@ -65,7 +65,7 @@ def test_a_restart_at_another_world_size(warm):
 
 @pytest.mark.parametrize("aot", [1, 0])
 def test_groups_made_in_another_order_never_reach_the_wrong_group(warm, aot):
-    assert set(job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot)) == {"hit" if aot else "compiled"}
+    assert set(job(warm, JOB_ORDER=1, MAGI_COMPILE_AOT=aot)) == {"hit" if aot else "traced"}
 
 
 def test_a_block_is_traced_by_one_rank_and_serves_any_world_size(project):

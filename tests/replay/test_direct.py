@@ -15,7 +15,7 @@ from magicache.replay.graph import direct, launchers
 from magicache.replay.graph.generators import Generators
 
 NOTHING = slice(0, 0)
-INFERENCE = Plan([], [], 1, [], False, [], "mark", None, False, None)
+INFERENCE = Plan([], [], 1, [], False, [], "mark", None, False, None, None)
 SINE = Training(
     detached=[],
     returns=1,

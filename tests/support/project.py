@@ -43,6 +43,7 @@ class Run:
 
 
 class Project:
+    python = sys.executable
     forks = "LD_PRELOAD" not in os.environ and not os.path.exists("/dev/nvidiactl")  # CUDA does not survive a fork
 
     def __init__(self, folder, torch_cache):

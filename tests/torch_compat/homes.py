@@ -2,7 +2,7 @@
 
 # A class or a module of torch's -> its attributes, or those that its code sets on its instances or on other objects.
 HOMES = {
-    "torch:Tensor": "_base _cdata _make_subclass",
+    "torch:Tensor": "_base _cdata _make_subclass _version",
     "torch.library:Library": "_register_effectful_op",
     "torch.nn:Module": """_backward_hooks _backward_pre_hooks _buffers _call_impl _forward_hooks
         _forward_hooks_always_called _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs
@@ -48,7 +48,8 @@ HOMES = {
     "torch._inductor.runtime.static_triton_launcher": "_launch_kernel _load_kernel",
     "torch._inductor.runtime.triton_heuristics": "_cache_eligible _is_static",
     "torch.cuda": "_DeviceGuard",
-    "torch.distributed.distributed_c10d": """_device_types _get_backend _get_backend_name
+    "torch.distributed:ProcessGroup": "_get_backend_name",
+    "torch.distributed.distributed_c10d": """_device_types _get_backend
         _get_default_store _resolve_process_group
         _new_process_group_helper _set_default_timeout _store_based_barrier _timeout _world""",
     "torch.distributed.device_mesh": """_coordinate_on_dim _device_type _dim_group_names _flatten_mapping

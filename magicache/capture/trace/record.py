@@ -16,6 +16,7 @@ from magicache.capture.trace.self_check import silent_hooks
 from magicache.capture.trace.trace import Trace
 from magicache.capture.trace.values import require_reads, require_resolution
 from magicache.capture.untraced.roots import Watch
+from magicache.cpython.names import module_name
 from magicache.errors import Unportable
 from magicache.explain.spelling import readable
 from magicache.fingerprint.hidden import Texts
@@ -23,6 +24,7 @@ from magicache.fingerprint.public import revealed
 from magicache.keys.process_state import is_storable, portable_state
 from magicache.premises import binding, kinds, rechecks
 from magicache.premises.check import Check, Checks
+from magicache.state import libraries
 from magicache.state.arguments import has_tensors
 from magicache.state.distributed import Question
 from magicache.store.records import Details, Table, VariantKind
@@ -154,6 +156,7 @@ def frame_record(
     has_conditions = any(kind == kinds.SHAPE_GUARD for _, kind, _, _ in table.premises)
     details = Details(
         places=places,
+        libraries=libraries.versions_of([*places, module_name(frame.f_globals)]),
         inputs=_signature(table),
         host=host,
         rank=placement.ranks_served(asked),

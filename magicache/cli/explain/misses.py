@@ -11,7 +11,6 @@ from magicache.cli.selection import View
 from magicache.errors import Damaged
 from magicache.explain import contents, differences, words
 from magicache.explain.reasons import Code, Reason
-from magicache.store import journal
 from magicache.store.entries import Entry
 from magicache.store.events import TimedEvents
 from magicache.store.records import Event, Variant
@@ -32,8 +31,10 @@ class Miss:
     variant: Variant | None  # what it stored, if that is still there
 
 
-def recent_events(view: View) -> TimedEvents:
-    return sorted((row for log in journal.logs_of(view.local) for row in log.read()[1]), key=lambda row: row[0])
+def of_run(view: View, events: TimedEvents, run: str) -> Miss | None:
+    """Find the miss with which a process began to compile, or return None if the log has none of it."""
+    misses = [(when, event) for when, event in events if event.kind in ("miss", "fallback") and event.process == run]
+    return _miss_from_event(view, events, *_first_of_process(misses)) if misses else None
 
 
 def find(view: View, events: TimedEvents, name: str | None) -> Miss:
@@ -68,6 +69,8 @@ def _first_of_process(misses: TimedEvents) -> tuple[float, Event]:
 
     If that one is only the first compile of its frame, a later miss with a real cause, such as an edit, tells more.
     """
+    if Reason.of(misses[-1][1]).code is Code.PAST_LIMIT:  # which tells more than the misses that led to it
+        return misses[-1]
     run = [misses[-1]]
     for when, event in reversed(misses[:-1]):
         later, after = run[0]
@@ -84,7 +87,7 @@ def _miss_from_event(view: View, events: TimedEvents, when: float, event: Event)
     if event.kind == "fallback":
         of_tag = (entry for entry in view.entries if entry.tag == event.tag and entry.is_frame)
         variant = _latest_variant(entry for entry in of_tag if entry.fallback == reason.fields["why"])
-        outcome = "compiled" if reason.code is Code.COMPILED_EACH_START else "traced"
+        outcome = {Code.COMPILED_EACH_START: "compiled", Code.PAST_LIMIT: "uncompiled"}.get(reason.code, "traced")
         return Miss(when, event, outcome, Code.TEXT(event.cause, why=""), reason, variant)
     of_key = (entry for entry in view.entries if entry.key == event.key and entry.is_frame)
     variant = _latest_variant(entry for entry in of_key if entry.id == event.variant)
@@ -149,6 +152,7 @@ def _is_same_change(reason: Reason, change: Reason) -> bool:
     The miss has a size as it was passed and a line as it was, where a variant has `dynamic` and the new line.
     """
     ignored = {"place", "now"} if change.fields.get("now") == "dynamic" else {"place"}
-    is_comparable = change.code is reason.code or "now" in ignored
+    ignored |= {"dims", "called_with", "libraries"}  # which only a miss has
+    is_comparable = change.code is reason.code or "now" in ignored or "dim" in reason.fields
     differing = words.changed_names(reason.fields, change.fields)
     return reason.text == change.text or (is_comparable and ignored.issuperset(differing))

@@ -7,6 +7,7 @@ server    the values of those tensors that need them; the call; and all changes 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -21,10 +22,12 @@ import torch
 
 from magicache.cpython.undo import collector_paused
 from magicache.errors import log
+from magicache.keys import process_state
 from magicache.record import Record
 from magicache.runtime.background import changes, modules
 from magicache.runtime.background.pickler import ProgramPickler, ProgramUnpickler, scope_of
-from magicache.runtime.signature import CallSignature, placeholders
+from magicache.runtime.calls.pickled import placeholders
+from magicache.runtime.calls.signature import CallSignature
 from magicache.state import as_if_imported, operator_copies
 from magicache.state.owners import Owner, has_programs_code, is_programs, owner_of_module
 from magicache.torch_compat import frame_hook
@@ -32,6 +35,7 @@ from magicache.torch_compat.protocols import Frame
 
 # The child keeps all that it has loaded. The `__del__` of a copy could remove a file that the server still uses.
 _unpicklers: list[ProgramUnpickler] = []
+_modes = contextlib.ExitStack()  # it stays in those of the call
 
 
 class _Setup(Record):
@@ -59,7 +63,7 @@ class Copy:
         self._pickler = ProgramPickler(self._file, {*self._copied}, needs_weights)
         function = types.FunctionType(frame.f_code, frame.f_globals, None, None, frame.closure)
         is_entry = id(frame.f_code) in frame_hook.entry_codes
-        self._pickler.dump((function, is_entry, CallSignature.of(frame), order))
+        self._pickler.dump((function, is_entry, CallSignature.of(frame), process_state.setters(), order))
 
     def send_setup(self, child: Connection) -> None:
         """Add what the program has done to torch, and tell the child what to import."""
@@ -109,12 +113,14 @@ def load(server: Connection) -> tuple[functools.partial[Any], Any]:
     for number, device in server.recv():
         placeholders.supply(number, _storage_of(server.recv_bytes(), device))
     _unpicklers.append(unpickler := ProgramUnpickler(io.BytesIO(server.recv_bytes())))
-    function, is_entry, signature, order = unpickler.load()
+    function, is_entry, signature, setters, order = unpickler.load()
     unpickler.is_forgiving = True  # most of what follows is of no use to this compile
     while (found := unpickler.load()) is not None:
         for change in found:
             _attempt(change)
-    signature.enter_state()
+    _modes.enter_context(signature.modes.entered())
+    for setter in setters:
+        setter()
     if is_entry:
         frame_hook.entry_codes[id(function.__code__)] = function.__code__
     return functools.partial(function, *signature.args, **signature.kwargs), order

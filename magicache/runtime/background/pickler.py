@@ -33,7 +33,8 @@ import torch
 from magicache.cpython.names import codes_in, is_immutable, load_module, reference, resolve
 from magicache.cpython.wrappers import is_cached_function
 from magicache.errors import log, raise_if_fatal
-from magicache.runtime.signature import Reduced, SignaturePickler, has_layout
+from magicache.runtime.calls.pickled import Reduced, SignaturePickler
+from magicache.runtime.calls.signature import has_layout
 from magicache.state import operator_copies, operators
 from magicache.torch_compat import private, tensors
 

@@ -16,6 +16,7 @@ from magicache.explain.reasons import Code, Reason
 from magicache.keys.factors import frame_name
 from magicache.runtime.background import child
 from magicache.runtime.background.process import Process
+from magicache.runtime.entry_call import EntryCall
 from magicache.runtime.search import Search, shapes_hint
 from magicache.state import distributed
 from magicache.store import Store
@@ -57,7 +58,7 @@ class Background:
         shapes = [each.shapes for each in tuple(_children) if each.code is frame.f_code]
         return bool(shapes) and shapes_hint(frame) in shapes
 
-    def start(self, search: Search, reason: Reason, call: frame_hook.EntryCall) -> None:
+    def start(self, search: Search, reason: Reason, call: EntryCall) -> None:
         """Start a child for a frame that missed, unless one is at work on it, too many wait, or it cannot help."""
         frame, miss = search.frame, search.lock_name() + shapes_hint(search.frame)
         if not self._lock.acquire(blocking=False):

@@ -23,6 +23,7 @@ from magicache.store.remote.link import Link
 COMPRESS_FROM = 1 << 10
 CONCURRENT_READS = 8
 _MAX_VARIANTS_IN_MEMORY = 8
+_MAX_REMOVALS = 4  # by one writer, as all ranks of a job may come at once
 
 
 class Remote:
@@ -171,6 +172,26 @@ class Remote:
 
         self.link.write_later(partial(retried, send), len(record) + sum(map(len, contents.values())))
         return True
+
+    def upload_calls(self, record: Variant, most_under_key: int) -> None:
+        """Start to upload a record of calls. If it is new there, remove those that are then too many, oldest first."""
+        name, stored = format.record_name(record.key, record.id), format.encode_record(record, self._keys)
+
+        def send(backend: RemoteBackend, progress: Progress) -> None:
+            backend.put(name, stored)
+            if name not in self._uploaded:
+                self._uploaded.add(name)
+                written = backend.ids(record.key)
+                others = sorted((each for each in written if each != record.id), key=written.__getitem__)
+                for old in others[: 1 - most_under_key][:_MAX_REMOVALS]:
+                    backend.delete(format.record_name(record.key, old))
+
+        self.link.write_later(send, len(stored))
+
+    def delete(self, key: str, ids: Iterable[str]) -> None:
+        """Start to remove these records, if this process may write to the remote."""
+        for variant_id in ids:
+            self._delete_record(format.record_name(key, variant_id), matches=lambda stored: True)
 
     def lease(self, hold: Hold, key: str, tag: str, timeout: float, can_stop: Callable[[], bool]) -> None:
         """Take the key's lease until `hold` is released, if it can be had."""
