@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,10 @@ from magicache.api import entries
 from magicache.api.arguments import checked_options
 from magicache.api.wrappers import CompiledModule, Context
 from magicache.config import FAKE_JOB_VARIABLE, WARM_UP_VARIABLE, WITHOUT_WEIGHTS_VARIABLE, Settings
-from magicache.errors import warn_once
+from magicache.errors import log, warn_once
 from magicache.policy import Policy
 from magicache.runtime.unsupported import MISSING_NAME, leave_to_torch, report, say_left_to_torch
+from magicache.startup.import_hook import after_import
 from magicache.state import demands
 from magicache.torch_compat import torch_compile
 
@@ -44,10 +46,23 @@ def install() -> None:
 
             when_the_script_ends()
         if policy.is_cached:
+            if "triton" in sys.modules:
+                _cache_triton()
+            else:
+                after_import("triton", _cache_triton)
             with contextlib.suppress(*MISSING_NAME):
                 from magicache.torch_compat.cache_artifacts import add_kind
 
                 add_kind("magicache", _save_artifact, _load_artifact)
+
+
+def _cache_triton() -> None:
+    try:
+        from magicache.runtime import triton_cache
+
+        triton_cache.take_over()
+    except MISSING_NAME as error:
+        log.info("Triton's own kernels are not stored, as this release of it lacks something: %s", error)
 
 
 def _list_group(ranks: list[int]) -> None:

@@ -41,11 +41,13 @@ class Pickler(pickle.Pickler):
     def __init__(self, own_globals: dict[Any, Any] | None, secrets: Collection[str] = (), **known: Any) -> None:
         """Make a pickler that stores `secrets` as hashes, and `own_globals` as a placeholder that `loads` fills.
 
-        `live` tensors are stored by their names, and `packed` ones as the calls that make them.
+        `live` tensors are stored by their names, and `packed` ones as the calls that make them. `class_source` gives
+        the number of the source that leads to a class, by which one that has no name is stored.
         """
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
         self.live, self.packed = known.get("live", {}), known.get("packed", {})
+        self.class_source = known.get("class_source", lambda cls: None)
         self.own_globals, self.secrets = own_globals, secrets
         self.hashed: set[Text] = set()  # the secrets that it has met, which a load has to recall
 
@@ -61,6 +63,8 @@ class Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if self.secrets and type(value) in (str, bytes):
             return self._hidden(value)
+        if isinstance(value, type) and (source := self.class_source(value)) is not None and not reference(value):
+            return source
         return "" if value is self.own_globals and value is not None else module_of(value)
 
     def _hidden(self, text: Text) -> Any:

@@ -6,6 +6,7 @@ import io
 import marshal
 import pickle
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -17,20 +18,25 @@ HASHED = "#"  # before the hash of a string. See Note [Hidden text]
 KEPT = "="  # before the name of an object that a premise has found
 
 
-def loads(data: bytes, own_globals: dict[Any, Any] | None = None) -> Any:
-    """Unpickle `data`, with `own_globals` in place of the globals that were stored as a placeholder."""
-    return _Unpickler(io.BytesIO(data), own_globals).load()
+def loads(data: bytes, own_globals: dict[Any, Any] | None = None, values: Sequence[object] = ()) -> Any:
+    """Unpickle `data`, with `own_globals` in place of the globals that were stored as a placeholder.
+
+    `values` has what each source of the variant's premises has led to.
+    """
+    return _Unpickler(io.BytesIO(data), own_globals, values).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, own_globals: dict[Any, Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, own_globals: dict[Any, Any] | None, values: Sequence[object]) -> None:
         super().__init__(file)
-        self.own_globals = own_globals
+        self.own_globals, self.values = own_globals, values
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class("__main__" if module == script_as_module() else module, name)
 
-    def persistent_load(self, name: str | list[str]) -> Any:
+    def persistent_load(self, name: str | int | list[str]) -> Any:
+        if isinstance(name, int):
+            return self.values[name]
         if isinstance(name, list):  # a secret, and the pieces of source code between its quotations
             return repr(name[0]).join(name[1:])
         if name.startswith(HASHED):

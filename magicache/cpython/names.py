@@ -16,12 +16,15 @@ import contextlib
 import contextvars
 import importlib
 import os
+import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _NAMED_BY_TYPES = {cls: name for name, cls in vars(types).items() if type(cls) is type and name[0] != "_"}
+_DIGITS_OF_AN_ADDRESS = 9  # at least
+_ADDRESS = re.compile(rf"(?<=[_\[])\d{{{_DIGITS_OF_AN_ADDRESS},}}(?=\]?$)")
 _script_spelt_as = contextvars.ContextVar("script", default="__main__")
 
 
@@ -95,6 +98,16 @@ def reference(value: object) -> tuple[str, str] | None:
         return (_spelt(module), path) if resolve(module, path) is value else None
     except AttributeError:
         return None
+
+
+def without_address(name: str) -> str:
+    """Return a name without the id() that makes it unique, as beartype's generated code and torch's patches have it."""
+    return _ADDRESS.sub("#", name) if len(name) > _DIGITS_OF_AN_ADDRESS else name
+
+
+def names_with_address(names: Iterable[str]) -> list[str]:
+    """Return those of these names that hold an id(). Another process has them in the same order, with other ids."""
+    return [name for name in names if type(name) is str and without_address(name) != name]
 
 
 def is_immutable(cls: type) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import xxhash
 
-from magicache.cpython.names import class_name, home, is_immutable
+from magicache.cpython.names import class_name, home, is_immutable, without_address
 from magicache.cpython.wrappers import bound_arguments, is_plain_wrapper, wrapped_callables
 from magicache.errors import Unportable
 from magicache.fingerprint import hidden
@@ -85,10 +85,16 @@ def _code_digest(code: types.CodeType) -> str:
     parts = (
         (code.co_code, code.co_exceptiontable),
         constants,
-        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        (code.co_names, _names_of_locals(code), code.co_freevars, code.co_cellvars),
         (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags),
     )
     return xxhash.xxh3_128_hexdigest(marshal.dumps(parts, 2))  # later versions write which objects are shared
+
+
+def _names_of_locals(code: types.CodeType) -> tuple[str, ...]:
+    """Return the names of the locals. Generated code may hold objects as defaults, under names with their id()."""
+    names = code.co_varnames
+    return tuple(map(without_address, names)) if code.co_kwonlyargcount and code.co_filename[:1] == "<" else names
 
 
 def _loads_first_constant(code: types.CodeType) -> bool:
@@ -167,7 +173,7 @@ def describe_function(function: types.FunctionType) -> str:
     if original is not None and is_library(original):
         return outline(original)  # Dynamo wraps some of torch's functions when it is imported
     # Dynamo guards a default that it used, but not that an argument has none.
-    optional = [len(function.__defaults__ or ()), *sorted(function.__kwdefaults__ or ())]
+    optional = [len(function.__defaults__ or ()), *sorted(map(without_address, function.__kwdefaults__ or ()))]
     code_part = text_digest(f"{code_digest(code)}{optional}")
     return f"function {module}.{code.co_qualname} #{code_part}{compiler_marks_of(function)}"
 
@@ -222,7 +228,7 @@ _BY_TYPE: dict[type, Callable[[Any], str]] = {
     slice: lambda value: listing("slice(", map(describe, (value.start, value.stop, value.step)), ")"),
     object: lambda value: "a sentinel",  # which sentinel is which is a premise of its own
     re.Pattern: lambda value: f"pattern #{digest(value.pattern, value.flags)}",
-    contextvars.ContextVar: lambda value: f"context variable {value.name}",
+    contextvars.ContextVar: lambda value: f"context variable {without_address(value.name)}",
     types.CodeType: lambda value: f"code #{code_digest(value)}",
     types.FunctionType: describe_function,
     types.MethodType: lambda value: f"{describe(value.__func__)} of {outline(value.__self__)}",

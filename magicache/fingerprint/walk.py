@@ -106,7 +106,7 @@ class Walk:
         elif isinstance(value, BOUND_NATIVELY):
             self.visit_builtin(value)
         elif isinstance(value, contextvars.ContextVar):
-            self.visit_all([value.name, value.get(None), _default_of(value)])
+            self.visit_all([describe(value), value.get(None), _default_of(value)])
         elif isinstance(value, weakref.ref):
             self.visit(value())
         elif value is os.environ:

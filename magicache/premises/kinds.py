@@ -61,7 +61,7 @@ SHAPE_GUARD = Kind("holds", lambda value, _: bool(value), rechecks.TRUTH, keeps_
 # Structure
 
 LENGTH = Kind("length", lambda items, _: len(items), rechecks.LENGTH, is_of_container=True)
-KEYS = Kind("keys", lambda items, _: objects.keys(items), rechecks.KEYS, is_of_container=True)
+KEYS = Kind("keys", objects.keys, rechecks.KEYS, is_of_container=True)
 CONTAINS = Kind("contains", lambda items, key: key in items, rechecks.MEMBERSHIP, is_of_container=True)
 HASATTR = Kind("has", hasattr, rechecks.HASATTR)
 HOOKS = Kind("hooks", lambda module, _: tensors.hook_layout(module), rechecks.HOOKS)

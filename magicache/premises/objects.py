@@ -16,9 +16,10 @@ from magicache.fingerprint.values import listing
 from magicache.torch_compat import tensors
 
 
-def keys(mapping: Collection[object]) -> str:
-    """Fingerprint the keys of a mapping, in their order."""
+def keys(mapping: Collection[object], in_any_order: object = None) -> str:
+    """Fingerprint the keys of a mapping, by default in their order."""
     described = [fingerprint(key, Depth.OUTLINE) for key in mapping]
+    described = sorted(described) if in_any_order else described
     return listing("[", described, "]") if len(described) > 8 else f"[{', '.join(described)}]"
 
 

@@ -245,11 +245,11 @@ def may_name_a_gpu(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
     return is_spelt or name in ("get_device", "current_device", "current_device_index", "current_stream")
 
 
-def hash_seed() -> str:
-    """Return the source for a premise on the order of a set of strings.
+def hash_seed(or_else: str = "it goes through a set of strings, whose order differs in each process; sort it") -> str:
+    """Return the source for a premise on the hashes of strings, and so on the order of a set of them.
 
-    Raise Unportable if PYTHONHASHSEED is not set, as that order then cannot hold again.
+    Raise Unportable with the message `or_else` if PYTHONHASHSEED is not set, as that premise then cannot hold again.
     """
     if sys.flags.ignore_environment or not os.environ.get("PYTHONHASHSEED", "").isdigit():
-        raise Unportable("it goes through a set of strings, whose order differs in each process; sort it")
+        raise Unportable(or_else)
     return "hash('a string')"

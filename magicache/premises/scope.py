@@ -42,6 +42,7 @@ _HELPERS: dict[str, Any] = {
     "__builtins__": builtins,
     "module": names.load_module,
     "resolve": names.resolve,
+    "by_place": lambda mapping, place: mapping[names.names_with_address(mapping)[place]],
     **{
         read.__name__: read
         for read in (lookups.attribute, lookups.item, lookups.outcome, lookups.imported, lookups.file)

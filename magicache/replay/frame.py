@@ -36,7 +36,7 @@ def load_frame(
 
     `values` has the live value of each source in the variant's premises.
     """
-    stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals)
+    stored: StoredFrame = unpickling.loads(store.read(variant, "frame"), frame.f_globals, values)
     moves = lines.moves(stored.lines, frame.f_code, values)
     installed: dict[str, object] = {}
     for name, record in stored.globals.items():

@@ -16,6 +16,7 @@ import uuid
 
 from magicache.capture.graph.lowering import NO_AUTOGRAD_CACHE, NO_GRAPH_CACHE
 from magicache.capture.untraced.roots import Watch
+from magicache.capture.untraced.uses import has_stored_writes
 from magicache.runtime.search import Search
 from magicache.store import Variant
 
@@ -40,6 +41,8 @@ class Stale(enum.Enum):
 def known_to_be_unstorable(search: Search) -> Variant | None:
     """Return the variant that has this frame's refusal, if one does. See Note [A graph that cannot be stored]."""
     if search.audited or not search.policy.may_reuse:
+        return None
+    if has_stored_writes():  # only a watched compile shows whether it reads them. See Note [State of a pass]
         return None
     return next((variant for variant in search.matched_but_not_loadable if variant.details.refusal), None)
 

@@ -1,6 +1,7 @@
 """A class or an object comes to answer differently, in a way that none of Dynamo's guards sees."""
 
 import enum
+from unittest import mock
 
 import torch
 from torch import nn
@@ -156,3 +157,29 @@ def tensor_comes_to_count_as_a_parameter(compile):
 @case(why="untyped_storage")
 def storage_under_a_view_grew(compile):
     return scaled_by(compile, lambda view: view.untyped_storage().size(), torch.ones(GAIN + 2)[:2])
+
+
+class AskedByName:
+    def __getattribute__(self, name):
+        overrides = super().__getattribute__("__dict__").get("overrides")
+        return overrides[name] if overrides else super().__getattribute__(name)
+
+
+@case(why="overrides")
+def key_that_a_dunder_dict_was_asked_for_is_added(compile):
+    config = AskedByName()
+    config.gain = 2
+    if CHANGED:
+        config.overrides = {"gain": 3}
+    return scaled_by(compile, lambda config: config.gain, config)
+
+
+class Named:
+    def __hash__(self):
+        return hash("named")
+
+
+@case(fallback="its result differs in each process")
+def hash_of_an_object_is_used_as_a_number(compile):
+    with mock.patch.dict("os.environ", PYTHONHASHSEED="random"):
+        return scaled_by(compile, lambda named: hash(named) % 1000, Named())

@@ -28,6 +28,19 @@ def graphs(request, new_project):
     return cold, project.cases("graphs", **warm), project.cases("graphs", **warm)
 
 
+@pytest.fixture(scope="module")
+def ordinary(new_project):
+    project = new_project()
+    return project.cases("ordinary", RUN=1), project.cases("ordinary", RUN=2, new_machine=True)
+
+
+@pytest.mark.parametrize("name", names_in("ordinary"))
+def test_an_ordinary_program_hits(ordinary, name):
+    cold, warm = ordinary
+    assert_stored(cold[name])
+    assert_hit(warm[name])
+
+
 @pytest.mark.parametrize("name", names_in("same"))
 def test_a_warm_process_traces_nothing_and_imports_no_compiler(same, name):
     cold, warm, _ = same

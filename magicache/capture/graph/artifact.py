@@ -14,7 +14,7 @@ from magicache.artifacts.records import BackendsGraph, DirectGraph, Form, FxGrap
 from magicache.artifacts.tuning import Tuners
 from magicache.capture.graph import host
 from magicache.capture.graph.callables import copy_of
-from magicache.capture.graph.identity import held_tensors
+from magicache.capture.graph.identity import held_tensors, taking_held_tensors
 from magicache.capture.graph.inductor_hooks import Output
 from magicache.capture.graph.lowering import Lowered
 from magicache.capture.graph.plan import plan_of
@@ -98,12 +98,12 @@ class _Writer:
     def forms(self, lowered: Lowered) -> tuple[Form, Form]:
         """Return the form that loads quickest, and the one that loads through torch. They may be one object."""
         entry = lowered.entry
-        if (lowered.pieces or lowered.is_plain) and held_tensors(lowered.module):
+        if lowered.pieces and held_tensors(lowered.module):
             raise Unportable("it keeps live tensors as attributes")
         if lowered.pieces:
             return self._bucketed(lowered)
         if lowered.is_plain:
-            plain = FxGraph(self._checked(lowered.module), {})
+            plain = FxGraph(self._checked(taking_held_tensors(lowered.module)), {})
             return plain, plain
         if entry is None:
             return self._backends_own(lowered)

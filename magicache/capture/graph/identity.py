@@ -62,6 +62,22 @@ def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
+def taking_held_tensors(module: fx.GraphModule) -> fx.GraphModule:
+    """Return a graph that takes as its first inputs the tensors which this one has as attributes."""
+    if not (held := held_tensors(module)):
+        return module
+    graph = fx.Graph()
+    inputs = {name: graph.placeholder(f"held_{number}") for number, name in enumerate(held)}
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        is_held = node.op == "get_attr" and node.target in inputs
+        copies[node] = inputs[node.target] if is_held else graph.node_copy(node, copies.__getitem__)
+    taking = fx.GraphModule(module, graph)
+    if held_tensors(taking):
+        raise Unportable("it keeps live tensors as attributes of a module that it calls")
+    return taking
+
+
 def identify(module: fx.GraphModule, freezes: bool) -> Dependencies:
     """Return the fingerprint of one of Dynamo's graphs, with all else that it depends on."""
     reader = _Reader()

@@ -1,8 +1,10 @@
 """Write the premises of a frame, observing each on the live frame, and note which of them later calls check."""
 
+import re
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from magicache.capture.trace.recheck import Guard, generate
 from magicache.capture.trace.secrets import Secrets
 from magicache.capture.writer import TableWriter, by_name
+from magicache.cpython.names import names_with_address
 from magicache.cpython.wrappers import cell_values
 from magicache.errors import Unportable, raise_if_fatal
 from magicache.explain.spelling import readable
@@ -23,16 +26,25 @@ from magicache.state import distributed, meshes
 from magicache.store.records import ROOT, SourceRow, escaped
 from magicache.torch_compat.protocols import Frame
 
+_OF_AN_OP = re.compile(r"\.ops\.(?!aten\b)")
+_ARGUMENT_OR_DEFAULT = re.compile(r"(L|\{0\}\.__kwdefaults__)\['(\w+)'\]")
+
 
 class TableBuilder(TableWriter):
     """Writes the premises of a frame. Any of its `problems` makes the frame JIT."""
 
     def __init__(
-        self, frame: Frame, secrets: Secrets, copies: dict[int, tuple[Any, Any]], given: dict[str, object]
+        self,
+        frame: Frame,
+        secrets: Secrets,
+        copies: dict[int, tuple[Any, Any]],
+        given: dict[str, object],
+        has_imports: bool = False,
     ) -> None:
         """Start an empty table. `copies` has containers as they were when the trace read them."""
         super().__init__(frame, given)
-        self.secrets, self._copies = secrets, copies
+        self.secrets, self._copies, self._locals = secrets, copies, frame.f_locals
+        self._after_imports: list[tuple[str, Callable[[], object]]] | None = [] if has_imports else None
         self._definitions: dict[int, int] = {}  # id of a class or a module -> the first source that gave it
         self.addresses: dict[int, int] = {}  # what the trace may have taken the id() of -> its source
         self._guards: dict[tuple[int, str], Guard] = {}  # by id of the premise and name of the recheck
@@ -47,6 +59,20 @@ class TableBuilder(TableWriter):
     def refuse_for(self, subject: str, error: Exception) -> None:
         raise_if_fatal(error)
         super().refuse_for(subject, error)
+
+    def in_turn(self, subject: str, require: Callable[[], object]) -> None:
+        """Add the premises about `subject` now. If it is an op, wait for those of the imports, which may define it."""
+        if self._after_imports is not None and _OF_AN_OP.search(subject):
+            self._after_imports.append((subject, require))
+        else:
+            with self.refuse_on_error(subject):
+                require()
+
+    def end_imports(self) -> None:
+        """Add the premises that have waited for those of the imports."""
+        waiting, self._after_imports = self._after_imports or [], None
+        for subject, require in waiting:
+            self.in_turn(subject, require)
 
     def _spell_by_path(self, value: object) -> str:
         is_address = type(value) is int and value in self.addresses
@@ -69,7 +95,7 @@ class TableBuilder(TableWriter):
         if self._is_of_a_mesh(parent, meshes.GROUPS_BY_NAME):
             by_label = {f"{{0}}[{name!r}]": label for name, label in distributed.labels().items()}
             template = f"{{0}}[group_name({by_label[template]!r})]" if template in by_label else template
-        template = self._without_secrets(template, parent)
+        template = self._without_secrets(self._without_address(template, parent), parent)
         is_new = (template, parent) not in self._indices
         index = self._add_source(template, parent)
         if is_new:
@@ -78,6 +104,13 @@ class TableBuilder(TableWriter):
                 self._definitions.setdefault(id(self.values[index]), index)
                 self.require_value(index, recheck=rechecks.IDENTITY)
         return index
+
+    def _without_address(self, template: str, parent: int) -> str:
+        """Return a template that finds an argument or its default by its place, if its name holds an id()."""
+        if not (found := _ARGUMENT_OR_DEFAULT.fullmatch(template)) or not names_with_address([found[2]]):
+            return template
+        mapping = self._locals if parent == ROOT else self.values[parent].__kwdefaults__
+        return f"by_place({found[1]}, {names_with_address(mapping).index(found[2])})"
 
     def _without_secrets(self, template: str, parent: int) -> str:
         """Return the template with each string that may be a secret found by its hash."""

@@ -56,7 +56,8 @@ def frame_blob(
     stored = records.StoredFrame(code, installed, orders, uses_streams(code, graph), _lines(codes, frame, guards))
     secrets = guards.table.secrets
     constants = strings_in(constant for inner in codes_in(code) for constant in _leaves(inner.co_consts))
-    pickler = pickling.Pickler(frame.f_globals, set(filter(secrets.may_be_one, constants)))
+    hidden = set(filter(secrets.may_be_one, constants))
+    pickler = pickling.Pickler(frame.f_globals, hidden, class_source=guards.table.class_source)
     blob = pickler.dumps(stored)
     if not pickler.hashed <= recallable or secrets.are_in([blob]):
         raise Unportable("it holds text that it made from a string which may be a secret")

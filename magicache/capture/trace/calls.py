@@ -41,6 +41,8 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     Return those that only read an attribute, which are judged as any other such read.
     """
     attributes = []
+    if any("__hash__" in code.co_names and code.co_name != "__hash__" and not is_library(code) for code in trace.code):
+        _require_hash_seed(table)
     for call in trace.reads.calls:
         function = real_object(call.callee)
         if any(function is access for access in (getattr, hasattr, setattr, delattr)):
@@ -51,11 +53,26 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
                 attributes.append(Attribute(call.args[0], name, None))
             if function is getattr and call.result is not None and not call.is_traced:
                 attributes.append(Attribute(call.args[0], name, call.result))
-        elif call.result is not None and not call.is_traced:
+        elif _gives_a_hash(call, function):
+            _require_hash_seed(table)
+        elif call.result is not None and not call.is_traced and function is not hash:
             called = getattr(function, "__name__", None) or vars(call.callee).get("name", "a method")
             with table.refuse_on_error(f"the call of {called}"):
                 _require_call(table, guards, call, function)
     return attributes
+
+
+def _require_hash_seed(table: TableBuilder) -> None:
+    with table.refuse_on_error("the call of hash"):
+        seed = purity.hash_seed("its result differs in each process, unless PYTHONHASHSEED is set")
+        table.require_value(table.source(seed), Depth.STATELESS)
+
+
+def _gives_a_hash(call: TracedCall, function: object) -> bool:
+    """Say whether the traced code gets a hash that depends on the process, and not only a dict that looks for a key."""
+    if function is not hash or call.calling_function == "__hash__":
+        return False
+    return not all(type(real_object(item)) in (int, bool) for argument in call.args for item in _items(argument))
 
 
 def _require_call(table: TableBuilder, guards: GuardTranslator, call: TracedCall, function: object) -> None:
@@ -72,8 +89,6 @@ def _require_call(table: TableBuilder, guards: GuardTranslator, call: TracedCall
     elif function is dir and call.args and isinstance(real_object(call.args[0]), types.ModuleType):
         module = table.locate(real_object(call.args[0]))[0]
         table.require_value(table.source("dir({0})", module), Depth.STATELESS)
-    elif function is hash:
-        table.require_value(table.source("hash('a string')"), Depth.STATELESS)
     elif any(function is other for other in _OF_REAL_OBJECTS):
         for argument in (item for given in (*call.args, *call.kwargs.values()) for item in _items(given)):
             if _is_folded(call.result) or function is inspect.signature:

@@ -67,7 +67,10 @@ def require_imports(table: TableBuilder, trace: Trace) -> None:
             is_slow = (package := name.partition(".")[0]) in COMPILER_MODULES
             call = f"module('importlib.util').find_spec({package!r})" if is_slow else f"imported{(name, *members)!r}"
             table.require_value(table.source(call), Depth.STATELESS)
-    # An `import` never gives the script, though a search may take that for the module. See Note [The script].
+
+
+def require_imports_of_script(table: TableBuilder, trace: Trace) -> None:
+    """Require the name of each imported module, as a search may take the script for it. See Note [The script]."""
     importing = (code for code in trace.code if dis.opmap["IMPORT_NAME"] in code.co_code[::2])
     names = {name.rpartition(".")[2] for code in importing for name in code.co_names}
     for source, module in table.instances(types.ModuleType):
@@ -180,4 +183,6 @@ def _require_by_name(table: TableBuilder, code: types.CodeType, with_cells: bool
                 return found
     if owner_of(code) is Owner.PYTHON:  # Dynamo chose it, as when it traces the Python version of a C function
         return []
+    if code.co_filename == "<string>":
+        raise Unportable("it was generated while tracing, as for a namedtuple; define that outside the compiled code")
     raise Unportable("this function was traced, and no name leads to it")

@@ -15,6 +15,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -82,11 +83,13 @@ class GuardTranslator:
         for guard in sorted(guards, key=_order):
             kind = guard.create_fn_name()
             if kind not in _OF_STATE and (with_sizes or kind not in ("TENSOR_MATCH", "SHAPE_ENV")):
-                with self.table.refuse_on_error(guard.name or "a shape guard"):
-                    if not self.is_in_dynamo(guard.originating_source):
-                        self._translate(kind, guard)
-                        if with_sizes and kind == "TYPE_MATCH":
-                            self._require_outer_tensor(guard)
+                self.table.in_turn(guard.name or "a shape guard", partial(self._translate_one, guard, with_sizes))
+
+    def _translate_one(self, guard: Guard, with_sizes: bool) -> None:
+        if not self.is_in_dynamo(guard.originating_source):
+            self._translate(kind := guard.create_fn_name(), guard)
+            if with_sizes and kind == "TYPE_MATCH":
+                self._require_outer_tensor(guard)
 
     def _require_outer_tensor(self, guard: Guard) -> None:
         """Require the traits of a wrapper subclass itself.
@@ -211,6 +214,21 @@ class GuardTranslator:
             self.registries.add(name)
         return name is not None
 
+    def _is_param_group(self, source: int) -> bool:
+        """Say whether this is a param group that only torch's code has read, which never uses the order of its keys.
+
+        `load_state_dict` changes that order.
+        """
+        groups = self.table.parent_of(source)[1]
+        if groups == ROOT or self.table.parent_of(groups)[0] != "{0}.param_groups":
+            return False
+        optimizer = self.table.values[self.table.parent_of(groups)[1]]
+        return isinstance(optimizer, torch.optim.Optimizer) and self._is_all_torchs
+
+    @cached_property
+    def _is_all_torchs(self) -> bool:
+        return all(map(is_library, self.trace.code))
+
     def _is_from_environment(self, source: int) -> bool:
         """Say whether this is text from the environment, or from a copy of it that is named `environ`."""
         parent, value = self.table.parent_of(source)[1], self.table.values[source]
@@ -225,6 +243,9 @@ class GuardTranslator:
         owner = self._hook_owner(self.source(source.base))
         if owner is not None:
             self.table.require(owner, kinds.HOOKS)
+        elif self._is_param_group(self.source(source.base)):
+            self.keys(self.source(source.base), None)
+            return True
         return owner is not None or self._is_registry(self.source(source.base))
 
     def identity(self, source: int, guard: Guard) -> None:
@@ -270,6 +291,8 @@ class GuardTranslator:
         mapping = self.table.values[source]
         if mapping and (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, kinds.HOOKS)
+        elif self._is_param_group(source):
+            self.table.require(source, kinds.KEYS, "in any order")
         elif not self._is_registry(source):
             self.table.require(source, kinds.KEYS)
 
@@ -296,7 +319,8 @@ class GuardTranslator:
         if (owner := self._hook_owner(source)) is not None:
             self.table.require(owner, kinds.HOOKS)
         else:
-            self.table.require(source, kinds.KEYS, recheck=rechecks.ONCE)
+            order = "in any order" if self._is_param_group(source) else None
+            self.table.require(source, kinds.KEYS, order, recheck=rechecks.ONCE)
 
     def _has_key(self, source: int, key: Any) -> None:
         container = self.table.values[source]

@@ -49,6 +49,8 @@ _UNORDERED_FUNCTIONS = (
     *(getattr(operator, name) for name in "contains not_ is_ is_not eq ne le lt ge gt and_ or_ xor sub".split()),
     *(operator.ior, operator.iand, operator.ixor, operator.isub),
 )
+# `functional_call` goes through sets of names that it has made, and its result is the same in any order.
+_WITH_OWN_SETS = ("torch.nn.utils.stateless",)
 _ORDERED_METHODS = ("pop", "__iter__", "__repr__")  # of a set
 _PASSING_ON = ("get", "pop", "setdefault", "append", "insert", "__getitem__", "__contains__")  # of a dict or a list
 
@@ -87,6 +89,8 @@ def _is_before_tracing(read: SetRead, traced: set[int]) -> bool:
 
 
 def _uses_order(read: SetRead) -> bool:
+    if read.module in _WITH_OWN_SETS:
+        return False
     if read.reader in _UNORDERED_READERS or read.instruction.startswith(_UNORDERED_INSTRUCTIONS):
         return False
     return not any(_ignores_order(call) and _is_given(read.variable, call) for call in read.calls)

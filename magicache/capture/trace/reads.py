@@ -71,6 +71,7 @@ class SetRead(NamedTuple):
     reader: str  # Dynamo's function that looked
     instruction: str  # the name of the instruction that it was tracing
     calls: list[RunningCall]  # the calls that it was in the middle of
+    module: str  # whose code it was tracing
 
 
 class Attribute(NamedTuple):
@@ -87,6 +88,8 @@ class TracedCall(NamedTuple):
     result: Variable | None  # None if it raised AttributeError
     is_traced: bool  # whether Dynamo traced Python code to answer it
     caller: str  # the module whose code made the call
+    calling_function: str = ""
+    only_key: str = ""  # if it gave a `__dict__`, which was asked for this key and then dropped
 
 
 @dataclass
@@ -95,6 +98,7 @@ class TraceReads:
     copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # id -> a container or an owner, and a copy
     attributes: list[Attribute] = field(default_factory=list)  # but for those that Dynamo answered by tracing
     opened: list[Variable] = field(default_factory=list)  # objects whose `__dict__` was asked for
+    keys_of_owners: set[str] = field(default_factory=set)  # as in `self.__dict__.get("name")`, which opens no object
     calls: list[TracedCall] = field(default_factory=list)
     builtins: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # globals, and names they lack
     globals: list[tuple[dict[str, Any], str, Variable]] = field(default_factory=list)  # where, which, and what it gave
@@ -149,7 +153,9 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, obj
         def on_instruction(tx: Translator, instruction: Instruction) -> None:
             before, reads = tx.stack[-4:], current()
             inlined, is_inherited = reads.inlined, instruction.opname == "LOAD_SUPER_ATTR"
-            if instruction.argval == "__dict__":
+            if instruction.argval == "__dict__" and (key := _only_key_asked(tx)):
+                reads.keys_of_owners.add(key)
+            elif instruction.argval == "__dict__":
                 reads.opened.append(before[-1])
             try:
                 run(tx, instruction)
@@ -223,7 +229,8 @@ def _value_hooks(current: Callable[[], TraceReads], meet: Meet) -> dict[str, obj
                 raise
             finally:
                 reads.running.pop()
-            reads.calls.append(TracedCall(callee, args, dict(kwargs), result, reads.inlined != inlined, caller))
+            place = (caller, tx.f_code.co_name, _only_key_asked(tx) if "__dict__" in tx.f_code.co_consts else "")
+            reads.calls.append(TracedCall(callee, args, dict(kwargs), result, reads.inlined != inlined, *place))
             if result is not None:
                 meet(vars(realized(result)).get("value"))
             return result
@@ -252,7 +259,8 @@ def _container_hooks(current: Callable[[], TraceReads]) -> dict[str, object]:
         while tx is not root and is_dynamo_file(tx.f_code.co_filename):  # a polyfill works for its caller's instruction
             tx = tx.parent
         reads = current()
-        reads.sets.append(SetRead(variable, _reader_of_items(), tx.current_instruction.opname, [*reads.running]))
+        instruction, module = tx.current_instruction.opname, tx.f_globals.get("__name__") or ""
+        reads.sets.append(SetRead(variable, _reader_of_items(), instruction, [*reads.running], module))
 
     def on_contains(contains: Function, variable: Variable, key: Variable) -> bool:
         found = contains(variable, key)
@@ -282,6 +290,18 @@ def _container_hooks(current: Callable[[], TraceReads]) -> dict[str, object]:
         "torch._dynamo.variables.dicts:ConstDictVariable.install_dict_contains_guard": on_guard,
         "torch._dynamo.variables.dicts:ConstDictVariable.getitem_const_raise_exception_if_absent": on_get,
     }
+
+
+def _only_key_asked(tx: Translator) -> str:
+    """Return the key if the result of the current instruction goes into `.get("key")`, or else an empty string."""
+    following = tx.instructions[tx.instruction_pointer :][:3] if tx.instruction_pointer is not None else []
+    if len(following) < 3:
+        return ""
+    method, key, after = following
+    is_get = method.opname in ("LOAD_METHOD", "LOAD_ATTR") and method.argval == "get"
+    is_literal = key.opname == "LOAD_CONST" and type(key.argval) is str and key.argval.isidentifier()
+    is_whole_argument = after.opname in ("PRECALL", "CALL")
+    return key.argval if is_get and is_literal and is_whole_argument else ""
 
 
 def _reader_of_items() -> str:
@@ -354,6 +374,8 @@ def native_method(call: TracedCall | RunningCall) -> tuple[Variable, str] | None
 def opened_by(calls: Iterable[TracedCall]) -> Iterator[Variable]:
     """Yield the owners in `getattr(owner, "__dict__")` and its like. The name stands for an unknown one."""
     for call in calls:
-        if not call.is_traced and any(type(name) is str and name == "__dict__" for name in map(real_object, call.args)):
+        if call.is_traced or call.only_key:
+            continue
+        if any(type(name) is str and name == "__dict__" for name in map(real_object, call.args)):
             owner = method[0] if len(call.args) == 1 and (method := native_method(call)) else call.args[0]
             yield vars(realized(owner)).get("objvar") or owner  # the first of `super()`

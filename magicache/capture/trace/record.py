@@ -102,7 +102,9 @@ def frame_record(
     state, secrets = portable_state(), Secrets(trace)
     # Dynamo itself fills an optimizer's state while it traces, and so does the premise that stands for that.
     has_optimizer = any(name.startswith(dynamo.OPTIMIZER) for name in trace.installed)
-    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies, watch.given)
+    # Guards that a filter has dropped must stay behind all others, so none can wait for the imports then.
+    has_imports = bool(trace.reads.imports) and not trace.dropped
+    builder = TableBuilder(frame, secrets, {} if has_optimizer else trace.reads.copies, watch.given, has_imports)
     builder.texts.seen.update(watch.trace.texts.seen, *(graph.texts for graph in graphs))
     builder.problems += [graph.refusal for graph in graphs if graph.refusal]
     watch.trace.check_unchanged()
@@ -122,12 +124,14 @@ def frame_record(
         guards.translate(with_sizes=True)
         require_reads(builder, guards, trace)
         places = code.require_inlined_code(builder, trace, frame, guards.registries)
+        code.require_imports(builder, trace)
+        builder.end_imports()
         code.require_constant_calls(builder, guards, trace)
         code.require_optimizers(builder, trace, frame)
         held = [source for graph in graphs for source in _require_graph_inputs(builder, guards, graph)]
         require_resolution(builder, trace)
         placement.require_gpu_index(builder, trace, graphs)
-        code.require_imports(builder, trace)
+        code.require_imports_of_script(builder, trace)
         watch.trace.require_libraries(*([] if any(graph.variant for graph in graphs) else ["torch"]))
         code.require_untraced(builder, guards, watch.trace.table(), watch.trace.roots.f_locals)
         for graph in graphs:

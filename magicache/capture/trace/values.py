@@ -3,6 +3,7 @@
 import builtins
 import enum
 import types
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ from magicache.state.owners import LIBRARIES, Owner, is_library, owner_of, owner
 from magicache.store.records import escaped
 from magicache.torch_compat import patches, private
 from magicache.torch_compat.compiler.dynamo import variables
-from magicache.torch_compat.compiler.protocols import Variable
+from magicache.torch_compat.compiler.protocols import Source, Variable
 
 _ABSENT = object()
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
@@ -56,17 +57,10 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
     for name, text in sorted(reads.variables.items()):
         table.require_variable(name, text)
     for source, (value, variable) in list(reads.values.items()):
-        with table.refuse_on_error(source.name):
-            try:
-                if guards.is_outside(source) and not guards.is_incidental_key(source):
-                    _require_value(table, guards.source(source), value, variable)
-            except AttributeError:  # Dynamo gives its own helpers sources that lead nowhere, as it never follows them
-                if not (callable(value) and is_library(value)):
-                    raise
+        table.in_turn(source.name, partial(_require_read, table, guards, source, value, variable))
     attributes = reads.attributes + require_calls(table, guards, trace)
     for attribute in attributes:
-        with table.refuse_on_error(f"attribute {attribute.name}"):
-            _require_attribute(table, guards, trace, attribute)
+        table.in_turn(_subject_of(attribute), partial(_require_attribute, table, guards, trace, attribute))
     for source, key in reads.keys:
         with table.refuse_on_error(source.name):
             if guards.is_outside(source):
@@ -80,6 +74,22 @@ def require_reads(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
             table.require_value(table.source(purity.hash_seed()), Depth.STATELESS)
     _require_globals(table, reads)
     trace.names |= {attribute.name for attribute in attributes if attribute.result is None}
+
+
+def _require_read(table: TableBuilder, guards: GuardTranslator, source: Source, value: object, read: Variable) -> None:
+    try:
+        if guards.is_outside(source) and not guards.is_incidental_key(source):
+            _require_value(table, guards.source(source), value, read)
+    except AttributeError:  # Dynamo gives its own helpers sources that lead nowhere, as it never follows them
+        if not (callable(value) and is_library(value)):
+            raise
+
+
+def _subject_of(attribute: Attribute) -> str:
+    holder = real_object(attribute.owner)
+    if isinstance(holder, private.OpNamespace | private.OpOverloadPacket):
+        return f"torch.ops.{vars(holder).get('name', holder)}.{attribute.name}"
+    return f"attribute {attribute.name}"
 
 
 def _require_globals(table: TableBuilder, reads: TraceReads) -> None:
@@ -219,7 +229,8 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
     These premises come last, when every object and class that the trace met has a source.
     """
     spelt = {name for code in trace.code if not private.is_dynamo_file(code.co_filename) for name in code.co_names}
-    names = trace.names | {name for name in spelt if not name.startswith("__")}
+    asked = {*trace.reads.keys_of_owners, *(call.only_key for call in trace.reads.calls if call.only_key)}
+    names = trace.names | asked | {name for name in spelt if not name.startswith("__")}
     _refuse_changes(table, trace, names)
     objects = [(source, value) for source, value in table.instances(object) if _has_attributes(value)]
     classes = [source for source, value in objects if isinstance(value, type)]
@@ -234,9 +245,8 @@ def require_resolution(table: TableBuilder, trace: Trace) -> None:
 def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[int, object]]) -> None:
     """Require the names of all attributes of each object, if the trace listed those of some object.
 
-    Code that looks at all the attributes of an object may have looked at those of any.
-
-    Modules are told apart where that is certain, since loaders leave marks on them that no forward reads.
+    Code that looks at all the attributes of an object may have looked at those of any. Classes of objects are told
+    apart where that is certain, since modules and configs have many attributes that no forward reads.
     """
     users = {name for code in trace.code if not is_library(code) for name in code.co_names}
     callees = (real_object(call.callee) for call in trace.reads.calls if owner_of_module(call.caller) not in LIBRARIES)
@@ -250,7 +260,7 @@ def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[i
     opened = {type(real_object(owner, _ABSENT)) for owner in (*trace.reads.opened, *by_calls)}
     is_certain = ways <= {"__dict__"} and "__dict__" not in for_users and opened.isdisjoint((object, super, str))
     for source, value in objects:
-        if is_certain and isinstance(value, torch.nn.Module) and type(value) not in opened:
+        if is_certain and type(value) not in opened:
             continue
         if not is_library(value) if isinstance(value, type) else type(value).__dictoffset__:
             table.require(source, kinds.NAMESPACE)

@@ -163,7 +163,10 @@ def _library(uses: Uses, made: Call) -> bool | None:
         return _of_torch(uses, made, module, name)
     if module == "logging" and name in _SHOWING:
         return True
-    if purity.judge(function, made.values) is Verdict.REFUSE and (name, made.caller) != ("hash", "__hash__"):
+    if function is hash and made.caller == "__hash__":  # which only places a key in a dict or a set
+        uses.note_escape_to_library(made.values, opens_instances=False)
+        return None
+    if purity.judge(function, made.values) is Verdict.REFUSE:
         raise purity.refusal(function)
     uses.note_iteration(made.values, in_order=id(function) not in _UNORDERED)
     calls_first = function in (map, filter) or (function is iter and len(made.args) == 2)

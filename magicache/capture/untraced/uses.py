@@ -40,6 +40,11 @@ _ALL = object()  # in place of a name or a key: every part of an object
 _written_by_stored: dict[int, list[tuple[object, set[object], Callable[[], None]]]] = collections.defaultdict(list)
 
 
+def has_stored_writes() -> bool:
+    """Say whether a compile that this process has stored wrote to an object from outside."""
+    return bool(_written_by_stored)
+
+
 class Uses:
     """Turns each use of an object by untraced code into premises in `reads`, and tracks what the code writes."""
 

@@ -74,6 +74,8 @@ class Translator(Protocol):
     f_globals: dict[str, Any]
     stack: list[Variable]
     current_instruction: Instruction
+    instructions: list[Instruction]
+    instruction_pointer: int | None  # the index of the next one
     lineno: int
     output: OutputGraph
 
