@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/editing.md", "docs/serving.md", "docs/building.md", "docs/how-it-works.md"]
+    "page",
+    ["README.md", "docs/usage.md", "docs/editing.md", "docs/serving.md", "docs/building.md", "docs/how-it-works.md"],
 )
 def test_the_first_example_runs_and_then_hits(project, page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]

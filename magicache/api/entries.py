@@ -26,7 +26,7 @@ from magicache.torch_compat.protocols import Function
 missing_from_torch: Exception | None = None
 try:
     from magicache.runtime.call import dispatcher_for
-    from magicache.runtime.calls.recorder import Recorder, call_log
+    from magicache.runtime.calls.recorder import Recorder
     from magicache.runtime.entry_call import EntryPoint
     from magicache.runtime.weightless import builds
     from magicache.state import as_if_imported
@@ -137,8 +137,10 @@ def _cached_entry(
     def dims_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[torch.Tensor, int]]:
         return declared_dims(function, declared, args[len(first) :], kwargs) if declared else []
 
-    log = call_log(dispatcher.store, options.tag) if settings.record_calls else None
-    point = EntryPoint(options.tag, Recorder(log, function, len(first), is_method, recipe), dims_of)
+    recording_to = dispatcher.store if settings.record_calls else None
+    point = EntryPoint(
+        options.tag, Recorder(recording_to, options.tag, function, len(first), is_method, recipe), dims_of
+    )
     run = dispatcher.run
 
     def entry(*args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 import enum
 from typing import Any, NamedTuple, Self
 
-from magicache.store import runs
 from magicache.store.records import Event, EventKind
 
 
@@ -95,5 +94,5 @@ class Reason(NamedTuple):
     def of(cls, event: Event) -> Self:
         """Return the reason that an event recorded. One with an unknown code keeps only its message."""
         if code := Code.__members__.get(event.code.upper()):
-            return cls(code, {name: value for name, value in event.fields.items() if name != runs.ABOUT}, event.cause)
+            return cls(code, event.fields, event.cause)
         return cls(Code.TEXT, {"why": event.message}, event.cause)

@@ -15,6 +15,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from stat import S_ISDIR
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -71,6 +72,10 @@ class Entry(NamedTuple):
     def of(cls, variant: Variant, record_bytes: int, last_used: float, version: int, source: Any = None) -> Entry:
         graph = variant.blobs.get("graph", "")
         layouts = {text for name, text in variant.factors.items() if name.endswith(": placements")}
+        inputs = libraries = ""
+        with suppress(TypeError, AttributeError):  # details that are not as we write them
+            inputs = _spelt_inputs(variant.details.inputs)
+            libraries = "\n".join(f"{name} {version}" for name, version in variant.details.libraries.items())
         return cls(
             key=variant.key,
             id=variant.id,
@@ -78,10 +83,10 @@ class Entry(NamedTuple):
             tag=variant.tag,
             frame=variant.frame,
             torch=variant.factors.get("torch", "").partition(" ")[0],
-            libraries="\n".join(f"{name} {version}" for name, version in variant.details.libraries.items()),
+            libraries=libraries,
             rank=variant.rank,
             layouts="\n".join(sorted(layouts)),
-            inputs=_spelt_inputs(variant.details.inputs),
+            inputs=inputs,
             reason=variant.reason,
             fallback=variant.fallback,
             created=variant.created,

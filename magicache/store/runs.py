@@ -54,7 +54,10 @@ def _is_code(word: str) -> bool:
 
 
 def add(runs: dict[str, Run], hits: dict[str, int], when: float, event: Event) -> None:
-    """Add the event to its process's run, and a hit to its variant's count. What was used last comes last in both."""
+    """Add the event to its process's run, and a hit to its variant's count. What was used last comes last in both.
+
+    What the event says about its process is moved to the run.
+    """
     if event.kind == "hit":
         variant = public_id_of(event.key, event.variant)
         hits[variant] = hits.pop(variant, 0) + 1
@@ -63,7 +66,7 @@ def add(runs: dict[str, Run], hits: dict[str, int], when: float, event: Event) -
     spent = event.fields.get(SPENT, {})
     first: Run = {"command": "", "host": "", "pid": None, "time": when - sum(spent.values()), "counts": {}}
     run = runs[event.process] = runs.pop(event.process, {}) or first | dict.fromkeys(PHASES, 0.0)
-    run |= event.fields.get(ABOUT, {})
+    run |= event.fields.pop(ABOUT, {})
     run["last"] = when
     counters.add(run["counts"], event)
     for phase in PHASES:

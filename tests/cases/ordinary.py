@@ -28,10 +28,17 @@ class Name:
         return self.text == other.text
 
 
+BY_ID = {uuid.UUID(int=1): 2.0, uuid.UUID(int=2): 3.0}
+
+
 @case
-def dicts_keyed_by_an_enum_and_by_a_uuid(compile):
-    gains, key = {uuid.UUID(int=1): 2.0, uuid.UUID(int=2): 3.0}, uuid.UUID(int=2)
-    return compile(lambda x, kind: x * {Kind.TEXT: 2, Kind.IMAGE: 3}[kind] * gains[key])(torch.randn(2), Kind.TEXT)
+def dict_keyed_by_an_enum(compile):
+    return compile(lambda x, kind: x * {Kind.TEXT: 2, Kind.IMAGE: 3}[kind])(torch.randn(2), Kind.TEXT)
+
+
+@case
+def dict_keyed_by_a_uuid(compile):
+    return compile(lambda x, key: x * BY_ID[key])(torch.randn(2), [*BY_ID][1])
 
 
 GAINS = {Name("first"): 2.0}
@@ -117,7 +124,7 @@ def optimizer_with_the_eager_backend(compile):
 class Config:
     def __getattribute__(self, name):
         overrides = super().__getattribute__("__dict__").get("overrides")
-        return overrides[name] if overrides else super().__getattribute__(name)
+        return overrides[name] if overrides and name in overrides else super().__getattribute__(name)
 
 
 @case

@@ -162,7 +162,7 @@ def storage_under_a_view_grew(compile):
 class AskedByName:
     def __getattribute__(self, name):
         overrides = super().__getattribute__("__dict__").get("overrides")
-        return overrides[name] if overrides else super().__getattribute__(name)
+        return overrides[name] if overrides and name in overrides else super().__getattribute__(name)
 
 
 @case(why="overrides")

@@ -27,7 +27,7 @@ def test_the_latest_miss_is_explained_with_the_variant_it_speaks_of(store, cli):
 
 def test_a_tag_or_an_id_picks_its_own_miss(store, cli):
     first = missed(store, 1, NEW)
-    size = Code.ARGUMENT_SIZE("shape", name="x", trait="size[0]", dim=0, before="2", now="3")
+    size = Code.ARGUMENT_SIZE("shape", name="x", trait="size[0]", dim=0, before="2", now="3", dims="{'x': 0}")
     missed(store, 2, size, x=tensor((None, 4)))
     missed(store, 3, NEW, tag="Other")
     of_tag = data(cli("explain", "Net", "--json"))

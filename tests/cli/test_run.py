@@ -40,7 +40,9 @@ def test_a_grandchild_is_hooked_even_if_magicache_is_what_imports_torch(project)
 @pytest.mark.parametrize("handled", [True, False])
 def test_a_signal_reaches_the_command_and_its_end_is_ours(project, number, handled):
     handler = f"signal.signal({int(number)}, lambda *_: sys.exit(9))" if handled else ""
-    project.write("main.py", f"import signal, sys, time\n{handler}\nprint(flush=True)\ntime.sleep(60)")
+    project.write(
+        "main.py", f"import signal, sys, time\n{handler}\nprint(flush=True)\nfor _ in range(600): time.sleep(0.1)"
+    )
     process = project.start(*RUN, "main.py")
     process.stdout.readline()
     os.kill(process.pid, number)

@@ -23,7 +23,7 @@ def test_stats_counts_by_tier_and_cause(store, used, cli):
     counts = data(cli("stats", "--json"))
     assert counts["hits_by_tier"] == {"local": 2, "remote": 1}
     assert counts["misses_by_cause"] == {"shape": 1}
-    assert (counts["timeouts"], counts["errors"], counts["saved_seconds"]) == (1, 0, 4.5)
+    assert (counts["timeouts"], counts["errors"], counts["saved_seconds"]) == (1, 0, 3.0)
     assert counts["size"] == sum(path.stat().st_size for path in files(store.settings.dir, "variants", "blobs"))
 
 

@@ -43,7 +43,7 @@ def test_the_root_cause_among_factors_comes_first(before, now, code, text):
         ("L['x']", "tensor", tensor((None, 4)), tensor((2, 4, 1)), "x: size [dynamic, 4] → [2, 4, 1]"),
         ("L['x']", "tensor", tensor(), tensor(dtype="torch.bfloat16"), "x: dtype float32 → bfloat16"),
         ("type(L['self']._modules['0'])", "is", f"A {DIGEST}", f"B {OTHER}", "self[0]: class A → B"),
-        ("L['self']._modules['blocks']._modules", "keys", "['0']", "['0', '1']", "blocks: modules ['0'] → ['0', '1']"),
+        ("L['self']._modules['blocks']._modules", "keys", "['0']", "['0', '1']", "blocks.1 was added"),
         ("G['PROMPT']", "equals", f"text {DIGEST}", f"text {OTHER}", "global PROMPT: text changed"),
         ("G['os'].environ._data[b'KEY']", "secret", DIGEST, OTHER, "environment variable KEY: value changed"),
     ],

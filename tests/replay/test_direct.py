@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import magicache
-from magicache.artifacts.records import Plan, Training
+from magicache.artifacts.records import Leaf, Plan, Training
 from magicache.capture.graph import artifact
 from magicache.errors import Unportable
 from magicache.replay.graph import direct, launchers
@@ -21,13 +21,14 @@ SINE = Training(
     returns=1,
     saved=slice(1, 2),
     saved_unchecked=NOTHING,
+    saved_objects=NOTHING,
     saved_sizes=NOTHING,
     detached_if_view=[0],
     dynamic_dims_of_saved=[],
     hidden=[],
     unsafe_views=[],
     constant=[],
-    tangents=[(0, torch.contiguous_format, (), ())],
+    tangents=[(0, Leaf(memory=(torch.contiguous_format, (), ())))],
     deterministic=False,
     backward_writes_inputs=False,
     always_refuses_double_backward=True,
@@ -72,7 +73,8 @@ def test_a_gradient_reaches_backward_in_the_layout_that_was_traced():
     strides = []
     x = torch.ones(2, 3, requires_grad=True)
     for layout in ((torch.contiguous_format, (), ()), (None, (2, 3), (1, 2))):
-        sine(lambda x, gradient: strides.append(gradient.stride()) or [x], tangents=[(0, *layout)])(x).sum().backward()
+        tangents = [(0, Leaf(memory=layout))]
+        sine(lambda x, gradient: strides.append(gradient.stride()) or [x], tangents=tangents)(x).sum().backward()
     assert strides == [(3, 1), (1, 2)]
 
 

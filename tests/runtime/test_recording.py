@@ -8,7 +8,8 @@ import torch
 
 from magicache.config import Settings
 from magicache.explain.calls import spelt
-from magicache.runtime.calls.recorder import CallLog, Recorder
+from magicache.runtime.calls.log import call_log
+from magicache.runtime.calls.recorder import Recorder
 from magicache.store import Store, calls, eviction
 
 
@@ -21,11 +22,12 @@ def store(tmp_path):
 
 def record(store, all_arguments):
     """Count these calls as one process would, and return the count of each signature in the store."""
-    log = CallLog(store, "f")
-    recorder = Recorder(log, record, 0, False, None)
+    store = Store(store.settings)
+    recorder = Recorder(store, "f", record, 0, False, None)
     for arguments in all_arguments:
         recorder.count(arguments, {})
-    log.write(uploads=True)
+    call_log(store, "f").write(uploads=True)
+    store.close()
     return {spelt(each.signature): each.times for each in store.recorded_calls("f")}
 
 

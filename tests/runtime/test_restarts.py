@@ -31,7 +31,9 @@ def project(project):
 
 
 def stored(project):
-    return {path: path.read_bytes() for part in ("variants", "blobs") for path in project.cache.glob(f"v1/{part}/*/*")}
+    """The records and blobs, but for the records of calls."""
+    files = {path: path.read_bytes() for part in ("variants", "blobs") for path in project.cache.glob(f"v1/{part}/*/*")}
+    return {path: content for path, content in files.items() if b'"frame":"<calls>"' not in content}
 
 
 def test_a_comment_and_a_moved_checkout_keep_the_hit_and_ls_shows_it(project):

@@ -139,7 +139,8 @@ def test_a_waiter_says_whom_it_waits_for(new_store, monkeypatch, warnings):
     with store.lock(KEY, "model"):
         (thread := threading.Thread(target=contend)).start()
         thread.join()
-    assert f"waiting for pid {os.getpid()} on " in warnings()[0]
+    assert "waiting for another thread" in warnings()[0]
+    assert f"pid {os.getpid()} on ".encode() in next(Path(store.settings.dir).rglob("*.holder")).read_bytes()
 
 
 def test_a_repeated_fault_is_told_once_with_a_count(tmp_path):

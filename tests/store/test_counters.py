@@ -17,8 +17,9 @@ def test_events_add_up():
         Event("timeout", tier="remote"),
     ]:
         counters.count(event)
+    others = {"uncompiled_calls": 0, "compile_seconds": 4, "saved_seconds": 1}  # a graph hit saves nothing
     counted_once = "hits misses graph_hits graph_misses fallbacks errors timeouts remote_hits remote_errors"
-    assert counters.stats() == dict.fromkeys(counted_once.split(), 1) | {"compile_seconds": 4, "saved_seconds": 3}
+    assert counters.stats() == dict.fromkeys(counted_once.split(), 1) | others
 
 
 def test_stats_is_a_copy_and_threads_lose_no_count():

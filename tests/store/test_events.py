@@ -32,9 +32,10 @@ def test_the_log_counts_as_the_process_does_before_and_after_a_merge(store, log)
     for event in noted:
         store.note(event)
     for _ in ("as files", "merged"):
-        counts, found = log.read()
+        counts, found, runs, hits = log.read()
         assert [event for _, event in found] == noted
-        assert counts == counters.stats(per_model=True)
+        assert counts == counters.stats(per_model=True) == runs[store.process]["counts"]
+        assert (runs[store.process]["pid"], [*hits.values()]) == (os.getpid(), [1])
         assert (counts["a"]["remote_hits"], counts["b"]["misses_by_cause"]) == (1, {"shape": 1})
         log.merge()
     assert [path.name for path in files(store.settings.dir, "events")] == ["lock", "summary"]

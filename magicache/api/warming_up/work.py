@@ -15,7 +15,8 @@ from magicache.api.entries import Cached, CompiledMethod, cached_entries, name_o
 from magicache.api.wrappers import compiled_by_recipe
 from magicache.config import Settings
 from magicache.runtime import weightless
-from magicache.runtime.calls.recorder import call_log, owner_of_call
+from magicache.runtime.calls.log import call_log
+from magicache.runtime.calls.recorder import owner_of_call
 from magicache.runtime.calls.replaying import Varying, varying_dims
 from magicache.store import Store, open_store
 from magicache.store.calls import Calls
