@@ -207,7 +207,7 @@ Form = DirectGraph | TorchGraph | FxGraph | BackendsGraph
 class JoinedGraph(Record):
     """A graph that calls pieces, each of which is stored as a graph of its own."""
 
-    module: fx.GraphModule
+    forward: Any  # a function that finds the pieces on its first argument. An FX graph would take long to rebuild
     pieces: dict[str, int]  # the name that it calls -> the number in `piece_role`
     piece_ids: list[str]  # of their blobs, so that the id of this blob changes with them, as any graph's does
 

@@ -28,23 +28,32 @@ from magicache.torch_compat.private import TORCH_FOLDER
 
 Listing = dict[str, dict[str, str]]  # module -> class, or "" for the module itself -> names, with spaces between
 
-_ROUTINES = {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
+_NATIVE = {types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
+_ROUTINES = {types.FunctionType, *_NATIVE}
 _NOT_PATCHES = (*LIBRARIES, Owner.MAGICACHE)
 
 
-def patches(library: str, listing: Listing) -> dict[str, str]:
-    """Return how the listed parts of a library differ from its release. See Note [Patches to torch]."""
+def patches(library: str, listing: Listing, known: dict[Any, Any]) -> dict[str, str]:
+    """Return how the listed parts of a library differ from its release. See Note [Patches to torch].
+
+    `known` keeps the answers within one check, since the graphs of a frame list nearly the same functions.
+    """
     found = edited_files(library.partition(".")[0], listing)
     for module, owners in listing.items():
-        if not (scope := getattr(sys.modules.get(module), "__dict__", None)):
-            continue
-        for owner, names in owners.items():
-            cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")
-            if owner and is_patch(cls, module):
-                found[path] = f"patched {fingerprint(cls, Depth.DEFINITION)}"
-            else:
-                found |= _changes(module, path, getattr(cls, "__dict__", {}) if owner else scope, names)
+        if scope := getattr(sys.modules.get(module), "__dict__", None):
+            for owner, names in owners.items():
+                if (part := (module, owner, names)) not in known:
+                    known[part] = _changes_in_part(scope, *part)
+                found |= known[part]
     return found
+
+
+def _changes_in_part(scope: dict[str, Any], module: str, owner: str, names: str) -> dict[str, str]:
+    """Return the patches among these names of a module, or of its class `owner`."""
+    cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")
+    if owner and is_patch(cls, module):
+        return {path: f"patched {fingerprint(cls, Depth.DEFINITION)}"}
+    return _changes(module, path, getattr(cls, "__dict__", {}) if owner else scope, names)
 
 
 def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
@@ -56,6 +65,8 @@ def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
     found = {}
     for name in list(space) if names == "*" else names.split():
         value = space.get(name)
+        if type(value) in _NATIVE and value.__name__ == name:  # most of a public namespace
+            continue
         if is_patch(value, module) or (names == "*" and type(value) is functools.partial):
             found[f"{path}.{name}"] = f"patched {fingerprint([value], Depth.DEFINITION)}"
         elif names == "*" and type(value) in _ROUTINES and value.__name__ != name:

@@ -37,7 +37,16 @@ class Checks(Record):
         return cls(table, compile("\n".join(["{", *lines, "}"]), "<magicache sources>", "eval"), recheck)
 
     def to_bytes(self) -> bytes:
-        return marshal.dumps((vars(self.table), self.accessors, self.recheck, self.legend))
+        """Write each distinct template, argument and observation once, as equal blocks have equal ones."""
+        known: dict[str, Any] = {}
+
+        def shared(value: Any) -> Any:
+            return known.setdefault(repr(value), value)
+
+        sources = [(shared(template), parent) for template, parent in self.table.sources]
+        premises = [(source, *map(shared, rest)) for source, *rest in self.table.premises]
+        table = self.table.replace(sources=sources, premises=premises)
+        return marshal.dumps((vars(table), self.accessors, self.recheck, self.legend))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Checks:
@@ -113,20 +122,25 @@ def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list
     left_out: set[str] = set()  # the slow kinds, once a premise has failed
     fetched = 0
     now: Any
+    # A large model has tens of thousands of premises, so the loop looks up no global, and knows the commonest kinds.
+    of_length, of_value, at_value = kinds.LENGTH.name, kinds.VALUE.name, Depth.VALUE.value
+    root, append = ROOT, values.append
     for held, (source, kind, argument, observed) in enumerate(table.premises):
         try:
             while fetched <= source:
                 template, parent = sources[fetched]
-                if parent in failed:
+                if failed and parent in failed:
                     failed.add(fetched)
-                    values.append(None)
+                    append(None)
                 else:
-                    values.append(fetch[template](None if parent == ROOT else values[parent], local_values))
+                    append(fetch[template](None if parent == root else values[parent], local_values))
                 fetched += 1
-            if source in failed or kind in left_out:
+            if (failed and source in failed) or (left_out and kind in left_out):
                 continue
             value = values[source]
-            if kind == kinds.VALUE and argument == Depth.VALUE:
+            if kind == of_length:
+                now = len(value)
+            elif kind == of_value and argument == at_value:
                 if (now := fingerprints.get(id(value))) is None:
                     now = fingerprints[id(value)] = fingerprint(value, argument)
             else:

@@ -100,7 +100,7 @@ COMPILER_MARKS = Kind("compiler marks", lambda function, _: f"a callable{compile
 DEFINITION = Kind("definition", lambda found, _: found.digest)
 LIVE_OBJECT = Kind("live object", lambda value, name: hidden.remember_object(name, value))
 PROCESS_STATE = Kind("process state", lambda _, __: process_state.of_untraced_code())
-PATCHES = Kind("patches", patches.patches, is_slow=True)
+PATCHES = Kind("patches", lambda name, parts: patches.patches(name, parts, members.known_in_check()), is_slow=True)
 OVERRIDES = Kind("overrides", lambda _, ops: patches.overrides(ops), is_slow=True)
 INDUCTOR_RULES = Kind("inductor rules", lambda _, rules: patches.inductor_changes(*rules), is_slow=True)
 # See Note [The state of DTensor].

@@ -43,9 +43,14 @@ def one_check() -> Iterator[None]:
 _inherited: contextvars.ContextVar[dict[tuple[int, str], Any]] = contextvars.ContextVar("inherited")
 
 
+def known_in_check() -> dict[Any, Any]:
+    """Return the table in which the current check keeps what it has read, or a new one outside a check."""
+    return _inherited.get({})
+
+
 def method(cls: type, name: str) -> str:
     """Fingerprint every definition of a method along the MRO, as `super()` reaches them and an override hides them."""
-    known, found = _inherited.get({}), ""
+    known, found = known_in_check(), ""
     for base in cls.__mro__:
         if name in base.__dict__:
             if (slot := (id(base), name)) not in known:
@@ -59,7 +64,7 @@ def protocol(cls: type) -> dict[str, str]:
 
     Any other special method counts only by being there: if it was called, it was traced.
     """
-    known = _inherited.get({})
+    known = known_in_check()
     defined: set[str] = set()
     special: set[str] = set()
     for base in cls.__mro__[:-1]:
@@ -107,7 +112,7 @@ def definitions(cls: type, names: set[str]) -> dict[str, str]:
 
     One that is looked at but never run, as in `self.hook is None`, leaves no other premise.
     """
-    known = _inherited.get({})
+    known = known_in_check()
     found: dict[str, str] = {}
     for base in reversed(cls.__mro__[:-1]):
         if (slot := (id(base), "")) not in known:

@@ -165,7 +165,11 @@ def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[
     summaries = [blobs.get(each.blobs["summary"]) or provider.store.read(each, "summary") for each in variants]
     order = {name: numbers[id(graph)] for name, graph in calls.items()}
     summary = joined_summary([summaries[number] for number in order.values()])
-    stored = JoinedGraph(joined, order, [variant.blobs["graph"] for variant in variants])
+    forward = type(joined).forward
+    scope = {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
+    stored = JoinedGraph(
+        pickling.FunctionByValue(forward, scope), order, [variant.blobs["graph"] for variant in variants]
+    )
     roles, own = by_id({"graph": pickling.dumps(stored), "summary": summary})
     for number, variant in enumerate(variants):
         roles |= {name: blob for role, blob in variant.blobs.items() if (name := piece_role(role, number))}

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import types
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ _DEPENDENCIES = frozenset(
 _CLASS_MAKERS = ("abc", "types")
 _PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WITHOUT_CODE = frozenset({type(None), bool, int, float, str, torch.dtype})
 _torchs_rules: dict[int, object] = {}  # by id. It has thousands, and each compile goes through them
 
 
@@ -42,6 +44,8 @@ LIBRARIES = (Owner.PYTHON, Owner.TORCH, Owner.DEPENDENCY)  # a release pins thei
 
 def owner_of(subject: object) -> Owner:
     """Return the owner of a function, a code object, a class or a module. For any other value, that of its class."""
+    if is_torchs_function(subject):
+        return Owner.TORCH
     if type(subject) is types.CodeType:
         return owner_of_file(subject.co_filename)
     is_cython = type(subject).__name__ == "cython_function_or_method"
@@ -53,6 +57,13 @@ def owner_of(subject: object) -> Owner:
         is_generated = not subject.__globals__.get("__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)
         return owner if is_generated else owner_of(subject.__code__)  # its code may have been replaced
     return owner
+
+
+def is_torchs_function(value: Any) -> bool:
+    """Say quickly whether this is a function in one of torch's files. A hit asks that of thousands."""
+    if type(value) is not types.FunctionType or not value.__code__.co_filename.startswith(TORCH_FOLDER):
+        return False
+    return str(value.__globals__.get("__name__")).startswith("torch.")
 
 
 def _owner_of_made(subject: object, scope: dict[str, object]) -> Owner:
@@ -87,12 +98,18 @@ def has_programs_code(rule: object) -> bool:
         return False
     pending, seen = [rule], {}
     while pending:
-        if id(value := pending.pop()) in seen or is_generated(value):
+        value = pending.pop()
+        if type(value) in _WITHOUT_CODE or id(value) in seen or id(value) in _torchs_rules:
             continue
-        if is_programs(value) and (home(value) or value is rule):  # torch's patterns hold functions of no module
+        if is_torchs_function(value):
+            pending += held_by(value)
+        elif is_generated(value):
+            continue
+        elif is_programs(value) and (home(value) or value is rule):  # torch's patterns hold functions of no module
             return True
+        else:
+            pending += _parts_of_rule(value)
         seen[id(value)] = value
-        pending += _parts_of_rule(value)
     if callable(rule):  # anything else is a list that was made just for this call
         _torchs_rules[id(rule)] = rule
     return False

@@ -133,7 +133,7 @@ def test_modes(project):
     assert stored(project) == before
     assert project.run("main.py", MAGICACHE_MODE="refresh").report["stats"]["graph_misses"] == 1
     assert stored(project) != before
-    assert len(list(project.cache.glob("v1/variants/*/*"))) == sum("variants" in path.parts for path in before)
+    assert sum("variants" in path.parts for path in stored(project)) == sum("variants" in path.parts for path in before)
 
 
 def test_a_compiler_variable_is_in_the_key_and_where_torch_caches_is_not(project):

@@ -117,7 +117,8 @@ def detach_outputs(piece: Piece, unreached: set[fx.Node]) -> None:
 def join(splitter: Splitter, detached: set[fx.Node], tied: list[fx.Node]) -> fx.GraphModule:
     """Return a graph that calls the pieces in turn. The caller puts them in, by their names."""
     graph = fx.Graph()
-    values = {node: graph.placeholder(node.name) for node in splitter.given}
+    # Dynamo names an input after its source, whose keys may be secrets.
+    values = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(splitter.given)}
 
     def unpack(results: fx.Node, originals: list[fx.Node]) -> None:
         values.update({node: graph.call_function(operator.getitem, (results, at)) for at, node in enumerate(originals)})

@@ -47,8 +47,8 @@ def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[.
         stored: StoredGraph | JoinedGraph = unpickling.loads(store.read(variant, role))
     if isinstance(stored, JoinedGraph):
         loaded = {number: load_graph(store, settings, _piece(variant, number)) for number in {*stored.pieces.values()}}
-        vars(stored.module).update({name: loaded[number] for name, number in stored.pieces.items()})
-        return stored.module.forward
+        pieces = types.SimpleNamespace(**{name: loaded[number] for name, number in stored.pieces.items()})
+        return types.MethodType(stored.forward, pieces)
     cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
     if not stored.triton_kernels:
         return _callable(stored.form, cpp, None)
