@@ -1,9 +1,11 @@
 """Each piece of advice is tested by following it, and each report by what a run really did."""
 
+import inspect
 import json
 import re
 
 import pytest
+import torch
 
 HEAD = """
 import os, sys, functools, torch, magicache
@@ -37,6 +39,35 @@ def test_advice_on_a_size_makes_one_variant_serve_all(project, program):
     assert project.run("main.py", 7, 9, KEYWORDS=keywords).report["traced"] == 0
 
 
+# The advice, a program that gets it at its second start, and the same program once it has followed it.
+FOLLOWED = {
+    "pass it as a tensor": ("compiled(lambda x, gain: x * gain)(X, {})", "RUN / 7", "torch.tensor(RUN / 7)"),
+    ".contiguous()": ("compiled(lambda x: x * 2)((X, X.T)[RUN % 2]{})", "", ".contiguous()"),
+    "convert the tensor": ("compiled(lambda x: x * 2)((X, X.double())[RUN % 2]{})", "", ".float()"),
+    "clone one": ("compiled(lambda x, y: x + y)(X, (X, X + 1)[RUN % 2]{})", "", ".clone()"),
+    "the same grad mode": ("torch.set_grad_enabled({}); compiled(lambda x: x * 2)(X)", "RUN % 2 == 0", "False"),
+    "Allocate it for the longest": (
+        "net = torch.nn.Module(); net.register_buffer('cache', torch.ones({})); compiled(lambda n: n.cache * 2)(net)",
+        "1 + RUN",
+        "64",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("advice", FOLLOWED)
+def test_once_advice_is_followed_the_next_start_hits(project, advice):
+    program, before, after = FOLLOWED[advice]
+    start = f"{HEAD}RUN, X = int(sys.argv[1]), torch.ones(2, 2)\n"
+    project.write("main.py", start + program.format(before))
+    for run in (1, 2):
+        project.run("main.py", run)
+    told = explain(project)
+    assert advice in told["reason"] + told["advice"]
+    project.write("main.py", f"{start}{program.format(after)}\nreport()")
+    assert [project.run("main.py", run, MAGICACHE_DIR="new").report["stats"]["hits"] for run in (3, 4)] == [0, 1]
+
+
 def test_no_advice_is_given_that_was_followed_or_cannot_help(project):
     project.write(
         "main.py",
@@ -59,6 +90,9 @@ def test_the_recompile_limit_is_reported_with_its_guard_and_can_be_raised(projec
     told = explain(project)
     assert (told["code"], told["outcome"]) == ("past_limit", "uncompiled") and "task" in told["fallback"]
     assert "recompile_limit" in told["advice"]
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        raised = [project.run("main.py", KEYWORDS="recompile_limit=9").report["stats"] for _ in range(2)]
+        assert (raised[0]["fallbacks"], raised[1]["hits"], raised[1]["misses"]) == (0, 9, 0)
 
 
 def test_runs_tell_what_each_start_did_and_keep_no_secret(project):

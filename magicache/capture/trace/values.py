@@ -48,6 +48,8 @@ _READ_BY_PARTS = frozenset(
 )
 _TAKEN_AS_CONSTANT = (variables.ConstantVariable, variables.GetAttrVariable)
 _LEFT_OUT_OF_CODE = ("co_name", "co_qualname", "co_filename", "co_firstlineno")  # of its fingerprint
+# `inspect.signature` looks at no attributes but a callable's. BERT and its like call it in each layer.
+_OF_A_SIGNATURE = ("_signature_", "get_annotations")
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 
 
@@ -252,7 +254,8 @@ def _require_namespaces(table: TableBuilder, trace: Trace, objects: list[tuple[i
     callees = (real_object(call.callee) for call in trace.reads.calls if owner_of_module(call.caller) not in LIBRARIES)
     users |= {callee.__name__ for callee in callees if callee is vars or callee is dir}  # under any name
     # Python's own code asks on the user's behalf, as for `copy.copy(settings)` and `"gain" in arguments`.
-    for_users = {name for code in trace.code if owner_of(code) is Owner.PYTHON for name in code.co_names}
+    pythons = (code for code in trace.code if owner_of(code) is Owner.PYTHON)
+    for_users = {name for code in pythons if not code.co_name.startswith(_OF_A_SIGNATURE) for name in code.co_names}
     ways = (users | for_users).intersection(("__dict__", "vars", "dir"))
     by_calls = [*opened_by(trace.reads.calls)]
     if not (ways or by_calls):
