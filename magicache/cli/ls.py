@@ -96,7 +96,7 @@ def _summarize(entries: list[Entry], inventory: Inventory) -> _Row:
     return _Row(
         tag=entries[0].tag,
         variants=len(frames),
-        mode="+".join(sorted(modes)) or ("JIT" if graphs else "-"),
+        mode="+".join(sorted(modes)) or ("JIT" if any(graph.has_graph for graph in graphs) else "-"),
         placements=sorted({split_layout(layout)[0] for layout in layouts}),
         size=inventory.size(entries),
         # A frame's time includes that of its graphs.

@@ -64,6 +64,10 @@ class PublicText:
             return True
         return any(text in _source(path) and text in _spelled_in(path) for path in self._files)
 
+    def is_in_code(self, text: str) -> bool:
+        """Say whether a string is a name or a constant of the code itself, and not only somewhere in its files."""
+        return text in self._names
+
     def has_each_word_of(self, text: str) -> bool:
         """Say whether it is put together from public words and small numbers, as `layers.3.self_attn` is."""
         return all(self._has_word(word) for word in _WORD.findall(text))

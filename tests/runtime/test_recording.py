@@ -59,6 +59,11 @@ def test_token_ids_in_a_list_and_huge_arguments_are_not_kept(store):
     assert len(store.recorded_calls("f")) == 4 and "70005" not in stored and len(stored) < 100_000
 
 
+def test_only_a_word_that_the_source_has_is_kept(store):
+    texts = ["train", "a short prompt", "sword" + "fish".upper()]
+    assert record(store, [(texts,)]) == {"(['train', <text>, <text>])": 1}
+
+
 def test_a_signature_that_nobody_has_used_for_a_month_is_dropped(store, monkeypatch):
     now = time.time()
     with monkeypatch.context() as earlier:

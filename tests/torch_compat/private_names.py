@@ -23,7 +23,7 @@ PRIVATE = re.compile(r"(?<![\w}\]*])_[A-Za-z]\w*")
 NOT_TORCHS = """_abc_impl _asdict _backward_cls _con _data _fields _getframe _handle _lru_cache_wrapper _missing_
 _bootstrap _ModuleLockManager _load_unlocked _module_locks _exit _thread _asyncio _dynamic_class_reduce
 _dynamic_function_reduce _replace _CAN_RECORD_REGISTRY _orig_mod _tuple_new _get_dump _make _initializing
-_Unpickler _register_atexit"""
+_Unpickler _register_atexit _signature_"""
 
 
 def trees(folder):

@@ -42,7 +42,7 @@ def doctor(device: str | None, as_json: bool) -> None:
         except (MagicacheError, OSError, ImportError) as error:
             results.append((name, "fail", str(error)))
 
-    defaults = vars(Settings()) | {"log": "warning"}
+    defaults = vars(Settings()) | {"log": "warning", "remote_mode": "readwrite"}
     rows = [
         (name, _format_setting(field, given.get(name, defaults[field])), "environment" if name in given else "default")
         for name, field in config.variables().items()

@@ -1,6 +1,6 @@
 """Write the signature of a call as JSON, with no value of a tensor and none of the user's text.
 
-None, flags, numbers and strings that source code spells out stand for themselves. Any other value is a dict, whose
+None, flags, numbers and words that source code spells out stand for themselves. Any other value is a dict, whose
 first key says what it is. `rebuilding.py` reads it:
 
     {"tensor": "int64", "size": [2, 128], "stride": [128, 1], "device": "cuda"}
@@ -73,7 +73,7 @@ class Description:
         if value is None or cls is bool or cls in _NUMBERS:
             return value
         if cls is str:
-            return value if self._public.has(value) else _unknown("text")
+            return value if self._is_recorded(value) else _unknown("text")
         if issubclass(cls, torch.nn.Module):
             return {"module": cls.__qualname__, "training": vars(value).get("training") is True}
         if id(value) in self._places:
@@ -86,6 +86,10 @@ class Description:
         if not is_plain or issubclass(cls, torch.optim.Optimizer | torch.Tensor) or _has_state_in_c(cls):
             return _unknown(f"a {cls.__qualname__}")
         return self._compound(value, depth + 1)
+
+    def _is_recorded(self, text: str) -> bool:
+        """Say whether a string is a name or an option. A sentence may be a user's, also if the script holds it."""
+        return self._public.is_in_code(text) or ((text.isidentifier() or not text) and self._public.has(text))
 
     def _atom(self, value: Any, depth: int) -> dict[str, Any] | None:
         """Describe a value that has no parts which could be shared, or return None for any other."""

@@ -77,13 +77,15 @@ class Recorder:
         calls, self._calls, began = max(self._calls, 1), 0, time.thread_time()
         if not self._store or builds or replay.get():
             return ""
+        signature = ""
         with _or_else_not_recorded():
-            signature, calls_log = self._describe(args, kwargs), call_log(self._store, self._tag)
-            calls_log.add(signature, calls, is_needed=False)
-            self._choose_gap(calls, began)
+            try:
+                signature, calls_log = self._describe(args, kwargs), call_log(self._store, self._tag)
+                calls_log.add(signature, calls, is_needed=False)
+            finally:
+                self._choose_gap(calls, began)
             calls_log.write_if_due()
-            return signature
-        return ""
+        return signature
 
     def note_search(self, signature: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Record that a call has to search the store. `signature` is what `count` returned for it."""
