@@ -5,7 +5,7 @@ import shutil
 from benchmarks import harness
 from benchmarks.harness import Bar, Result
 
-LAYERS, DEEP, DEEPEST = 12, 32, 80
+SHALLOW, LAYERS, DEEP, DEEPEST = 4, 12, 32, 80
 NET = """
 import torch
 import torch.nn.functional as F
@@ -63,6 +63,13 @@ class Bench:
             self.result.rows.append({"case": self.case, "tool": tool, "run": change, **shown})
         return ours | {"ratio": ours["seconds"] / torchs["seconds"]}
 
+    def cold(self, tool):
+        """The seconds of one tool, from caches of its own that are empty."""
+        facts = self.run(tool, machine=tool)
+        shown = {name: facts[name] for name in ("seconds", "traced", "generated", "difference")}
+        self.result.rows.append({"case": self.case, "tool": tool, "run": "cold", **shown})
+        return facts["seconds"]
+
     def later(self, how):
         facts, place = self.run(how), " under FSDP2" if how == "sharded" else ""
         self.bar(f"later calls{place}, over torch's time", facts["time"], 1.03)
@@ -97,13 +104,19 @@ def whole(folder, result, task):
 def in_pieces(folder, result, task):
     deep = Bench(folder, result, task, DEEP, "pieces")
     deep.both("cold")
-    deep.bar("op in the head, times faster", 1 / deep.both("head", head="logits.tanh()")["ratio"], 3, at_least=True)
+    deep.bar("op in the head, times faster", 1 / deep.both("head", head="logits.tanh()")["ratio"], 6, at_least=True)
 
 
 def deepest(folder, result, task):
     bench = Bench(folder, result, task, DEEPEST, "pieces")
-    bench.bar("cold, times faster", 1 / bench.both("cold")["ratio"], 2.5, at_least=True)
+    ours = bench.both("cold")
+    bench.bar("cold, times faster", 1 / ours["ratio"], 8 if task == "training" else 4, at_least=True)
+    regions, layers = (bench.cold(tool) for tool in ("torch with regions", "torch by layer"))
+    bench.bar("cold, times faster than nested_compile_region", regions / ours["seconds"], 1.5, at_least=True)
+    bench.bar("cold, over a compile of each layer", ours["seconds"] / layers, 1.5)
     bench.later("both")
+    shallow = Bench(folder, result, task, SHALLOW, "pieces")
+    shallow.bar(f"cold at {DEEPEST} layers, over this", ours["seconds"] / shallow.cold("pieces"), 1.25)
 
 
 def without_dynamo(folder, result, task):

@@ -23,6 +23,13 @@ def compiled(tool, model):
         return magicache.compile(model, aot=True, split_blocks=tool == "pieces")
     if tool == "torch with artifacts":
         torch.compiler.load_cache_artifacts(ARTIFACTS.read_bytes())
+    if tool == "torch by layer":
+        for layer in model.model.model.layers:
+            layer.compile()
+        return model
+    if tool == "torch with regions":
+        layer = type(model.model.model.layers[0])
+        layer.forward = torch.compiler.nested_compile_region(layer.forward)
     return torch.compile(model)
 
 

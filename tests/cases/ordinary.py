@@ -37,9 +37,11 @@ def dict_keyed_by_an_enum(compile):
     return compile(lambda x, kind: x * {Kind.TEXT: 2, Kind.IMAGE: 3}[kind])(torch.randn(2), Kind.TEXT)
 
 
-@case
-def dict_keyed_by_a_uuid(compile):
-    return compile(lambda x, key: x * BY_ID[key])(torch.randn(2), [*BY_ID][1])
+if torch.__version__ >= "2.13":  # before that, Dynamo itself does not trace it
+
+    @case
+    def dict_keyed_by_a_uuid(compile):
+        return compile(lambda x, key: x * BY_ID[key])(torch.randn(2), [*BY_ID][1])
 
 
 GAINS = {Name("first"): 2.0}

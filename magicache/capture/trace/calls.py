@@ -49,6 +49,11 @@ def require_calls(table: TableBuilder, guards: GuardTranslator, trace: Trace) ->
             if len(call.args) < 2 or type(name := real_object(call.args[1])) is not str:
                 continue
             trace.names.add(name)
+            if (name, call.caller) == (
+                "__globals__",
+                "inspect",
+            ):  # which it uses only for `eval`, and that is not traced
+                continue
             if function is hasattr or call.result is None or (function is getattr and len(call.args) > 2):
                 attributes.append(Attribute(call.args[0], name, None))
             if function is getattr and call.result is not None and not call.is_traced:

@@ -294,10 +294,11 @@ def _container_hooks(current: Callable[[], TraceReads]) -> dict[str, object]:
 
 def _only_key_asked(tx: Translator) -> str:
     """Return the key if the result of the current instruction goes into `.get("key")`, or else an empty string."""
-    following = tx.instructions[tx.instruction_pointer :][:3] if tx.instruction_pointer is not None else []
+    start = tx.instruction_pointer
+    following = [step for step in tx.instructions[start : start + 4] if step.opname != "PUSH_NULL"] if start else []
     if len(following) < 3:
         return ""
-    method, key, after = following
+    method, key, after = following[:3]
     is_get = method.opname in ("LOAD_METHOD", "LOAD_ATTR") and method.argval == "get"
     is_literal = key.opname == "LOAD_CONST" and type(key.argval) is str and key.argval.isidentifier()
     is_whole_argument = after.opname in ("PRECALL", "CALL")
