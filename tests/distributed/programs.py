@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import math
 import types
 from unittest import mock
@@ -18,6 +19,9 @@ from torch.distributed.tensor.experimental import context_parallel, implicit_rep
 from torch.distributed.tensor.experimental._attention import _cp_options, set_rotate_method
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.functional import scaled_dot_product_attention
+
+with contextlib.suppress(ImportError):  # its constants count as DTensor's state, and a played process cannot forget it
+    importlib.import_module("torch.distributed.tensor.experimental._context_parallel._sharding_rules")
 
 DISPATCHER = DTensor._op_dispatcher
 PLACEMENTS = {"S0": Shard(0), "S1": Shard(1), "R": Replicate(), "P": Partial()}

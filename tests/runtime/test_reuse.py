@@ -87,6 +87,7 @@ def test_kernels_travel_in_bundles_are_rebuilt_if_damaged_and_go_with_their_mode
     assert built(other, head="erf", **key) == 2
 
     cli(other, "rm", "step", **key)
+    cli(other, "calls", "--forget", "step", **key)
     assert not list(other.cache.glob("v1/variants/*/*"))
 
 

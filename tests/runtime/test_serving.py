@@ -125,7 +125,7 @@ def test_a_hundred_shapes_all_hit_and_each_reads_one_record(project):
         report(compiled=all(is_compiled(rows) for rows in range(2, 102)), reads=len(reads))
     """
     run(project, code)
-    warm = run(project, code).report
+    warm = run(project, code, MAGICACHE_RECORD_CALLS=0).report
     assert (warm["compiled"], warm["traced"], warm["stats"]["hits"], warm["reads"]) == (True, 0, 100, 100)
 
 
