@@ -12,6 +12,7 @@ again the next time.
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -83,10 +84,10 @@ class Entry(NamedTuple):
             tag=variant.tag,
             frame=variant.frame,
             torch=variant.factors.get("torch", "").partition(" ")[0],
-            libraries=libraries,
+            libraries=sys.intern(libraries),
             rank=variant.rank,
             layouts="\n".join(sorted(layouts)),
-            inputs=inputs,
+            inputs=sys.intern(inputs),
             reason=variant.reason,
             fallback=variant.fallback,
             created=variant.created,

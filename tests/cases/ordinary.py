@@ -136,4 +136,4 @@ def config_gains_a_key_and_a_method_that_nothing_reads(compile):
     config.gain = 2
     if CHANGED:
         config.trained_on, Config.describe = "monday", lambda self: ""
-    return compile(lambda x: x * config.gain * len(inspect.signature(scale).parameters))(torch.randn(2))
+    return compile(lambda x: x * config.gain * len(inspect.signature(train).parameters))(torch.randn(2))

@@ -42,6 +42,7 @@ def test_tuning_is_exported_and_removed_with_its_model(first, tmp_path, torch_ca
     cli(other, "import", tmp_path / "bundle")
     assert_tuned_hit(other, plain)
     cli(other, "rm", NAME)
+    cli(other, "calls", "--forget", NAME)
     assert not list(other.cache.glob("v1/variants/*/*"))
 
 

@@ -29,6 +29,7 @@ def explain(project, *arguments, **settings):
     return json.loads(project.run("-m", "magicache", "explain", "--json", *arguments, **settings).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", VARYING)
 def test_advice_on_a_size_makes_one_variant_serve_all(project, program):
     project.write("main.py", f"{HEAD}SIZES = map(int, sys.argv[1:])\n{VARYING[program]}\nreport()")

@@ -115,6 +115,7 @@ def test_an_edited_model_is_built_from_its_calls_without_weights(project):
     assert (loaded["traced"], loaded["failures"]) == (0, [])
 
 
+@pytest.mark.slow
 def test_calls_that_ran_uncompiled_on_a_read_only_server_reach_a_build_through_the_remote(project):
     write(project)
     remote = {"MAGICACHE_REMOTE": project.folder / "remote", "MAGICACHE_TRUST": 1}
@@ -129,6 +130,7 @@ def test_calls_that_ran_uncompiled_on_a_read_only_server_reach_a_build_through_t
     assert_all_is_built(project, **server)
 
 
+@pytest.mark.slow
 def test_calls_of_a_killed_server_travel_in_a_bundle_and_count_once(project):
     write(project)
     killed = project.run("traffic.py", MAGICACHE_ON_MISS="eager", KILLED=1, check=False)
@@ -264,3 +266,25 @@ def test_generate_with_a_static_cache_is_built_from_its_calls(project, is_whole)
     served = run("serve", MAGICACHE_ON_MISS="strict").report
     assert first["traced"] and not served["traced"] and served["stats"]["hits"]
     assert served["answers"] == first["answers"]
+
+
+@pytest.mark.slow
+def test_a_pipeline_stands_for_its_models_and_a_lazy_one_is_refused(project):
+    script = """
+        import sys, types, pytest, torch, magicache
+        from tests.support.inside import report
+
+        linear = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        pipeline = types.SimpleNamespace(encoder=magicache.compile(linear, backend="eager"))
+        if "serve" in sys.argv:
+            pipeline.encoder(torch.ones(3, 2))
+        built = magicache.warm_up(pipeline).built
+        pipeline.head = torch.nn.LazyLinear(2)
+        with pytest.raises(magicache.ConfigError, match="LazyLinear"):
+            magicache.warm_up(pipeline)
+        report(built=built)
+    """
+    project.write("main.py", script)
+    assert project.run("main.py", "serve").report["built"] == 1
+    warm = project.run("main.py").report
+    assert (warm["built"], warm["traced"], warm["stats"]["hits"]) == (1, 0, 1)

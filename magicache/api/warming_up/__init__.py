@@ -73,6 +73,8 @@ def _build(work: list[Work], given: list[Any], alive: list[Any], device: Any) ->
     # A compiled function may use a model or an optimizer that it is not given.
     has_function = any(owner is None for each in work for _, owner in each.functions)
     reachable = [*given, *alive] if has_function else given
+    if lazy := [each for each in modules if any(map(torch.nn.parameter.is_lazy, each.parameters(recurse=False)))]:
+        raise ConfigError(f"magicache.warm_up would make the weights of a {type(lazy[0]).__name__}; call it once first")
     errors = []
     with random_state_restored(), contextlib.ExitStack() as stack:
         empty = [each for each in reachable if isinstance(each, torch.nn.Module) and _lacks_weights(each)]

@@ -14,10 +14,10 @@ import torch
 from magicache.api.entries import Cached, CompiledMethod, cached_entries, name_of
 from magicache.api.wrappers import compiled_by_recipe
 from magicache.config import Settings
-from magicache.runtime import weightless
 from magicache.runtime.calls.log import call_log
 from magicache.runtime.calls.recorder import owner_of_call
 from magicache.runtime.calls.replaying import Varying, varying_dims
+from magicache.runtime.weightless import is_programs_module
 from magicache.store import Store, open_store
 from magicache.store.calls import Calls
 
@@ -39,13 +39,17 @@ def alive_objects() -> list[Any]:
     classes = {id(cls): cls for cls in map(type, everything)}
     wanted = {number for number, cls in classes.items() if any(map(_is_method_entry, _class_attributes(cls)))}
     wanted |= {number for number, cls in classes.items() if issubclass(cls, torch.optim.Optimizer | CompiledMethod)}
-    return [each for each in everything if id(type(each)) in wanted or weightless.is_programs_module(each)]
+    return [each for each in everything if id(type(each)) in wanted or is_programs_module(each)]
 
 
 def with_submodules(target: Any) -> list[Any]:
-    owner = getattr(target, "__self__", None) or owner_of_call(getattr(target, "_magicache_original", None))
-    modules = (each for each in (target, owner) if isinstance(each, torch.nn.Module))
-    return [target, *(module for top in modules for module in top.modules() if module is not target)]
+    """Return a target, the object that it belongs to, and all modules in those, as in the attributes of a pipeline."""
+    owner = getattr(target, "__self__", None)
+    owner = owner_of_call(getattr(target, "_magicache_original", None)) if owner is None else owner
+    found = [target] if owner is None else [target, owner]
+    found += [value for each in found for value in getattr(each, "__dict__", {}).values() if is_programs_module(value)]
+    found += [module for each in found if isinstance(each, torch.nn.Module) for module in each.modules()]
+    return list({id(each): each for each in found}.values())
 
 
 def _class_attributes(cls: type) -> list[object]:
