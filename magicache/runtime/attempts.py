@@ -20,6 +20,7 @@ from typing import Any
 
 from magicache.artifacts.faults import faults_caught
 from magicache.capture.trace import breaks, history, shapes
+from magicache.capture.trace.stamping import stamping
 from magicache.capture.trace.trace import observing
 from magicache.config import Options, Settings
 from magicache.errors import MagicacheError, is_emergency, log
@@ -143,6 +144,8 @@ class Attempts:
             job.trace = stack.enter_context(
                 observing(code, job.watch.run_constant, job.watch.meet, lambda: self._starting(job))
             )
+            if self._backend.options.split_blocks:
+                stack.enter_context(stamping(job.trace))
             try:
                 outcome = self._dynamo.callback(job.search.frame, *dynamos_state)
             except Exception as error:

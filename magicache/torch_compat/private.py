@@ -67,6 +67,11 @@ def has_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_plain_fake(value: object) -> bool:
+    """Say whether this is a fake tensor, and no subclass or transform's wrapper around one."""
+    return type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def computes_for_real(arguments: list[Any]) -> bool:
     """Say whether an op would run its kernel on these. torch does so for fake tensors that are all known constants."""
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]

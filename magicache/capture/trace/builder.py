@@ -187,6 +187,12 @@ class TableBuilder(TableWriter):
         values = (self.values[at] for at, kind, depth, _ in premises if kind == kinds.VALUE and depth == Depth.VALUE)
         return [value for value in values if isinstance(value, types.FunctionType | types.CodeType)]
 
+    def requirements(self) -> list[Guard]:
+        """Return each premise so far, once for each way in which it is checked."""
+        guarded = {id(premise) for premise, _ in self._guards.values()}
+        once = [(premise, rechecks.ONCE) for premise in self._premises.values() if id(premise) not in guarded]
+        return [*self._guards.values(), *once]
+
     def spells(self, text: str) -> bool:
         """Say whether the template of any source contains this text."""
         return any(text in template for template in self._accessors)
@@ -271,7 +277,7 @@ class TableBuilder(TableWriter):
     def finish(self, state: dict[str, Any]) -> Checks:
         """Close the table, and return it with the generated check of later calls."""
         paired = {source for pair in self._pairs for source in pair}
-        objects = [i for i, value in enumerate(self.values) if state and (i in paired or _has_identity(value))]
+        objects = [i for i, value in enumerate(self.values) if state and (i in paired or has_identity(value))]
         table = self._close(state, objects)
         guard_count, pair_count, has_state = self._rechecked or (len(self._guards), len(self._pairs), True)
         guards, pairs = list(self._guards.values())[:guard_count], list(self._pairs)[:pair_count]
@@ -279,7 +285,7 @@ class TableBuilder(TableWriter):
         return checks.replace(legend=self.secrets.public.legend([*self._written], self.texts))
 
 
-def _has_identity(value: object) -> bool:
+def has_identity(value: object) -> bool:
     """Say whether a trace can tell this object from an equal one."""
     if isinstance(value, type | torch.Tensor | list | dict | set) or type(value) in (object, types.FunctionType):
         return True

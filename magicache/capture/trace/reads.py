@@ -109,6 +109,8 @@ class TraceReads:
     running: list[RunningCall] = field(default_factory=list)  # the innermost last
     variables: dict[bytes, bytes | None] = field(default_factory=dict)  # of the environment
     texts: set[str] = field(default_factory=set)  # that f-strings and `%` made
+    # For each block that was stamped out, its sources beside the recorded block's. See Note [Stamping out a block].
+    stamped: list[list[tuple[Source, Source]]] = field(default_factory=list)
     inlined: int = 0  # how many calls were traced so far
 
     def copy(self, value: Any) -> None:

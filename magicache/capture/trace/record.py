@@ -13,6 +13,7 @@ from magicache.capture.trace.bytecode import frame_blob, uses_streams
 from magicache.capture.trace.guards import GuardTranslator
 from magicache.capture.trace.secrets import Secrets
 from magicache.capture.trace.self_check import silent_hooks
+from magicache.capture.trace.stamping.premises import require_stamped
 from magicache.capture.trace.trace import Trace
 from magicache.capture.trace.values import require_reads, require_resolution
 from magicache.capture.untraced.roots import Watch
@@ -123,6 +124,7 @@ def frame_record(
         guards = GuardTranslator(builder, trace, frame)
         guards.translate(with_sizes=True)
         require_reads(builder, guards, trace)
+        require_stamped(builder, guards, trace)
         places = code.require_inlined_code(builder, trace, frame, guards.registries)
         code.require_imports(builder, trace)
         builder.end_imports()

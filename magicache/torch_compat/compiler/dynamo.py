@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import config, graph_bytecode_inputs, optimize, trace_rules, variables
@@ -62,6 +62,17 @@ def entered(context: Any) -> Iterator[None]:
 def forget_attempt(dynamos_state: DynamosState) -> None:
     """Take back Dynamo's count of one attempt. It counts each, and leaves a frame to Python after 256."""
     torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[dynamos_state[-1]["_id"]] -= 1
+
+
+def start_over(tx: protocols.Translator, reason: str) -> NoReturn:
+    """Have Dynamo trace the frame again from its start, where it need not take the same steps as this time."""
+    tx.speculation_log.clear()
+    raise RestartAnalysis(restart_reason=reason)
+
+
+def has_nested_graph_breaks() -> bool:
+    """Say whether Dynamo may end a graph in the middle of a function that it inlines."""
+    return bool(config.nested_graph_breaks)
 
 
 def has_dispatch_modes() -> bool:
