@@ -122,6 +122,7 @@ fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.store.fuzz
 	$(BIN)/python -m tests.capture.fuzz
 	$(BIN)/python -m tests.runtime.fuzz
+	$(BIN)/python -m tests.capture.stamp_fuzz
 	$(BIN)/python -m tests.distributed.fuzz
 	STRIDE=1 $(BIN)/python -m pytest tests/runtime/test_faults.py tests/api/test_install.py -m "slow or long"
 

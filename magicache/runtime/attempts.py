@@ -145,7 +145,7 @@ class Attempts:
                 observing(code, job.watch.run_constant, job.watch.meet, lambda: self._starting(job))
             )
             if self._backend.options.split_blocks:
-                stack.enter_context(stamping(job.trace))
+                stack.enter_context(stamping(job.trace, lambda: not self._may_be_stored_whole(job)))
             try:
                 outcome = self._dynamo.callback(job.search.frame, *dynamos_state)
             except Exception as error:
@@ -158,6 +158,13 @@ class Attempts:
         if job.error is not None and is_emergency(job.error):  # Dynamo was told to suppress it
             raise job.error
         return outcome
+
+    def _may_be_stored_whole(self, job: Job) -> bool:
+        """Say whether nothing is known, once its graph is compiled, that keeps a frame from being stored whole."""
+        search = job.search
+        has_problems = job.watch.trace.problems or any(graph.refusal for graph in job.graphs)
+        is_unusual = search.audited or search.matched_but_not_loadable or self._backend.options.guard_filter
+        return bool(search.key and search.policy.is_aot and not (has_problems or is_unusual))
 
     def _starting(self, job: Job) -> None:
         """Note that Dynamo has decided to trace the frame, and refuse if the policy forbids that."""

@@ -65,6 +65,11 @@ class FrameCompiler:
                     if recheck := self._conclude(search.key, job, answer, seconds):
                         # It is quicker than Dynamo's full guards, and makes this process choose as a warm one will.
                         answer = self.bound.run_instead(frame, answer.guarded_code.code, recheck, answer.guarded_code)
+                        job.trace.lacks_guards = False
+                if job.trace.lacks_guards:  # see Note [Guards of stamped blocks]
+                    dynamo.forget_attempt(dynamos_state)
+                    tracing = search.replace(policy=search.policy.tracing("it could not be stored whole"))
+                    _, answer = self._attempts.compile(tracing, dynamos_state)
             elif answer.guarded_code is not None:
                 self._note_fallback(job, Code.COMPILED_EACH_START, search.refusal)
                 self.store.note(why_missed(search, self.store).event("miss", search.tag, seconds=seconds))

@@ -1,6 +1,6 @@
 """Compile a program with its like blocks stamped out and with all of them traced, and compare the two compiles.
 
-    python -m tests.capture.stamps stamps,blocks [CASE ...]
+python -m tests.capture.stamps stamps,blocks [CASE ...]
 """
 
 import contextlib
@@ -28,8 +28,8 @@ class Compile:
     graphs: list = field(default_factory=list)
     guards: set = field(default_factory=set)
     premises: set = field(default_factory=set)
+    pairs: set = field(default_factory=set)  # of sources that must stay one object
     stamped: int = 0  # how many blocks
-    inlined: int = 0  # how many calls Dynamo traced
     traced_again: set = field(default_factory=set)  # the functions in which stamped blocks had a call traced
     fallbacks: list = field(default_factory=list)
 
@@ -47,7 +47,9 @@ def spelt(module, is_inner=False):
             continue
         names[node] = f"%{len(lines)}"
         target = getattr(module, node.target, None) if node.op == "get_attr" else node.target
-        target = spelt(target, True) if isinstance(target, fx.GraphModule) else "" if node.op == "placeholder" else target
+        target = (
+            spelt(target, True) if isinstance(target, fx.GraphModule) else "" if node.op == "placeholder" else target
+        )
         value = node.meta.get("example_value")
         traits = (value.shape, value.stride(), value.dtype, value.requires_grad) if torch.is_tensor(value) else ""
         paths = [] if is_inner else [path for path, _ in node.meta.get("nn_module_stack", {}).values()][:1]
@@ -70,12 +72,14 @@ def compile_of(program, keywords, stamps):
                 continue
             where = re.sub(r"(_hooks\w*), \d+", r"\1, a handle's id", self.expression(premise.source))
             found.premises.add((without_address(where), premise.kind, without_address(repr(premise[2:])), recheck.name))
+        found.pairs |= {tuple(sorted(map(self.expression, pair))) for pair in self.pairs()}
         return checks
 
     def on_record(frame, trace, *rest):
-        found.guards |= {(without_address(each.name), each.create_fn_name()) for each in trace.guards if "L[" in each.name}
+        found.guards |= {
+            (without_address(each.name), each.create_fn_name()) for each in trace.guards if "L[" in each.name
+        }
         found.stamped += len(trace.reads.stamped)
-        found.inlined += trace.reads.inlined
         made = record(frame, trace, *rest)
         found.fallbacks += [made.fallback] * bool(made.fallback)
         return made
@@ -94,7 +98,7 @@ def compile_of(program, keywords, stamps):
         stack.enter_context(mock.patch.object(miss, "frame_record", on_record))
         stack.enter_context(mock.patch.object(Stamp, "_trace", on_traced_call))
         if not stamps:
-            stack.enter_context(mock.patch.object(attempts, "stamping", contextlib.nullcontext))
+            stack.enter_context(mock.patch.object(attempts, "stamping", lambda *_: contextlib.nullcontext()))
         inside._observe(program, compile_)
     return found
 
@@ -102,23 +106,26 @@ def compile_of(program, keywords, stamps):
 def missing_premises(traced, stamped):
     """A premise that later calls check again stands for the same one that only a load checks."""
     known = {premise[:3] for premise in stamped.premises}
-    return {each for each in traced.premises - stamped.premises if each[3] != "once" or each[:3] not in known}
+    missing = {each for each in traced.premises - stamped.premises if each[3] != "once" or each[:3] not in known}
+    tied = [source for pair in stamped.pairs for source in pair]  # what holds of one of a pair holds of the other
+    missing = {each for each in missing if not any(source in each[0] for source in tied)}
+    return missing | {(one, "is", other) for one, other in traced.pairs - stamped.pairs}
 
 
 def compare(name, program, but=None):
-    keywords = {"backend": "eager", "aot": True}
-    traced, stamped = (compile_of(program, keywords | {"extra_key": f"{name} {on}"}, on) for on in (False, True))
+    """Only a frame that is not stored whole gets the guards of its stamped blocks."""
+    ways = ((True, False), (True, True), (False, True))
+    keywords = ({"backend": "eager", "aot": aot, "extra_key": f"{name} {aot} {stamps}"} for aot, stamps in ways)
+    traced, stamped, guarded = map(compile_of, [program] * 3, keywords, [stamps for _, stamps in ways])
     lines = ([line for graph in each.graphs for line in graph] for each in (traced, stamped))
-    return {
+    faults = {
         "other nodes": [pair for pair in itertools.zip_longest(*lines) if pair[0] != pair[1]][:3],
-        "missing guards": sorted(traced.guards - stamped.guards)[:10],
-        "missing premises": sorted(each for each in missing_premises(traced, stamped) if not but or but not in each[0])[:10],
+        "missing guards": sorted(traced.guards - guarded.guards)[:10],
+        "missing premises": [each for each in missing_premises(traced, stamped) if not but or but not in each[0]][:10],
         "new fallbacks": [why for why in stamped.fallbacks if why not in traced.fallbacks],
-        "stamped": stamped.stamped,
-        "traced again": sorted(stamped.traced_again),
-        "inlined": [traced.inlined, stamped.inlined],
-        "premises": [len(traced.premises), len(stamped.premises)],
     }
+    faults = {name: found for name, found in faults.items() if found}
+    return {"faults": faults, "stamped": stamped.stamped, "traced_again": sorted(stamped.traced_again)}
 
 
 def main(modules, *names):

@@ -36,7 +36,7 @@ def llama_in_training(compile):
     return gradients(model, compile(model, split_blocks=True)(tokens, use_cache=False).logits)
 
 
-@case(stamped=4)
+@case(stamped=3)
 def gemma_whose_layers_take_turns(compile):
     model = compile(decoder("Gemma2", head_dim=8, sliding_window=4), split_blocks=True)
     return generate(model, cache_implementation="static")

@@ -45,7 +45,9 @@ def stack(step=Block.step, loop=Stack.loop):
 
 
 def run(compile, model, *rest, **keywords):
-    return gradients(model, compile(model, split_blocks=True, **keywords)(torch.randn(3, WIDTH, requires_grad=True), *rest))
+    return gradients(
+        model, compile(model, split_blocks=True, **keywords)(torch.randn(3, WIDTH, requires_grad=True), *rest)
+    )
 
 
 class Holder:
@@ -71,6 +73,16 @@ def attend(self, x, cache):
 @case(stamped=4)
 def blocks_that_never_read_their_index(compile):
     return run(compile, stack())
+
+
+@case(stamped=4)
+@torch.no_grad()
+def inference_with_views_and_writes(compile):
+    def step(self, x):
+        first, second = (x * 2).t().contiguous().chunk(2)
+        return torch.cat([first.add_(1), second.max(0, keepdim=True)[0].expand(2, -1)]).t().contiguous()
+
+    return compile(stack(step), split_blocks=True)(torch.randn(3, WIDTH))
 
 
 @case(stamped=4)
@@ -300,6 +312,20 @@ def the_first_blocks_weight_is_also_given_to_each_block(compile):
 
 
 @case(stamped=3)
+def the_model_uses_a_part_of_the_first_block_under_another_name(compile):
+    model = stack(loop=lambda self, x: Stack.loop(self, self.first(x)))
+    model.first = model.blocks[0].linear
+    return run(compile, model)
+
+
+@case(stamped=4)
+def two_blocks_have_one_weight(compile):
+    model = stack()
+    model.blocks[3].linear.weight = model.blocks[0].linear.weight
+    return run(compile, model)
+
+
+@case(stamped=3)
 def one_blocks_argument_is_also_read_from_its_object(compile):
     class Layer(Block):
         def forward(self, x, bias, biases):
@@ -318,7 +344,15 @@ def one_blocks_argument_is_also_read_from_its_object(compile):
 FIRST_KEYS = torch.ones(WIDTH)
 
 
-@case(stamped=3)
+@case(stamped=4)
+def a_call_with_the_index_returns_an_input(compile):
+    def keys_of(cache, index):
+        return cache.layers[index].keys
+
+    return run(compile, stack(lambda self, x, cache: x + keys_of(cache, self.index).sum(0)), Cache())
+
+
+@case(stamped=0)
 def one_blocks_keys_are_also_a_global(compile):
     def keys_of(cache, index):
         return cache[index] if index else FIRST_KEYS

@@ -33,7 +33,7 @@ HOMES = {
         _save_aot_compiled_module _aot_compile _torchdynamo_disable _torchdynamo_inline _torchdynamo_orig_callable
         _torchdynamo_wrapper_id""",
     "torch._dynamo.metrics_context:MetricsContext": "_on_exit",
-    "torch._dynamo.output_graph": """_clear_modes_wrapper _dynamo_source _make_fn _param_name_to_source
+    "torch._dynamo.output_graph": """_clear_modes_wrapper _current_tx _dynamo_source _make_fn _param_name_to_source
         _tf_disabled_wrapper _tf_subclass_disabled_wrapper""",
     "torch._dynamo.variables.functions": "_create_nested_fn _get_polyfill_handlers",
     "torch._dynamo.variables.higher_order_ops": "_checkpoint_context_fn",

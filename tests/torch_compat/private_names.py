@@ -11,7 +11,7 @@ ALLOWED = """
     torch_compat/ state/ cpython/wrappers
     keys/process_state premises/guard_helpers premises/purity artifacts/triton_tuners
     capture/trace/breaks capture/trace/reads capture/trace/self_check capture/trace/shapes capture/trace/stances
-    capture/trace/trace capture/untraced/roots capture/rank_reads
+    capture/trace/stamping/ capture/trace/trace capture/untraced/roots capture/rank_reads
     capture/graph/aot_hooks capture/graph/dry_run capture/graph/identity capture/graph/inductor_hooks
     capture/graph/lowering capture/graph/nodes capture/graph/plan capture/graph/shape_guards
     replay/stand_ins replay/graph/autograd replay/graph/cuda_graphs replay/graph/launchers replay/graph/through_torch

@@ -270,6 +270,10 @@ class TableBuilder(TableWriter):
         if first != second:
             self._pairs[min(first, second), max(first, second)] = None
 
+    def pairs(self) -> list[tuple[int, int]]:
+        """Return the sources of which later calls check that they lead to one object."""
+        return list(self._pairs)
+
     def check_the_rest_once(self, has_state: bool) -> None:
         """Have later calls recheck only what was required up to here, and grad mode and the like if `has_state`."""
         self._rechecked = (len(self._guards), len(self._pairs), has_state)

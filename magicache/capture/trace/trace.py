@@ -51,6 +51,7 @@ class Trace:
     reads: TraceReads = field(default_factory=TraceReads)
     names: set[str] = field(default_factory=set)  # of attributes that were looked up, perhaps spelt in no code
     constant_calls: list[ConstantCall] = field(default_factory=list)
+    lacks_guards: bool = False  # Dynamo's own check must not be used. See Note [Guards of stamped blocks]
 
     def keep(self, output: OutputGraph, guards: Collection[Guard]) -> None:
         """Copy the guards and all else that we need from Dynamo's output graph, before Dynamo clears it."""

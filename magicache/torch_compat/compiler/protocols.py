@@ -6,6 +6,8 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any, Protocol
 
+from torch import fx
+
 
 class Source(Protocol):
     """Where Dynamo found a value. Its `name` is an expression, such as `L['self'].weight`."""
@@ -16,6 +18,7 @@ class Source(Protocol):
     guard_source: Any  # an enum that says what it starts from
 
     def is_dict_key(self) -> bool: ...
+    def __hash__(self) -> int: ...
 
 
 class Guard(Protocol):
@@ -23,6 +26,8 @@ class Guard(Protocol):
     originating_source: Source
     create_fn: Any
     code_list: list[str] | None
+    stack: object  # where in Dynamo it was added
+    user_stack: object  # and where in the program
 
     def create_fn_name(self) -> str:
         """Return the kind of the guard, such as TENSOR_MATCH."""
@@ -36,6 +41,9 @@ class Variable(Protocol):
     value: Any  # only of a constant, or of one that holds its object
 
     def unwrap(self) -> Variable: ...
+    def realize(self) -> Variable: ...
+    def clone(self, **fields: object) -> Variable: ...
+    def get_nn_module_stack_source(self) -> Source: ...  # only of a module
     def is_realized(self) -> bool: ...
     def is_python_constant(self) -> bool: ...
     def as_python_constant(self) -> Any: ...
@@ -51,19 +59,39 @@ class Instruction(Protocol):
 
 class SideEffects(Protocol):
     id_to_variable: dict[int, Variable]  # by the id of the real object
+    store_attr_mutations: dict[Variable, dict[str, Variable]]  # the attributes that the trace has set
+
+    def output_graph_weakref(self) -> OutputGraph: ...
+    def store_attr(self, owner: Variable, name: str | None, value: Variable | None) -> None: ...
+
+
+class Guards(Collection[Guard], Protocol):
+    def add(self, guard: Guard, *, collect_debug_stack: bool) -> None: ...
+
+
+class Tracer(Protocol):
+    """Builds the frame's own graph, or a subgraph such as that of a checkpoint."""
+
+    graph: fx.Graph
+    parent: Tracer | None
 
 
 class OutputGraph(Protocol):
     """All that the trace of a frame has gathered so far."""
 
-    guards: Collection[Guard]
+    guards: Guards
     guard_on_key_order: set[Source]
     aotautograd_guards: list[object]
     traced_code: list[CodeType]
     installed_globals: set[str]
     input_source_to_sizes_strides: dict[Source, dict[str, object]]
     side_effects: SideEffects
+    nn_modules: dict[str, object]  # the attributes of the graph
+    root_tx: Translator
+    root_tracer: Tracer
+    current_tracer: Tracer
 
+    def create_node(self, op: str, target: object, args: object, kwargs: object, name: str | None) -> fx.Node: ...
     def mark_bytecode_tracing_stop(self) -> None: ...
 
 
@@ -78,8 +106,16 @@ class Translator(Protocol):
     instruction_pointer: int | None  # the index of the next one
     lineno: int
     output: OutputGraph
+    nn_module_stack: dict[str, tuple[str, type]]  # the path and the class of each module that is being called
+    speculation_log: Any  # the places at which an earlier attempt at the frame had to break the graph
+    symbolic_torch_function_state: Any
+    strict_checks_fn: object
+    debug_locals: list[object]  # the calls of logging functions that are moved to the end of the graph
 
     def calc_package(self) -> str: ...
+    def call_function(self, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> None: ...
+    def push(self, variable: Variable) -> None: ...
+    def pop(self) -> Variable: ...
 
 
 class VariableBuilder(Protocol):

@@ -10,21 +10,28 @@ blocks is recorded, and for a later one its nodes and guards are copied, with th
             k, v = cache.update(k, v, self.layer_idx)     # this call alone is traced for each layer
 
 A call in the block is traced again if it uses a number in which the blocks differ, writes to an object that the block
-did not make, or does anything else that is not known to be safe to copy. Where it cannot be traced alone, its caller is,
-up to the whole block. If a call then gives another result than in the recorded block, Dynamo starts over, and traces
-that call's caller. So the graph and the guards are always those of a whole trace.
+did not make, or does anything else that is not known to be safe to copy. Where it cannot be traced alone, its caller
+is, up to the whole block. If a call then gives another result than in the recorded block, Dynamo starts over, and
+traces that call's caller. So the graph is always the one that a whole trace gives.
+
+    recording.py    lists what each call of the first block does; writes.py lists the writes of the whole frame
+    matching.py     compares a later block's call with the recorded one; pairing.py compares the real objects
+    template.py     decides which calls are copied, from the roles that roles.py gives their variables
+    stamp.py        copies the nodes; guards.py copies the guards, and premises.py the premises
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 
 import torch
 
 from magicache.capture.trace.reads import real_object, realized
 from magicache.capture.trace.stamping import values
+from magicache.capture.trace.stamping.guards import copy_guards
 from magicache.capture.trace.stamping.matching import Match
 from magicache.capture.trace.stamping.pairing import Pairing
 from magicache.capture.trace.stamping.recording import Call, Recording, Site, mode_of, site_of
@@ -53,13 +60,18 @@ class _Attempt:
     writes: Writes = field(default_factory=Writes)
     recordings: dict[type, list[Recording]] = field(default_factory=dict)  # by the class of the block
     templates: dict[tuple[Recording, object], Template | None] = field(default_factory=dict)
+    stamped: list[tuple[Template, list[values.Move]]] = field(default_factory=list)
 
 
 @contextlib.contextmanager
-def stamping(trace: Trace) -> Iterator[None]:
-    """Stamp out like blocks in the frame that Dynamo compiles in this context, and that `trace` observes."""
-    stamper = _Stamper(trace)
+def stamping(trace: Trace, needs_guards: Callable[[], bool]) -> Iterator[None]:
+    """Stamp out like blocks in the frame that Dynamo compiles in this context, and that `trace` observes.
+
+    `needs_guards` is asked once the graph is compiled. See Note [Guards of stamped blocks].
+    """
+    stamper = _Stamper(trace, needs_guards)
     hooks = {
+        "torch._dynamo.guards:CheckFunctionManager.__init__": stamper.on_guards,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function": stamper.on_call,
         "torch._dynamo.side_effects:SideEffects.mutation": stamper.on_mutation,
         "torch._dynamo.side_effects:SideEffects.store_attr": stamper.on_store,
@@ -73,23 +85,42 @@ def stamping(trace: Trace) -> Iterator[None]:
 class _Stamper:
     """Stands between Dynamo and each call of a block."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._attempt = trace, _Attempt()
+    def __init__(self, trace: Trace, needs_guards: Callable[[], bool]) -> None:
+        self._trace, self._needs_guards, self._attempt = trace, needs_guards, _Attempt()
         self._is_in_a_block = self._is_off = False
         self._never_alone: set[Site] = set()
+
+    def on_guards(
+        self, build: Function, manager: object, code: CodeType, output: OutputGraph, *args: object, **kwargs: object
+    ) -> None:
+        if self._trace.reads.stamped and self._needs_guards():
+            for template, moves in self._attempt.stamped:
+                copy_guards(output, template, moves)
+        else:
+            self._trace.lacks_guards = bool(self._trace.reads.stamped)
+        build(manager, code, output, *args, **kwargs)
 
     def on_mutation(self, mutate: Function, effects: SideEffects, owner: Variable) -> None:
         self._attempt_of(effects.output_graph_weakref()).writes.note(Write(owner))
         mutate(effects, owner)
 
     def on_store(
-        self, store: Function, effects: SideEffects, owner: Variable, name: str, value: Variable, *args: object, **kwargs: object
+        self,
+        store: Function,
+        effects: SideEffects,
+        owner: Variable,
+        name: str,
+        value: Variable,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         before = effects.store_attr_mutations.get(owner, {}).get(name)
         self._attempt_of(effects.output_graph_weakref()).writes.note(Write(owner, name, before, value))
         store(effects, owner, name, value, *args, **kwargs)
 
-    def on_question(self, ask: Function, effects: SideEffects, owner: Variable, *args: object, **kwargs: object) -> bool:
+    def on_question(
+        self, ask: Function, effects: SideEffects, owner: Variable, *args: object, **kwargs: object
+    ) -> bool:
         if self._is_in_a_block:
             self._attempt.writes.asked.append(owner)
         return ask(effects, owner, *args, **kwargs)
@@ -100,7 +131,12 @@ class _Stamper:
         return self._attempt
 
     def on_call(
-        self, call_function: Function, tx: Translator, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]
+        self,
+        call_function: Function,
+        tx: Translator,
+        callee: Variable,
+        args: list[Variable],
+        kwargs: dict[str, Variable],
     ) -> None:
         if self._is_in_a_block or self._is_off or not self._is_a_block(tx, callee):
             return call_function(tx, callee, args, kwargs)
@@ -179,6 +215,7 @@ class _Stamper:
                 self._is_off = True
             dynamo.start_over(tx, "a block differs from the one that it was stamped out from")
         reads = self._trace.reads
+        self._attempt.stamped.append((stamp.template, stamp.match.moves))
         reads.stamped.append([(move.first, move.second) for move in stamp.match.moves])
         for first, second in stamp.match.pairing.own.values():
             if id(first) in reads.copies:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from magicache.capture.graph import nodes
-from magicache.capture.trace.reads import real_object, realized
+from magicache.capture.trace.reads import is_a, real_object, realized
 from magicache.capture.trace.stamping import values
 from magicache.capture.trace.stamping.pairing import Pairing
 from magicache.capture.trace.stamping.recording import Call, Recording
@@ -25,7 +25,7 @@ class Match:
         self.moves: list[Move] = []  # of the block itself, and of each argument such as `caches[i]`
         self.variables: dict[int, Variable] = {}  # by the id of a recorded one, if another stands for it
         self.nodes: dict[fx.Node, fx.Node] = {}
-        self.shared: list[Variable] = []  # the arguments that both calls have
+        self.shared: list[Variable] = []  # the tensors and symbols that both blocks were given
 
     def add_call(self, call: Call) -> bool:
         """Match the second block and its arguments. Say whether they are like the recorded ones."""
@@ -37,12 +37,12 @@ class Match:
 
     def add(self, first: Variable, second: Variable) -> bool:
         """Match two variables, and say whether they are alike."""
-        first, second = realized(first), realized(second)
+        first = realized(first)
+        second = second.realize() if values.node_of(first) else realized(second)  # the copies need its node
         if id(first) in self.variables:
             return realized(self.variables[id(first)]) is second
         if first is second:
-            self.shared.append(first)
-            return True
+            return self._add_shared(first)
         if any(second is realized(other) for other in self.variables.values()):
             return _is_constant(first) and self._add_constants(first, second)
         self.variables[id(first)] = second
@@ -61,9 +61,18 @@ class Match:
     def add_input(self, first: Variable, second: Variable) -> bool:
         """Match what Dynamo has built from two real objects that are paired already."""
         if first is second:
-            return True
+            return values.node_of(first) is None or self._add_shared(first)
         is_known = self.variables.setdefault(id(first), second).realize() is second
         return is_known and values.node_of(first) is not None and self._add_nodes(first, second)
+
+    def _add_shared(self, variable: Variable) -> bool:
+        """Note the tensors and symbols in a variable that both blocks have."""
+        for each in values.reached_from([variable], lambda each: real_object(each) is None):
+            if node := values.node_of(each):
+                self.shared.append(each)
+                if self.nodes.setdefault(node, node) is not node:
+                    return False
+        return True
 
     def _add_nodes(self, first: Variable, second: Variable) -> bool:
         if not (values.is_plain_value_of_a_node(first) and type(second) is type(first)):
@@ -102,7 +111,7 @@ class Match:
         return _is_constant(second) and self.pairing.add(real_object(first), real_object(second))
 
     def _add_items(self, first: Variable, second: Variable) -> bool:
-        items, others = (vars(each).get("items") for each in (first, second))
+        items, others = (vars(each).get("items", []) for each in (first, second))
         if type(first) is variables.ConstDictVariable and first.python_type() is second.python_type():
             items, others = ([*(key.vt for key in each), *each.values()] for each in (items, others))
         elif type(first) not in SEQUENCES:
@@ -125,4 +134,4 @@ class Match:
 
 
 def _is_constant(variable: Variable) -> bool:
-    return type(variable) is variables.ConstantVariable and variable.source is None
+    return is_a(variable, variables.ConstantVariable) and variable.source is None

@@ -117,8 +117,7 @@ def _traits(tensor: torch.Tensor) -> object:
     return tensor_traits(tensor, None), tensor.storage_offset(), flags
 
 
-@functools.cache
-def _has_all_in_its_dict(cls: type) -> bool:
+def _has_all_in_its_dict(cls: Any) -> bool:
     """Say whether the instances of a class have no state but their `__dict__`."""
     if cls is types.SimpleNamespace:
         return True

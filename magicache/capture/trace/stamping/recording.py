@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from magicache.capture.trace.reads import TracedCall, real_object, realized
+from magicache.capture.trace.reads import TracedCall, real_object
 from magicache.capture.trace.stamping import values
 from magicache.capture.trace.stamping.writes import Write, Writes
 from magicache.capture.trace.trace import Trace
@@ -21,7 +21,9 @@ from magicache.torch_compat.patches import patched
 from magicache.torch_compat.protocols import Function
 
 Site = tuple[CodeType, int | None]  # the place of an instruction that makes a call
-Origin = Variable | Source | None  # of a value: the object that has it as an attribute, its source, or None for a global
+Origin = (
+    Variable | Source | None
+)  # of a value: the object that has it as an attribute, its source, or None for a global
 
 # These move or drop a value on the stack, or leave the stack's values alone.
 _LOOKING_AT_NOTHING = tuple(
@@ -31,10 +33,11 @@ _LOOKING_AT_NOTHING = tuple(
 # The parts of Dynamo's state that a stamp brings up to date, and its caches and logs. A change to any other is unknown.
 _KEPT_UP = frozenset(
     """input_source_to_var input_source_to_sizes_strides tracked_fakes tracked_fakes_id_to_source guard_on_key_order
-    leaf_var_creation_order id_to_variable keepalive store_attr_mutations attr_mutation_kinds mutation_user_stacks
-    mutated_sources variable_tracker_cache signature_cache import_sources installed_globals cleanups nn_modules
-    mro_source_cache guarded_mro_absent_keys source_to_user_stacks unique_var_id used_inlined_inbuilt_modules_names
-    global_scope attr_source_cache side_effects traced_code param_name_to_source timestamp tracers compliant_custom_ops non_compliant_ops""".split()
+    leaf_var_creation_order side_effects id_to_variable keepalive store_attr_mutations attr_mutation_kinds
+    mutation_user_stacks mutated_sources variable_tracker_cache signature_cache attr_source_cache mro_source_cache
+    guarded_mro_absent_keys source_to_user_stacks import_sources global_scope installed_globals cleanups nn_modules
+    param_name_to_source traced_code local_generators tracers timestamp unique_var_id compliant_custom_ops
+    non_compliant_ops used_inlined_inbuilt_modules_names""".split()
 )
 
 
@@ -117,7 +120,9 @@ class Recording:
         try:
             return step(tx)
         finally:
-            kept = next((at for at, (old, new) in enumerate(zip(before, tx.stack, strict=False)) if old is not new), None)
+            kept = next(
+                (at for at, (old, new) in enumerate(zip(before, tx.stack, strict=False)) if old is not new), None
+            )
             kept = min(len(before), len(tx.stack)) if kept is None else kept
             operands = before[max(min(kept, len(before) - 1), 0) :]
             has_called = name.startswith("CALL") and self._last_closed is not closed_before
@@ -125,7 +130,12 @@ class Recording:
             call.used += [operand for operand in operands if id(operand) not in passed_on]
 
     def _on_call(
-        self, call_function: Function, tx: Translator, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]
+        self,
+        call_function: Function,
+        tx: Translator,
+        callee: Variable,
+        args: list[Variable],
+        kwargs: dict[str, Variable],
     ) -> None:
         self._catch_up()
         call = Call(callee, list(args), dict(kwargs), site_of(tx), mode_of(tx), self.writes.now)
@@ -161,7 +171,9 @@ class Recording:
 
         An op may change the traits in place, and Dynamo gives a tensor another node when it gets a hook.
         """
-        return id(variable) not in self._first_states or self._first_states[id(variable)][1] == values.state_of(variable)
+        return id(variable) not in self._first_states or self._first_states[id(variable)][1] == values.state_of(
+            variable
+        )
 
     def _note_tensors(self, given: list[Variable], is_opened: bool = True) -> None:
         """Keep the state of the tensors among these variables, and in their tuples, lists and dicts if `is_opened`."""
@@ -173,7 +185,9 @@ class Recording:
         """Give the innermost open call all that has happened since a call last began or ended."""
         call, state = self._open[-1], self._dynamos_state()
         logs = self._logs()
-        writes, asked, calls, attributes, found_globals = (log[seen:] for log, seen in zip(logs, self._seen, strict=True))
+        writes, asked, calls, attributes, found_globals = (
+            log[seen:] for log, seen in zip(logs, self._seen, strict=True)
+        )
         call.steps += self._new_nodes()
         call.written += writes
         call.used += asked
@@ -211,5 +225,7 @@ def _gave_an_attribute(call: TracedCall) -> bool:
 
 
 def _summary(part: object) -> object:
-    is_container = isinstance(part, list | dict | set) or (type(part).__name__ == "OrderedSet" and isinstance(part, Sized))
+    is_container = isinstance(part, list | dict | set) or (
+        type(part).__name__ == "OrderedSet" and isinstance(part, Sized)
+    )
     return len(part) if is_container else id(part)  # type: ignore[arg-type]

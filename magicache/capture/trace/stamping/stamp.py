@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder, handle_traced_output
 from torch._dynamo.variables.nn_module import record_nn_module_stack
-from torch._guards import Guard
 
 from magicache.capture.graph import nodes
 from magicache.capture.trace.reads import real_object, realized
@@ -19,9 +17,10 @@ from magicache.capture.trace.stamping import values
 from magicache.capture.trace.stamping.matching import SEQUENCES, Match
 from magicache.capture.trace.stamping.recording import Call, mode_of
 from magicache.capture.trace.stamping.template import Template
-from magicache.capture.trace.stamping.values import UNKNOWN, Move
+from magicache.capture.trace.stamping.values import UNKNOWN
 from magicache.capture.trace.stamping.writes import reaches_far
-from magicache.torch_compat.compiler.dynamo import keywords_of, variables
+from magicache.torch_compat import private
+from magicache.torch_compat.compiler.dynamo import variables
 from magicache.torch_compat.compiler.protocols import Source, Translator, Variable
 
 
@@ -68,8 +67,7 @@ class Stamp:
     def _are_shared_tensors_alike(self) -> bool:
         """Say whether each tensor that both blocks use has kept its traits, and is none of those that differ."""
         differing = [node for pair in self.match.nodes.items() if pair[0] is not pair[1] for node in pair]
-        shared = values.reached_from(self.match.shared, lambda variable: real_object(variable) is None)
-        found = [variable for variable in (*self.template.outer_tensors, *shared) if values.node_of(variable)]
+        found = [*self.template.outer_tensors, *self.match.shared]
         if not all(map(self.recording.is_as_first_used, found)):
             return False
         same = [*map(values.node_of, found)]
@@ -77,7 +75,7 @@ class Stamp:
         return tensors.isdisjoint(map(id, map(nodes.example, differing))) and {*same}.isdisjoint(differing)
 
     def run(self, block: Variable) -> Variable:
-        """Add the block's nodes and guards, and return its result. Raise if it differs after all."""
+        """Add the block's nodes, and return its result. Raise if it differs after all."""
         module = real_object(block)
         in_module = record_nn_module_stack(str(id(module)), block.get_nn_module_stack_source(), self.tx, module)
         with in_module, torch.set_grad_enabled(torch.is_grad_enabled()):  # which a copied node may change
@@ -86,7 +84,6 @@ class Stamp:
                     self._trace(step)
                 else:
                     self._copy(step)
-        self._copy_guards()
         for owner, name, _, value in self.writes.net(self.recording.block.began, self.recording.block.ended):
             if id(owner) in self.template.borrowed:
                 self.tx.output.side_effects.store_attr(owner, name, value)
@@ -95,14 +92,17 @@ class Stamp:
 
     def _copy(self, node: fx.Node) -> None:
         """Copy a node, and compute its fake value as Dynamo would."""
-        copies = self.match.nodes
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda argument: copies.get(argument, argument))
+        copies, inner = self.match.nodes, self.template.inner_nodes
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies[each] if each in inner else each)
         name = node.name.rstrip("0123456789").rstrip("_")
         copy = copies[node] = self.tx.output.create_node(node.op, node.target, args, kwargs, name or None)
         copy.meta = node.meta | copy.meta
         if "nn_module_stack" in node.meta:
             copy.meta["nn_module_stack"] = self._module_stack(node.meta["nn_module_stack"])
         if node.op == "get_attr":
+            return
+        if node in self.template.fresh_nodes:
+            copy.meta["example_value"] = _empty_like(nodes.example(node))
             return
         has_example = copy.meta.pop("example_value", None) is not None
         example = get_fake_value(copy, self.tx, allow_non_graph_fake=True)
@@ -156,8 +156,10 @@ class Stamp:
 
     def _make(self, variable: Variable) -> Variable:
         value = values.built_from(variable, self.match.reads)
-        if value is not UNKNOWN and variable.source and (moved := self._moved(variable.source)) is not variable.source:
-            return variables.VariableTracker.build(self.tx, self._value_at(variable.source, value), moved)
+        if value is not UNKNOWN and (source := variable.source):
+            moved = values.moved(source, self.match.moves)
+            if moved is not source:
+                return variables.VariableTracker.build(self.tx, self._value_at(source, value), moved)
         if type(variable) is variables.UserMethodVariable:
             return self._method(variable)
         if id(variable) not in self.recording.made or variable.source:
@@ -168,7 +170,7 @@ class Stamp:
             return handle_traced_output(nodes.example(copy), self.tx, proxy, {}, None, variables.TensorVariable)
         if type(variable) in SEQUENCES:
             items = [*map(self.counterpart, vars(variable)["items"])]
-            return type(variable)(items, mutation_type=ValueMutationNew())
+            return variable.clone(items=items, mutation_type=ValueMutationNew())
         if type(variable) is variables.ConstDictVariable:
             pairs = {self.counterpart(key.vt): self.counterpart(item) for key, item in vars(variable)["items"].items()}
             return variable.clone(items=pairs, mutation_type=ValueMutationNew())
@@ -176,14 +178,11 @@ class Stamp:
 
     def _method(self, method: Variable) -> Variable:
         """Return a bound method that is bound to this block's object if the recorded one was."""
-        fields = vars(method)
-        owner = self.counterpart(fields["obj"])
-        if owner is realized(fields["obj"]):
+        field, recorded = values.owner_of(method)
+        owner = self.counterpart(recorded)
+        if owner is recorded:
             return method
-        return method.clone(obj=owner, source=self._moved(method.source))
-
-    def _moved(self, source: Source | None) -> Source | None:
-        return next((move(source) for move in self.match.moves if source and values.is_under(source, move.first)), source)
+        return method.clone(**{field: owner}, source=method.source and values.moved(method.source, self.match.moves))
 
     def _value_at(self, source: Source, recorded: object) -> object:
         """Return what this block has where the recorded one has `recorded`."""
@@ -195,18 +194,9 @@ class Stamp:
             return attributes.get(name, recorded)
         return pairing.counterpart(recorded)
 
-    def _copy_guards(self) -> None:
-        output = self.tx.output
-        for move in self.match.moves:
-            _, guards, ordered = self.template.under(move.first)
-            for guard in guards:
-                copy = Guard(move(guard.originating_source), _moved_test(guard, move))
-                copy.stack, copy.user_stack = guard.stack, guard.user_stack
-                output.guards.add(copy, collect_debug_stack=False)
-            output.guard_on_key_order.update(map(move, ordered))
 
-
-def _moved_test(guard: Guard, move: Move) -> Any:
-    """Return the function that makes a guard, with any second source that it compares with moved too."""
-    sources = {name: move(value) for name, value in keywords_of(guard).items() if isinstance(value, torch._guards.Source)}
-    return functools.partial(guard.create_fn, **sources) if sources else guard.create_fn
+def _empty_like(fake: Any) -> Any:
+    """Return a fake tensor with a new storage and the traits of this one, in a tenth of the time that an op takes."""
+    with private.DisableTorchFunction():
+        empty = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+        return private.FakeTensor(fake.fake_mode, empty, fake.device)

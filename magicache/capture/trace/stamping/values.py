@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
@@ -22,7 +22,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LAST_NAME = re.compile(r"(\w*)\W*$")
 
 
-def is_variable(value: object) -> bool:
+def is_variable(value: object) -> TypeGuard[Variable]:
     return issubclass(type(value), variables.VariableTracker)
 
 
@@ -43,6 +43,12 @@ def object_of(variable: Variable, reads: TraceReads) -> Any:
 def node_of(variable: Variable) -> fx.Node | None:
     """Return the node of a tensor or of a symbolic number, or None for any other variable."""
     return getattr(vars(variable).get("proxy"), "node", None)
+
+
+def owner_of(method: Variable) -> tuple[str, Variable]:
+    """Return the field of a bound method's variable that holds its object, and that object's variable."""
+    field = "obj" if "obj" in vars(method) else "im_self"  # the second from torch 2.16
+    return field, realized(vars(method)[field])
 
 
 def is_plain_value_of_a_node(variable: Variable) -> bool:
@@ -148,3 +154,8 @@ class Move:
             inner = {name: self(value) for name, value in fields.items() if isinstance(value, ChainedSource)}
             self._moved[source] = dataclasses.replace(source, **inner | {"base": self(source.base)})
         return self._moved[source]
+
+
+def moved(source: Source, moves: list[Move]) -> Source:
+    """Return a source as the first move that applies to it turns it, or else the source itself."""
+    return next((move(source) for move in moves if is_under(source, move.first)), source)
