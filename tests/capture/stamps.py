@@ -62,7 +62,8 @@ def compile_of(program, keywords, stamps):
     record, trace_again = miss.frame_record, Stamp._trace
 
     def on_graph(self, module, inputs):
-        found.graphs.append(spelt(module))
+        if not self.job.search.policy.traced_because:  # or it is the same graph again, with all guards
+            found.graphs.append(spelt(module))
         return call_backend(self, module, inputs)
 
     def on_table(self, state):

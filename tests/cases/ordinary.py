@@ -137,3 +137,15 @@ def config_gains_a_key_and_a_method_that_nothing_reads(compile):
     if CHANGED:
         config.trained_on, Config.describe = "monday", lambda self: ""
     return compile(lambda x: x * config.gain * len(inspect.signature(train).parameters))(torch.randn(2))
+
+
+CELL = "def total(parts):\n    return sum(part.sin() for part in parts)"
+
+
+@case
+def a_cell_with_a_generator_expression_that_is_run_again(compile):
+    results = []
+    for count in (2, 3):
+        exec(CELL, scope := {"__name__": __name__})
+        results.append(compile(scope["total"])([torch.ones(2) * index for index in range(count)]))
+    return results

@@ -52,6 +52,9 @@ def require_inlined_code(table: TableBuilder, trace: Trace, frame: Frame, regist
                     if not is_library(function):
                         places[f"{home(cls)}.{cls.__qualname__}.{name}"] = place_of(function.__code__)
     known = set(map(id, covered))
+    # Dynamo caches instructions by equal code. So after a reload, a lambda or the like has its code from before.
+    inner = {(code.co_filename, code) for code in covered if "<locals>" in code.co_qualname}
+    known.update(id(code) for code in traced.values() if (code.co_filename, code) in inner)
     for code in traced.values():
         if id(code) not in known:
             with table.refuse_on_error(f"{code.co_qualname} ({place_of(code)})"):

@@ -38,7 +38,7 @@ class Match:
     def add(self, first: Variable, second: Variable) -> bool:
         """Match two variables, and say whether they are alike."""
         first = realized(first)
-        second = second.realize() if values.node_of(first) else realized(second)  # the copies need its node
+        second = second.realize() if first.is_realized() else realized(second)  # as a trace of the block would
         if id(first) in self.variables:
             return realized(self.variables[id(first)]) is second
         if first is second:
