@@ -136,7 +136,7 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks $(SUITES)
 
 bench-edit: $(VENV)/.models
-	$(BIN)/python -m benchmarks edit
+	$(BIN)/python -m benchmarks edit blocks overhead
 
 bench-job: $(VENV)/.models
 	$(BIN)/python -m benchmarks job

@@ -5,12 +5,12 @@ import shutil
 from benchmarks import harness
 from benchmarks.harness import Bar, Result
 
-SHALLOW, LAYERS, DEEP, DEEPEST = 4, 12, 32, 80
+LAYERS = 12
 NET = """
 import torch
 import torch.nn.functional as F
 
-from benchmarks.models import tensor_of
+from benchmarks.models import keywords_for, tensor_of
 
 NOTE = {note!r}
 
@@ -18,10 +18,10 @@ NOTE = {note!r}
 class Net(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model = model
+        self.model, self.keywords = model, keywords_for(model)
 
     def forward(self, x):
-        logits = tensor_of(self.model(x))
+        logits = tensor_of(self.model(x, **self.keywords))
         return {head}
 
 
@@ -39,13 +39,14 @@ class Bench:
         self.source = {"head": "logits.relu()", "note": ""}
         self.folder.mkdir()
 
-    def run(self, tool, *batches, machine="first"):
+    def run(self, tool, *batches, machine="first", shares=True):
+        """The facts of one process. Machines that share have one remote."""
         (self.folder / "net.py").write_text(NET.format(**self.source))
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
         places = {
-            "TORCHINDUCTOR_CACHE_DIR": self.folder / f"{machine}-{'ours' if tool == self.ours else 'torchs'}",
+            "TORCHINDUCTOR_CACHE_DIR": self.folder / f"{machine}-{self._cache_of(tool)}".replace(" ", "-"),
             "MAGICACHE_DIR": self.folder / f"{machine}-store",
-            "MAGICACHE_REMOTE": self.folder / "remote",
+            "MAGICACHE_REMOTE": self.folder / ("remote" if shares else f"{machine}-remote"),
             "MAGICACHE_TRUST": 1,
             "GLOO_SOCKET_IFNAME": "lo",
         }
@@ -53,6 +54,10 @@ class Bench:
         if facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE:
             raise harness.Failed(f"{self.case}: {tool} differs from eager by {facts['difference']}")
         return facts
+
+    def _cache_of(self, tool):
+        """torch's ways to compile a block once get a cache each, as they would find each other's kernels."""
+        return "ours" if tool == self.ours else tool if tool in ("torch with regions", "torch by layer") else "torchs"
 
     def both(self, change, *batches, theirs="torch", machine="first", **edit):
         """Our facts, with our time over torch's."""
@@ -63,15 +68,8 @@ class Bench:
             self.result.rows.append({"case": self.case, "tool": tool, "run": change, **shown})
         return ours | {"ratio": ours["seconds"] / torchs["seconds"]}
 
-    def cold(self, tool):
-        """The seconds of one tool, from caches of its own that are empty."""
-        facts = self.run(tool, machine=tool)
-        shown = {name: facts[name] for name in ("seconds", "traced", "generated", "difference")}
-        self.result.rows.append({"case": self.case, "tool": tool, "run": "cold", **shown})
-        return facts["seconds"]
-
-    def later(self, how):
-        facts, place = self.run(how), " under FSDP2" if how == "sharded" else ""
+    def later(self, how, machine="first"):
+        facts, place = self.run(how, machine=machine), " under FSDP2" if how == "sharded" else ""
         self.bar(f"later calls{place}, over torch's time", facts["time"], 1.03)
         self.bar(f"peak memory{place}, over torch's", facts["memory"], 1.05)
         if not harness.IS_DOUBLE:  # which computes no numbers
@@ -101,24 +99,6 @@ def whole(folder, result, task):
     bench.bar("two sizes and an unrelated edit, traces", bench.both("then an edit", 1, 2, note="b")["traced"], 0)
 
 
-def in_pieces(folder, result, task):
-    deep = Bench(folder, result, task, DEEP, "pieces")
-    deep.both("cold")
-    deep.bar("op in the head, times faster", 1 / deep.both("head", head="logits.tanh()")["ratio"], 6, at_least=True)
-
-
-def deepest(folder, result, task):
-    bench = Bench(folder, result, task, DEEPEST, "pieces")
-    ours = bench.both("cold")
-    bench.bar("cold, times faster", 1 / ours["ratio"], 8 if task == "training" else 4, at_least=True)
-    regions, layers = (bench.cold(tool) for tool in ("torch with regions", "torch by layer"))
-    bench.bar("cold, times faster than nested_compile_region", regions / ours["seconds"], 1.5, at_least=True)
-    bench.bar("cold, over a compile of each layer", ours["seconds"] / layers, 1.5)
-    bench.later("both")
-    shallow = Bench(folder, result, task, SHALLOW, "pieces")
-    shallow.bar(f"cold at {DEEPEST} layers, over this", ours["seconds"] / shallow.cold("pieces"), 1.25)
-
-
 def without_dynamo(folder, result, task):
     bench = Bench(folder, result, task, 2, model="plain")  # transformers itself imports Dynamo
     bench.both("cold")
@@ -129,7 +109,5 @@ def main(folder, everything):
     result = Result()
     without_dynamo(folder, result, "inference")
     for task in ("inference", "training"):
-        for rows in (whole, in_pieces, deepest):
-            rows(folder, result, task)
-    Bench(folder, result, "training", LAYERS, "pieces", "plain").later("sharded")
+        whole(folder, result, task)
     return result

@@ -100,6 +100,23 @@ def llama(layers):
     return transformers.LlamaForCausalLM(config), (torch.randint(1000, (1, LENGTH)),)
 
 
+def cached_llama(layers):
+    model, inputs = llama(layers)
+    model.config.use_cache = True
+    return model, inputs
+
+
+def keywords_for(model):
+    """A model that uses a KV cache gets a static one, as `generate` makes for a compiled model."""
+    if not getattr(getattr(model, "config", None), "use_cache", False):
+        return {}
+    import transformers
+
+    cache = transformers.StaticCache(model.config, max_cache_len=4 * LENGTH)
+    cache.early_initialization(1, HEADS, WIDTH // HEADS, torch.float32, DEVICE)
+    return {"cache": cache}
+
+
 class Diffusion(nn.Module):
     """The compiled parts of a diffusers DiT pipeline: one denoising step, and the VAE's decoder."""
 
@@ -122,6 +139,7 @@ def diffusion(layers):
 
 
 BUILDERS = {"plain": plain, "llama": llama, "diffusion": diffusion, "two_ops": two_ops, "decoder": decoder}
+BUILDERS["cached_llama"] = cached_llama
 
 
 def build(name, layers, train=False):

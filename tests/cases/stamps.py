@@ -482,6 +482,23 @@ def each_block_draws_a_python_number(compile):
     return run(compile, Stack(Layer))
 
 
+@case(stamped=4)
+def each_block_keeps_its_input_where_the_first_was_already(compile):
+    def step(x, context):
+        context.last = x
+        return x.sin()
+
+    class Layer(Block):
+        def forward(self, x, context):
+            return self.linear(step(x, context)).tanh()
+
+    def loop(self, x, context):
+        context.last = x
+        return Stack.loop(self, x, context), context.last
+
+    return run(compile, type("Model", (Stack,), {"loop": loop})(Layer), Holder())
+
+
 ACTIVE = Holder(layer=None)
 
 

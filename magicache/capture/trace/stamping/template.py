@@ -19,6 +19,7 @@ from magicache.capture.trace.stamping import values
 from magicache.capture.trace.stamping.matching import SEQUENCES, Match
 from magicache.capture.trace.stamping.recording import Call, Site
 from magicache.capture.trace.stamping.roles import Roles
+from magicache.capture.trace.stamping.writes import is_put_back
 from magicache.errors import log
 from magicache.torch_compat import private
 from magicache.torch_compat.compiler.dynamo import source_of, variables
@@ -131,12 +132,18 @@ class _Planner:
         """Require that a call leaves nothing behind but nodes. It may set an outer attribute that is put back later."""
         if call.unknown_changes:
             raise _NotCopiedError(call, f"it changes Dynamo's {', '.join(sorted(call.unknown_changes))}")
-        block = self.recording.block
         for owner in itertools.filterfalse(self.roles.is_made_by_block, (write.owner for write in call.written)):
-            is_changed = any(owner is other for other in self.recording.writes.changed(block.began, block.ended))
-            if is_changed or not self.roles.is_outer(owner):
+            if not (self.roles.is_outer(owner) and self._is_left_as_found(owner)):
                 raise _NotCopiedError(call, "it changes an object that the block did not make")
             self.template.borrowed.add(id(owner))
+
+    def _is_left_as_found(self, owner: Variable) -> bool:
+        """Say whether the block put back each attribute of an object, to a value that any other block would use too."""
+        block = self.recording.block
+        writes = [write for write in self.recording.writes.net(block.began, block.ended) if write.owner is owner]
+        return all(
+            is_put_back(write) and write.after and self._serves_any_block(realized(write.after)) for write in writes
+        )
 
     def _add_reads(self, call: Call) -> None:
         """Note what a call has read, and require that in another block it would read the same or the counterpart."""

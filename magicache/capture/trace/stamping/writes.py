@@ -51,7 +51,7 @@ class Writes:
 
     def changed(self, start: int, end: int | None = None) -> list[Variable]:
         """Return the variables that were written to in this time, but for those whose attributes were all put back."""
-        return [write.owner for write in self.net(start, end) if not _is_put_back(write)]
+        return [write.owner for write in self.net(start, end) if not is_put_back(write)]
 
 
 def reaches_far(variable: Variable) -> bool:
@@ -60,7 +60,8 @@ def reaches_far(variable: Variable) -> bool:
     return is_definition or (variable.source is not None and "GLOBAL" in variable.source.guard_source.name)
 
 
-def _is_put_back(write: Write) -> bool:
+def is_put_back(write: Write) -> bool:
+    """Say whether a write leaves an attribute as it was."""
     if write.name is None or write.after is None:
         return False
     if write.before is not None and realized(write.before) is realized(write.after):
