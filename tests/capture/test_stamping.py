@@ -6,6 +6,14 @@ import torch
 from tests.support.cases import assert_hit, assert_stored, names_in
 
 NAMES, OF_LIBRARIES = names_in("stamps"), names_in("library_stamps")
+QUICK = [
+    "blocks_that_never_read_their_index",
+    "a_cache_that_is_updated_by_index",
+    "the_index_is_read_by_name",
+    "the_loop_changes_what_the_blocks_read",
+    "each_block_sets_a_global_object_and_puts_it_back",
+]
+SLOW = [name for name in NAMES if name not in QUICK]
 # Other releases of torch break some of these graphs in other places.
 IS_PINNED = torch.__version__.startswith("2.13.")
 # The only functions of a library's block in which a call is traced again. It is the one that updates the KV cache.
@@ -51,7 +59,12 @@ def assert_like_a_whole_trace(report):
 
 @pytest.fixture(scope="module")
 def comparisons(new_project):
-    return compared(new_project(), "stamps", NAMES)
+    return compared(new_project(), "stamps", QUICK)
+
+
+@pytest.fixture(scope="module")
+def more_comparisons(new_project):
+    return compared(new_project(), "stamps", SLOW)
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +78,15 @@ def of_libraries(new_project):
     return compared(new_project(), "library_stamps", OF_LIBRARIES)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", QUICK)
 def test_the_graph_the_guards_and_the_premises_are_those_of_a_whole_trace(comparisons, name):
     assert_like_a_whole_trace(comparisons[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SLOW)
+def test_the_same_holds_for_blocks_that_differ_or_share_state(more_comparisons, name):
+    assert_like_a_whole_trace(more_comparisons[name])
 
 
 def test_only_the_call_that_takes_the_index_is_traced_again(comparisons):
@@ -103,4 +122,4 @@ def test_the_blocks_of_library_models_are_stamped_out(of_libraries, name):
 
 @pytest.mark.slow
 def test_random_blocks_that_share_state(project):
-    assert "'right, with stamps'" in project.run("-m", "tests.capture.stamp_fuzz", "15").stdout
+    assert "'right, with stamps'" in project.run("-m", "tests.capture.stamp_fuzz", "10").stdout

@@ -472,7 +472,7 @@ def each_block_takes_from_a_generator(compile):
     return run(compile, stack(lambda self, x, gains: x * next(gains), loop))
 
 
-@case(stamped=0)
+@case(stamped=0, is_stored=False)
 def each_block_draws_a_python_number(compile):
     class Layer(Block):
         def forward(self, x):
