@@ -17,7 +17,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -25,8 +25,9 @@ from torch import fx
 from magicache.artifacts.faults import faults_caught, may_pass
 from magicache.artifacts.records import kernel_role
 from magicache.capture.graph import Graph
-from magicache.capture.graph.artifact import artifact_of
+from magicache.capture.graph.artifact import Artifact, artifact_of
 from magicache.capture.graph.buckets import lower_in_buckets
+from magicache.capture.graph.cpp_kernels import Built
 from magicache.capture.graph.identity import held_tensors, identify, identify_aten
 from magicache.capture.graph.lowering import IN_BACKWARD, Lowered, lower, lower_plainly
 from magicache.capture.graph.premises import require_answers, require_graph, require_torch
@@ -62,6 +63,9 @@ class Provider:
         self.backend, self.store, self.job = backend, store, job
         self.may_use_inductor = backend.builtin not in ("eager", "aot_eager")
         self.freezes = backend.builtin == "inductor" and self.setting("freezing") and not torch.is_grad_enabled()
+        self.unfinished: list[_Request] = []  # compiled, but their C++ kernels may not be built, nor they stored
+        self.cpp_sources: set[str] = set()  # digests of the kernels of the graphs that it has compiled
+        self._is_building_together = False
 
     @functools.cached_property
     def secrets(self) -> Secrets:
@@ -99,9 +103,42 @@ class Provider:
     def provide(self, graph: Graph, module: fx.GraphModule, inputs: list[Any], buckets: int | None = None) -> None:
         """Make a graph that has been identified ready to run."""
         request = _Request(self, graph, module, inputs)
-        if not (graph.key and not graph.refusal and self.job.may_reuse and request.load(graph.key)):
-            request.compile(buckets)
+        with self.building_together():
+            if not (graph.key and not graph.refusal and self.job.may_reuse and request.load(graph.key)):
+                request.compile(buckets)
+                self.unfinished.append(request)
         self.job.count("graphs", is_reused=not graph.compiled)
+
+    @contextlib.contextmanager
+    def building_together(self) -> Iterator[None]:
+        """Wait for the C++ kernels of the graphs that the block provides, and store those graphs, only at its end.
+
+        Until then a graph's variant lacks its kernels. See Note [Building while Python goes on].
+        """
+        if self._is_building_together:
+            yield
+            return
+        self._is_building_together = True
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception):
+                self.finish()  # so that the next attempt finds the graphs that did compile
+            raise
+        else:
+            self.finish()
+        finally:
+            self._is_building_together = False
+            self.unfinished.clear()
+
+    def finish(self) -> None:
+        """Wait for the kernels of the graphs that have been compiled, and store those graphs."""
+        while self.unfinished:
+            self.unfinished.pop(0).finish()
+
+    def may_go_on_during_builds(self) -> bool:
+        """Say whether Inductor need not wait for the C++ compiler. A custom backend or a tuner may time the kernels."""
+        return self.backend.builtin == "inductor" and not any(map(self.setting, ("max_autotune", "max_autotune_gemm")))
 
     @contextlib.contextmanager
     def storing(self, graph: Graph, or_else: str) -> Iterator[None]:
@@ -115,6 +152,16 @@ class Provider:
             graph.refusal, graph.is_fault = faults[0].text, True
 
 
+class _Unstored(NamedTuple):
+    """A compiled graph of which all is written but the C++ kernels."""
+
+    variant: Variant
+    cpp_kernels: Built
+    artifact: Artifact
+    may_be_stored: bool
+    premises_in_aten: Table | None  # if it is also stored under that form
+
+
 class _Request:
     """The load or the compile of one graph."""
 
@@ -124,7 +171,10 @@ class _Request:
         self.parts = graph.uses.parts if graph.uses else []
         self.sources = graph.uses.sources if graph.uses else []
         self.texts = graph.uses.texts if graph.uses else set()
-        self.guards, self.kernels = ShapeGuards(module, inputs), SharedKernels(self.store, self.job)
+        self.guards = ShapeGuards(module, inputs)
+        self.kernels = SharedKernels(self.store, self.job, provider.may_go_on_during_builds(), provider.cpp_sources)
+        self.is_for_store = bool(graph.key and not graph.refusal)
+        self.unstored: _Unstored | None = None
         self.aten_key: Key | None = None
         self.asked_from = self.asked_in_aten_from = 0  # marks among the questions about the rank
         self.code = ""  # of the lowered graph, as its summary has it
@@ -132,6 +182,8 @@ class _Request:
     def load(self, key: Key) -> bool:
         """Load the first variant under this key whose shape guards and premises hold. Say whether there was one."""
         graph, tag = self.graph, self.job.search.tag
+        if any(key in (earlier.graph.key, earlier.aten_key) for earlier in self.provider.unfinished):
+            self.provider.finish()
         roots = Roots(named_roots(self.parts) | {"inputs": self.all_inputs})
         for variant in self.store.variants(key.digest):
             with faults_caught(self.store, variant, tag):
@@ -165,7 +217,7 @@ class _Request:
             watch.import_inductor()
         stale = Stale.of(watch, bool(key), bool(self.parts))
         graph.about_torchs_caches = stale.value
-        if key and not graph.refusal:
+        if self.is_for_store:
             shortcut = self._load_by_aten if self._has_aten_key() and not buckets else None
             lower_one = functools.partial(lower, self.backend, self.provider.freezes, self.kernels.supplying, shortcut)
         else:
@@ -190,15 +242,30 @@ class _Request:
             if not search.audited:
                 self.store.note(Event("graph_miss", search.tag, graph.refusal, key=key_digest, seconds=seconds))
         if key and not graph.refusal:
-            with self.provider.storing(graph, "its graph cannot be stored"):
+            with self._storing():
                 if graph.variant and graph.premises:
                     self._save_again(key, graph.variant, graph.premises, reads)
                 else:
                     self._save(key, lowered, uses, seconds)
-            graph.was_tried = bool(graph.refusal) and not graph.is_fault
         if graph.uses:
             graph.texts = reads.texts.seen
             graph.premises, graph.roots = reads.table(), reads.roots.f_locals | {"inputs": self.sources}
+
+    def finish(self) -> None:
+        """Wait for the graph's C++ kernels, and store it with them."""
+        started = time.perf_counter()
+        with self.job.watch.paused():
+            with self._noting_failure():
+                self.kernels.wait()
+            if self.unstored:
+                with self._storing():
+                    self._publish(self.unstored, time.perf_counter() - started)
+
+    @contextlib.contextmanager
+    def _storing(self) -> Iterator[None]:
+        with self.provider.storing(self.graph, "its graph cannot be stored"):
+            yield
+        self.graph.was_tried = bool(self.graph.refusal) and not self.graph.is_fault
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -208,7 +275,7 @@ class _Request:
         except dynamo.RestartAnalysis:
             raise
         except Exception as error:
-            if not self.graph.key or self.graph.refusal:
+            if not self.is_for_store:
                 self.job.has_torchs_error = True
             else:
                 is_in_backward = IN_BACKWARD in getattr(error, "__notes__", ())
@@ -273,19 +340,36 @@ class _Request:
         roles, graph.blobs = by_id(self._checked(reads, require, artifact.contents | self.kernels.passed))
         indirect = [artifact.indirect] if artifact.indirect else []
         details = Details(paths=[artifact.path], indirect=indirect, live=self._is_live(reads))
-        variant = self._publish(key, roles, seconds, details)
-        if not self.job.search.audited:
-            if self.aten_key and not reads.kept and self.guards.are_expressible():
-                self._publish_in_aten(self.aten_key, variant, reads.table())
-            self.kernels.publish(variant, lowered.cpp_kernels, artifact)
-            for output, tuners in artifact.untuned:
-                save_when_tuned(output, tuners, self.store, variant)
+        variant = graph.variant = self._variant(key, roles, seconds, details)
+        may_be_stored = self._may_be_stored()
+        in_aten = self._premises_in_aten(reads) if self.aten_key and may_be_stored and not reads.kept else None
+        self.unstored = _Unstored(variant, lowered.cpp_kernels, artifact, may_be_stored, in_aten)
 
-    def _publish_in_aten(self, key: Key, variant: Variant, table: Table) -> None:
-        """Store a graph under its form in ATen too. That form has all that was taken from the rank on the way to it."""
+    def _premises_in_aten(self, reads: Reads) -> Table:
+        """Return the premises of the graph in ATen. That form has all that was taken from the rank on the way to it."""
+        table = reads.table()
         asked = [list(question) for question in self.job.rank_reads.since(self.asked_in_aten_from)]
         premises = [premise for premise in table.premises if premise[1] != kinds.RANK or premise[2] in asked]
-        roles, blobs = by_id({"graph premises": table.replace(premises=premises).to_json()})
+        return table.replace(premises=premises)
+
+    def _publish(self, unstored: _Unstored, waited: float) -> None:
+        """Add the C++ kernels to the graph's variant, and store it, its form in ATen and each new kernel."""
+        graph, variant = self.graph, unstored.variant
+        graph.variant = None  # unless all binaries can be read
+        roles, blobs = by_id({kernel_role(source): kernel.binary() for source, kernel in unstored.cpp_kernels.items()})
+        variant = variant.replace(blobs=variant.blobs | roles, compile_seconds=variant.compile_seconds + waited)
+        graph.variant, graph.blobs = variant, graph.blobs | blobs
+        if unstored.may_be_stored:
+            self.store.publish(variant, graph.blobs)
+        if self.aten_key and unstored.premises_in_aten:
+            self._publish_in_aten(self.aten_key, variant, unstored.premises_in_aten)
+        if not self.job.search.audited:
+            self.kernels.publish(variant, unstored.cpp_kernels, unstored.artifact)
+            for output, tuners in unstored.artifact.untuned:
+                save_when_tuned(output, tuners, self.store, variant)
+
+    def _publish_in_aten(self, key: Key, variant: Variant, premises: Table) -> None:
+        roles, blobs = by_id({"graph premises": premises.to_json()})
         details = variant.details.replace(graphs=[variant.key])
         name = digest(roles["graph premises"], details.guards)
         twin = variant.replace(key=key.digest, id=name, blobs=variant.blobs | roles, details=details)
@@ -295,16 +379,18 @@ class _Request:
         """Store a graph found by its ATen form under Dynamo's key too, with what this trace read on the way."""
         roles, self.graph.blobs = by_id(self._checked(reads, lambda: reads.adopt(premises, "L[{!r}]".format), {}))
         details = found.details.replace(stored=None, live=self._is_live(reads))
-        self._publish(key, found.blobs | roles, found.compile_seconds, details)
+        variant = self.graph.variant = self._variant(key, found.blobs | roles, found.compile_seconds, details)
+        if self._may_be_stored():
+            self.store.publish(variant, self.graph.blobs)
 
     def _is_live(self, reads: Reads) -> bool:
         return bool(reads.kept or named_roots(self.parts))
 
-    def _publish(self, key: Key, roles: dict[str, str], seconds: float, details: Details) -> Variant:
+    def _may_be_stored(self) -> bool:
+        return self.guards.are_expressible() and not self.job.search.audited
+
+    def _variant(self, key: Key, roles: dict[str, str], seconds: float, details: Details) -> Variant:
         others = [self.aten_key.digest] if self.aten_key else []
         details = details.replace(guards=self.guards.expression(), graphs=others)
         name = digest(roles["graph premises"], details.guards)
-        variant = self.graph.variant = self.job.variant(key, name, "graph", roles, seconds, details=details)
-        if self.guards.are_expressible() and not self.job.search.audited:
-            self.store.publish(variant, self.graph.blobs)
-        return variant
+        return self.job.variant(key, name, "graph", roles, seconds, details=details)

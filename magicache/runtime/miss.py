@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from magicache.artifacts.faults import faults_caught
 from magicache.capture.trace import shapes, stances
 from magicache.capture.trace.record import FrameRecord, frame_record, limit_record, skip_record
+from magicache.capture.untraced import baseline
 from magicache.config import Options, Settings
 from magicache.cpython.undo import collector_slowed
 from magicache.errors import log, warn_once
 from magicache.explain.advice import about_blocks
 from magicache.explain.reasons import Code, Reason
 from magicache.fingerprint.values import digest
+from magicache.keys import cpu
 from magicache.keys.factors import Key
-from magicache.runtime import bound, peers
+from magicache.runtime import bound, cpu_tests, peers
 from magicache.runtime.attempts import Attempts
 from magicache.runtime.audit import audit
 from magicache.runtime.job import Job
@@ -38,6 +43,8 @@ class FrameCompiler:
         self.store, self.bound = store, bound
         self._is_aot_unset = options.aot is None and not os.environ.get("MAGI_COMPILE_AOT", "").strip()
         self._attempts = Attempts(options, settings, store, bound)
+        self._may_use_inductor = options.backend not in ("eager", "aot_eager")
+        self._are_new: dict[str, bool] = {}  # by tag
 
     def compile(
         self, search: Search, dynamos_state: DynamosState, dynamic_dims: Callable[[], Any]
@@ -52,9 +59,11 @@ class FrameCompiler:
         with dynamo.compile_lock, collector_slowed(), shapes.marked_dynamic(dynamic_dims()):
             started = time.perf_counter()
             why = functools.cache(lambda: why_missed(search, self.store).text)
-            with frame_hook.telling_dynamo(why):
+            with frame_hook.telling_dynamo(why), self._head_start(search):
                 job, answer = self._attempts.compile(search, dynamos_state)
             seconds = time.perf_counter() - started
+            if job.graphs:
+                self._are_new[search.tag] = False
             if search.audited is not None:
                 with faults_caught(self.store, search.audited, search.tag):
                     audit(self.store, search.audited, job, answer)
@@ -74,6 +83,25 @@ class FrameCompiler:
             saved = sum(graph.variant.compile_seconds for graph in job.graphs if graph.variant)
             peers.note_ready(job.frame, self.store.settings, saved)
         return answer
+
+    @contextlib.contextmanager
+    def _head_start(self, search: Search) -> Iterator[None]:
+        """If the model is new to the store, start the processes that Inductor will wait for, to run beside the trace.
+
+        Any other model may find its graph stored, and then needs no compiler.
+        """
+        with contextlib.ExitStack() as stack:
+            if self._may_use_inductor and search.key and search.policy.may_compile and self._is_new(search.tag):
+                stack.enter_context(baseline.listing_ahead())
+                if not torch.cuda.is_initialized():
+                    stack.enter_context(cpu_tests.building_ahead(self.store, cpu.usable(self.store.settings.cpu)))
+            yield
+
+    def _is_new(self, tag: str) -> bool:
+        """Say whether the store had nothing of a model at its first miss, and no graph of it has been needed since."""
+        if tag not in self._are_new:
+            self._are_new[tag] = not self.store.catalog(tag)
+        return self._are_new[tag]
 
     def _note_time(self, job: Job, seconds: float) -> None:
         """Record how the seconds of a compile divide into loading graphs, compiling them, and the rest."""

@@ -10,7 +10,7 @@ from torch import fx
 
 from magicache.artifacts import pickling
 from magicache.artifacts.backward import BackwardGraph
-from magicache.artifacts.records import BackendsGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph, kernel_role
+from magicache.artifacts.records import BackendsGraph, DirectGraph, Form, FxGraph, StoredGraph, TorchGraph
 from magicache.artifacts.tuning import Tuners
 from magicache.capture.graph import host
 from magicache.capture.graph.callables import copy_of
@@ -46,7 +46,7 @@ _ENTRY_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_gra
 class Artifact:
     """The blobs of one graph, and the facts about it from which its premises are made."""
 
-    contents: dict[str, bytes]  # by role
+    contents: dict[str, bytes]  # by role, without the C++ kernels, which may not be built yet
     path: str  # how it loads
     indirect: str  # why it loads through torch
     mutated: list[int]  # inputs that it writes to
@@ -62,9 +62,8 @@ def artifact_of(lowered: Lowered, backend: Backend, inputs: int, uses: Uses, sec
     """Write a lowered graph as blobs, or raise Unportable. `secrets` are stored as hashes. See Note [Hidden text]."""
     writer = _Writer(backend, uses, secrets)
     best, for_torch = writer.forms(lowered)
-    cpp = {source: entry_point for source, (entry_point, _) in lowered.cpp_kernels.items()}
-    contents = {kernel_role(source): binary for source, (_, binary) in lowered.cpp_kernels.items()}
-    contents |= writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward, secrets)}
+    cpp = {source: kernel.entry_point for source, kernel in lowered.cpp_kernels.items()}
+    contents = writer.triton.cubins | {"summary": summary_blob(lowered.forward, lowered.backward, secrets)}
     forms = {"graph": best} if for_torch is best else {"graph": best, "torch graph": for_torch}
     for role, form in forms.items():
         needed = _needed_first(writer.sources, is_direct=form is best and not writer.indirect)
@@ -169,7 +168,7 @@ class _Writer:
         self.fixed_names |= wrapper.relocation.fixed_names
         self.is_movable &= not any(torch.is_tensor(value) and value.is_cuda for value in wrapper.constants.values())
         if not set(wrapper.cpp.values()) <= lowered.cpp_kernels.keys():
-            raise Unportable("a kernel binary could not be read from torch's cache folder")
+            raise Unportable("its wrapper has a C++ kernel whose build was not seen")
         if output and (wrapper.triton or wrapper.relocation.groups):
             self._take_triton_kernels(wrapper, output)
         return wrapper

@@ -7,32 +7,39 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from magicache.errors import Unportable
 from magicache.fingerprint.values import digest
-from magicache.torch_compat.compiler.inductor import StartBuild, cpp_source, intercepting_builds
-
-Built = dict[str, tuple[str, bytes]]  # digest of the source -> entry point, binary
+from magicache.torch_compat.compiler.inductor import CPP_ENTRY_POINT, cpp_source
 
 
-def keeping(built: Built, find: Callable[[str], tuple[Any, bytes] | None]) -> contextlib.AbstractContextManager[None]:
-    """Add each kernel that the block asks for to `built`. It is built unless `find` gives it and its binary."""
+class CppKernel:
+    """One C++ kernel of a wrapper. While it is being built, this object can stand in for its function."""
 
-    def keep(source: object, build: StartBuild) -> Callable[[], Any]:
-        if found := find(digest(source)):
-            built[digest(source)] = (found[0].__name__, found[1])
-            return lambda: found[0]
-        wait = build()
+    def __init__(self, wait: Callable[[], Any], binary: bytes | None = None) -> None:
+        """`wait` returns the kernel's function once it is built. A kernel from the store comes with its `binary`."""
+        self._wait, self._binary = wait, binary
+        self.entry_point = CPP_ENTRY_POINT
 
-        def finish() -> Any:
-            kernel = wait()
-            # An unreadable binary is no reason to fail the compile; storing the graph then reports it.
-            with contextlib.suppress(OSError):
-                if (name := digest(source)) not in built:
-                    built[name] = (kernel.__name__, Path(inspect.getfile(kernel.__self__)).read_bytes())
-            return kernel
+    def __call__(self, *args: object) -> Any:
+        return self.function()(*args)
 
-        return finish
+    def function(self) -> Any:
+        """Wait for the build, and return the kernel's function. Raise Inductor's error if the build failed."""
+        function = self._wait()
+        self.entry_point = function.__name__
+        if self._binary is None:
+            with contextlib.suppress(OSError):  # this is no reason to fail the compile; storing the graph reports it
+                self._binary = Path(inspect.getfile(function.__self__)).read_bytes()
+        return function
 
-    return intercepting_builds(keep)
+    def binary(self) -> bytes:
+        """Return the binary of a kernel that has been waited for."""
+        if self._binary is None:
+            raise Unportable("a kernel binary could not be read from torch's cache folder")
+        return self._binary
+
+
+Built = dict[str, CppKernel]  # by the digest of the source
 
 
 def defined_by(builder: str, call: ast.Call) -> str | None:

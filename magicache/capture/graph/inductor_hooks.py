@@ -12,6 +12,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.runtime.runtime_utils import triton_cache_dir
 
+from magicache.keys import cpu
 from magicache.replay.graph import cuda_graphs
 from magicache.replay.graph.donation import copying_if_retained
 from magicache.state import settings
@@ -133,15 +134,17 @@ def noting_packed_weights(recipes: dict[int, tuple[Any, ...]]) -> Iterator[None]
         yield
 
 
-def building_for(level: str, vector_bits: int) -> contextlib.AbstractContextManager[None]:
-    """Build C++ kernels for a level of x86-64, in place of the CPU at hand."""
+def building_for(level: str) -> contextlib.AbstractContextManager[None]:
+    """Build C++ kernels for a level of x86-64, in place of the CPU at hand. An empty level changes nothing."""
+    if not level:
+        return contextlib.nullcontext()
 
     def flags(original: Function, *args: object, **kwargs: object) -> Any:
         compiling, linking = original(*args, **kwargs)
         return [flag for flag in compiling if not flag.startswith("march=")] + [f"march={level}"], linking
 
     patches = {
-        "torch._inductor.config:cpp.simdlen": vector_bits,
+        "torch._inductor.config:cpp.simdlen": cpu.LEVELS[level][1],
         "torch._inductor.cpp_builder:_get_optimization_cflags": flags,
     }
     return patched(patches)

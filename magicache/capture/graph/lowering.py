@@ -11,7 +11,6 @@ from torch import fx
 from magicache.capture.graph import aot_hooks, inductor_hooks
 from magicache.capture.graph.cpp_kernels import Built
 from magicache.capture.graph.summary import summarize
-from magicache.keys import cpu
 from magicache.torch_compat.compiler import aot_autograd, dynamo
 from magicache.torch_compat.patches import Patches, patched
 from magicache.torch_compat.protocols import Backend, Function
@@ -133,8 +132,7 @@ def lower(
             stack.enter_context(inductor_hooks.watching(on_graph, lowered.outputs, donated))
             stack.enter_context(supplying(lowered.cpp_kernels))
             stack.enter_context(inductor_hooks.noting_packed_weights(lowered.packed))
-            if backend.level:
-                stack.enter_context(inductor_hooks.building_for(backend.level, cpu.LEVELS[backend.level][1]))
+            stack.enter_context(inductor_hooks.building_for(backend.level))
         if is_known:
             stack.enter_context(aot_hooks.stopping_at_aten(on_aten))
         try:

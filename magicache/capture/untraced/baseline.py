@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from magicache.errors import Unportable
@@ -25,15 +26,41 @@ _listers: dict[Path, subprocess.Popen[bytes]] = {}  # by the file that each writ
 
 def import_inductor() -> None:
     """Import Inductor and note its rules. If it was imported before, have a new process list them."""
-    is_untouched = sys.modules.keys().isdisjoint(tables.RULES_OF_INDUCTOR)
+    is_untouched = _is_untouched()
     importlib.import_module(source_layout.INDUCTOR)
     if is_untouched:
         _shipped.update(tables.inductor_rules(None))
-    if not (_shipped or (path := _path()).exists() or path in _listers):
-        script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as baseline; baseline.write(sys.argv[1])"
-        command, nothing = [sys.executable, "-I", "-c", script, *map(str, [path, *sys.path])], subprocess.DEVNULL
-        with contextlib.suppress(OSError, TypeError):  # an embedded Python has no executable
-            _listers[path] = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
+    _start_lister()
+
+
+@contextlib.contextmanager
+def listing_ahead() -> Iterator[None]:
+    """Start the process now if `import_inductor` would. Stop it if it is still running after the block."""
+    path = None if _is_untouched() else _start_lister()
+    try:
+        yield
+    finally:
+        if path:
+            lister = _listers.pop(path)
+            lister.kill()
+            lister.wait()
+
+
+def _is_untouched() -> bool:
+    return sys.modules.keys().isdisjoint(tables.RULES_OF_INDUCTOR)
+
+
+def _start_lister() -> Path | None:
+    """Start the process that lists the rules unless they are known, and return the file that it will write."""
+    if _shipped or (path := _path()).exists() or path in _listers:
+        return None
+    script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as baseline; baseline.write(sys.argv[1])"
+    script = f"import gc; gc.disable(); {script}"  # imports make no garbage, and collecting takes a fifth of their time
+    command, nothing = [sys.executable, "-I", "-c", script, *map(str, [path, *sys.path])], subprocess.DEVNULL
+    with contextlib.suppress(OSError, TypeError):  # an embedded Python has no executable
+        _listers[path] = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
+        return path
+    return None
 
 
 def shipped_rules(ops: list[str]) -> Rules:
@@ -57,3 +84,4 @@ def write(path: str) -> None:
     importlib.import_module(source_layout.INDUCTOR)
     Path(temporary := f"{path}.{os.getpid()}").write_text(json.dumps(tables.inductor_rules(None)))
     os.replace(temporary, path)
+    os._exit(0)  # taking torch's modules apart would keep the compile waiting for most of a second

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,30 @@ def cpp_command(instructions: object = None) -> list[str]:
     words = cpp_builder.CppBuilder("o", "i", options).get_command_line().split()
     version = cpp_builder.get_compiler_version_info(options.get_compiler())
     return [version, *(word for word in words[1:] if "/" not in word)]
+
+
+def tests_to_come() -> list[tuple[Any, str]]:
+    """Return each set of vector instructions that Inductor has yet to test, with the source of its slowest test."""
+    from torch._inductor import cpu_vec_isa
+
+    if cpu_vec_isa.valid_vec_isa_list.cache_info().currsize or config.cpp.vec_isa_ok is not None:
+        return []
+    of_this_cpu = set(cpu_vec_isa.x86_isa_checker())
+    candidates = [each for each in cpu_vec_isa.supported_vec_isa_list if of_this_cpu.issuperset(str(each).split())]
+    return [(each, cpu_vec_isa.VecISA._avx_code) for each in candidates]
+
+
+def build_of_test(instructions: Any, code: str) -> tuple[list[str], str]:
+    """Return the command by which Inductor would build a test, and the file that it writes. Nothing is built."""
+    builds = []
+
+    def stop(get_path: Function, builder: Any) -> None:
+        builds.append((shlex.split(builder.get_command_line()), get_path(builder)))
+        raise InterruptedError  # which `check_build` takes for a failed test, and does not remember
+
+    with patched({"torch._inductor.cpp_builder:CppBuilder.get_target_file_path": stop}):
+        instructions.check_build(code)
+    return builds[0]
 
 
 def is_generating_code() -> bool:
