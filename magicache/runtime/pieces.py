@@ -66,7 +66,8 @@ def _provide_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, in
     if not found:
         return False
     joined, pieces = found
-    graphs = _provide_each(provider, pieces)
+    with provider.building_together():
+        graphs = _provide_each(provider, pieces)
     whole.pieces = list({id(graph): graph for graph in graphs}.values())
     whole.compiled = any(graph.compiled for graph in graphs)
     if refused := next((graph for graph in graphs if graph.refusal), None):
