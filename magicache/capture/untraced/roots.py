@@ -162,6 +162,7 @@ class Watch:
             hooks |= {
                 "torch._inductor.constant_folding:ConstantFolder.call_function": self._on_folding,
                 "torch._inductor.compile_fx:fx_codegen_and_compile": self._on_compiler,
+                "torch._inductor.compile_fx:_recursive_joint_graph_passes": self._on_joint_passes,
                 "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_gm_pass": self._on_pass,
                 "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass": self._on_pass,
             }
@@ -306,6 +307,10 @@ class Watch:
             may_pause = self._may_pause() and are_passes and not has_lowerings
         with self._switched(not may_pause):
             return compile_graph(*args, **kwargs)
+
+    def _on_joint_passes(self, run: Function, *args: object, **kwargs: object) -> Any:
+        """Pause for Inductor's passes on the joint graph, which trace hundreds of patterns when they first run."""
+        return self._on_compiler(run, *args, **kwargs) if self._is_on else run(*args, **kwargs)
 
     def _on_pass(self, apply: Function, observer: Any, run_pass: Function) -> Any:
         with self._switched(self._is_on or "custom" in observer.passname):
