@@ -74,14 +74,19 @@ class Check:
         self.only_shapes = False  # nothing differs but sizes and integers
 
 
-def check(checks: Checks, frame: object, given: dict[str, object], known: Iterable[str] = ()) -> Check:
-    """Compare stored premises with a frame that is about to run. Its sources may recall the `known` strings."""
+def check(
+    checks: Checks, frame: object, given: dict[str, object], known: Iterable[str] = (), with_slow: bool = True
+) -> Check:
+    """Compare stored premises with a frame that is about to run. Its sources may recall the `known` strings.
+
+    Only a caller that has just observed the premises of slow kinds may leave those out.
+    """
     result, table = Check(checks, Texts(known)), checks.table
     if table.state and (state := portable_state()) != table.state:
         result.difference = Difference(table, Premise(ROOT, kinds.STATE, None, table.state), state, 0)
         return result
     with DisableTorchFunction(), one_check(), result.texts:
-        for difference in _differences(checks, frame, scope_of(frame, result.texts, given), result.values):
+        for difference in _differences(checks, frame, scope_of(frame, result.texts, given), result.values, with_slow):
             result.only_shapes = _is_shape(difference.premise, difference.now)
             if result.difference is None or not result.only_shapes:
                 result.difference = difference
@@ -108,7 +113,9 @@ def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
     return [*map(firsts.setdefault, map(id, map(values.__getitem__, sources)), sources)]
 
 
-def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list[Any]) -> Iterator[Difference]:
+def _differences(
+    checks: Checks, frame: Any, scope: dict[str, Any], values: list[Any], with_slow: bool = True
+) -> Iterator[Difference]:
     """Yield each premise that does not hold.
 
     A source is fetched into `values` only after the premises of its parents held, as a getter may be user code.
@@ -119,7 +126,8 @@ def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list
     observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
     fingerprints: dict[int, str] = {}  # by id, at `Depth.VALUE`, as many sources lead to one class or function
     failed: set[int] = set()
-    left_out: set[str] = set()  # the slow kinds, once a premise has failed
+    slow = {name for name, kind in kinds.BY_NAME.items() if kind.is_slow}
+    left_out = set() if with_slow else slow  # and once a premise has failed
     fetched = 0
     now: Any
     # A large model has tens of thousands of premises, so the loop looks up no global, and knows the commonest kinds.
@@ -156,7 +164,7 @@ def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list
             premise = Premise(source, kind, argument, observed)
             if not _is_shape(premise, now):
                 failed.add(source)
-            left_out = left_out or {name for name, each in kinds.BY_NAME.items() if each.is_slow}
+            left_out = slow
             yield Difference(table, premise, now, held)
 
 
