@@ -181,9 +181,9 @@ class TableWriter(abc.ABC):
                     raise Unportable("what the compiler reads changed while it ran")
         return sources
 
-    def verify(self, checks: Checks, known: Iterable[str] = ()) -> Check:
+    def verify(self, checks: Checks, known: Iterable[str] = (), with_slow: bool = True) -> Check:
         """Check the premises as a later process will, with the strings that it knows. Refuse them if one fails now."""
-        result = check(checks, self._frame, self._scope["GIVEN"], known)
+        result = check(checks, self._frame, self._scope["GIVEN"], known, with_slow)
         if (found := result.difference) is None:
             return result
         if isinstance(found.now, Missing) and "recall(" in checks.table.expression(found.premise.source):

@@ -82,8 +82,16 @@ def limit_record(frame: Frame, trace: Trace, answer: frame_hook.Answer) -> Frame
 def _contents(checks: Checks) -> dict[str, bytes]:
     """Return the blobs `premises` and `checks`. People read the first, so it has the text of each public string."""
     table = checks.table
-    shown = revealed([table.state, table.premises], checks.legend) if checks.legend else [table.state, table.premises]
-    return {"premises": table.replace(state=shown[0], premises=shown[1]).to_json(), "checks": checks.to_bytes()}
+    if checks.legend:
+        premises = [_with_public_text(premise, checks.legend) for premise in table.premises]
+        table = table.replace(state=revealed(table.state, checks.legend), premises=premises)
+    return {"premises": table.to_json(), "checks": checks.to_bytes()}
+
+
+def _with_public_text(premise: tuple[int, str, Any, Any], legend: dict[str, str]) -> Any:
+    source, kind, argument, observed = premise
+    is_listing = kind == kinds.PATCHES  # which has thousands of names of functions, and no hash
+    return source, kind, argument if is_listing else revealed(argument, legend), revealed(observed, legend)
 
 
 def frame_record(
@@ -209,8 +217,11 @@ def _require_graph_inputs(builder: TableBuilder, guards: GuardTranslator, graph:
 
 
 def _verified(builder: TableBuilder, checks: Checks, frame: Frame, trace: Trace) -> tuple[Check, frame_hook.Recheck]:
-    """Check and bind the premises as a later process will. One that fails here would never hit."""
-    result = builder.verify(checks)
+    """Check and bind the premises as a later process will. One that fails here would never hit.
+
+    The slow ones, on changes to torch, are left out. They were observed after the trace and the compile had ended.
+    """
+    result = builder.verify(checks, with_slow=False)
     recheck = binding.bind(result, frame, [name for name in trace.installed if name.startswith(dynamo.GRAPH)])
     if not recheck(frame.f_locals):
         raise Unportable("they cannot be checked on later calls")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from magicache.capture.untraced.listing import listing
+from magicache.capture.untraced.listing import in_doubt, listing
 from magicache.capture.writer import CONSTANTS, TableWriter, by_name
 from magicache.cpython.names import is_immutable, reference
 from magicache.cpython.wrappers import BOUND_NATIVELY, is_cached_function, is_wrapper
@@ -234,7 +234,10 @@ class Reads(TableWriter):
         See Note [Patches to torch]. These premises come last, as they take the longest to check.
         """
         for library in sorted({*self.libraries, *others}):
-            self.require(self.source(repr(library)), kinds.PATCHES, listing(library))
+            listed = listing(library)
+            with self.texts:
+                patches = kinds.PATCHES.observe(library, in_doubt(listed))
+            self.require(self.source(repr(library)), kinds.PATCHES, listed, patches)
 
     def adopt(self, table: Table, roots: Callable[[str], str | None]) -> dict[int, int]:
         sources = super().adopt(table, roots)
