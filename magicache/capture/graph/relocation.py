@@ -18,7 +18,8 @@ class Relocation(ast.NodeTransformer):
 
     def applied_to(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         """Return a wrapper's statements with those variables in them, and with the lines that define the variables."""
-        changed = [self.visit(statement) for statement in statements]
+        has_places = bool(self._labels) or self._gpu is not None
+        changed = [self.visit(statement) for statement in statements] if has_places else statements
         lines = [f"from {distributed.__name__} import name_of as magicache_group_name"]
         lines += [f"{variable} = {value}" for value, variable in self._variables.items()]
         first = next((i + 1 for i, s in enumerate(changed) if ast.unparse(s) == "import torch"), 0)

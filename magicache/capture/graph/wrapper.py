@@ -63,7 +63,8 @@ class ParsedWrapper:
             elif not _is_scaffolding(statement):
                 raise Unportable(f"its wrapper runs {ast.unparse(statement)[:60]}")
         self._statements = self.relocation.applied_to(self._statements)
-        for path in _paths(self._needed({"call"}, {*self.cpp, *self.triton})):
+        self._paths = {statement: _paths_in(statement) for statement in self._statements}
+        for path in self._dotted_names(self._needed({"call"}, {*self.cpp, *self.triton})):
             if path[0] in ("async_compile", "CppWrapperCodeCache"):
                 raise Unportable(f"its wrapper builds code with {'.'.join(path)}")
 
@@ -80,8 +81,11 @@ class ParsedWrapper:
         kept: set[ast.stmt] = set()
         while fresh := [s for s in self._statements if s not in kept and wanted.intersection(_defined(s))]:
             kept.update(fresh)
-            wanted = wanted | {node.id for s in fresh for node in ast.walk(s) if isinstance(node, ast.Name)} - given
+            wanted = wanted | {path[0] for statement in fresh for path in self._paths[statement]} - given
         return [statement for statement in self._statements if statement in kept]
+
+    def _dotted_names(self, statements: list[ast.stmt]) -> set[tuple[str, ...]]:
+        return {path for statement in statements for path in self._paths[statement] if len(path) > 1}
 
     def for_torch(self) -> str:
         """Return the wrapper's source for torch's loader, in which the Triton kernels come from the store."""
@@ -102,7 +106,9 @@ class ParsedWrapper:
         if inductor.is_wrapped_after_compiling(graph):
             raise Unportable("torch wraps it, as a region or in the program's own CUDA graphs")
         statements = self._needed({"call"}, {*_INJECTED, *self.cpp, *self.triton})
-        helpers = _replace_seeds_operator(statements)
+        helpers = _replace_seeds_operator(statements) if "inductor_seeds" in graph.source_code else {}
+        if helpers:
+            self._paths |= {statement: _paths_in(statement) for statement in statements}
         for statement in list(statements):
             if isinstance(statement, ast.ImportFrom) and _is_compiler(module := statement.module or ""):
                 name = statement.names[0].name
@@ -110,7 +116,7 @@ class ParsedWrapper:
                 statements.remove(statement)
             elif isinstance(statement, ast.Import) and _is_compiler(statement.names[0].name):
                 raise Unportable(f"its wrapper needs {statement.names[0].name}")
-        paths = _paths(statements)
+        paths = self._dotted_names(statements)
         used = sorted(filter(None, map(_operator, paths)))
         if defined_by_compiler := [name for name in used if name.startswith(operators.OF_THE_COMPILER)]:
             raise Unportable(f"its wrapper needs torch.ops.{defined_by_compiler[0]}")
@@ -199,9 +205,9 @@ def _is_scaffolding(statement: ast.stmt) -> bool:
     return ast.unparse(statement).startswith(_SCAFFOLDING)
 
 
-def _paths(statements: list[ast.stmt]) -> set[tuple[str, ...]]:
-    """Return every dotted name in the statements."""
-    return {_dotted(node) for s in statements for node in ast.walk(s) if isinstance(node, ast.Attribute)}
+def _paths_in(statement: ast.stmt) -> set[tuple[str, ...]]:
+    """Return every name in a statement, plain or dotted."""
+    return {_dotted(node) for node in ast.walk(statement) if isinstance(node, ast.Attribute | ast.Name)}
 
 
 def _dotted(node: ast.expr) -> tuple[str, ...]:
