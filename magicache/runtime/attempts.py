@@ -135,6 +135,7 @@ class Attempts:
             if weightless.builds:
                 stack.enter_context(breaks.on_read_of_values(job.require_values))
             stack.enter_context(patched(_ALL_GUARDS))
+            stack.enter_context(dynamo.not_timing_guards())
             if job.bucket_bytes:
                 stack.enter_context(patched({"torch._dynamo.config:optimize_ddp": False}))  # we cut the graph
             stack.enter_context(job.rank_reads.observing())

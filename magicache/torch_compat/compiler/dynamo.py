@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.convert_frame import always_optimize_code_objects, compile_lock
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.guards import match_on_id_for_tensor
+from torch._dynamo.guards import guards_log, match_on_id_for_tensor
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables.torch import constant_fold_functions
@@ -26,6 +27,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from magicache.errors import Unportable
 from magicache.torch_compat.compiler import protocols
+from magicache.torch_compat.patches import patched
 from magicache.torch_compat.private import CUDA_GRAPH_TREES
 from magicache.torch_compat.protocols import DynamosState
 
@@ -45,6 +47,15 @@ _WRAPPERS = {
 
 template_of = attrgetter("_name_template")  # of a source: an expression with `{0}` for its base
 recompile = torch.fx._lazy_graph_module._LazyGraphModule.force_recompile
+
+
+def not_timing_guards() -> contextlib.AbstractContextManager[None]:
+    """Keep Dynamo from timing a frame's guards, unless its log of guards is on.
+
+    It flushes the CPU's caches for that, which takes a tenth of a small frame's compile, and only logs the result.
+    """
+    is_logged = guards_log.isEnabledFor(logging.DEBUG)
+    return patched({} if is_logged else {"torch._dynamo.guards:profile_guard_manager": lambda *args: 0.0})
 
 
 @contextlib.contextmanager
