@@ -13,6 +13,7 @@ import torch
 from torch._library import custom_ops, simple_registry
 from torch._subclasses import fake_impls
 
+from magicache.cpython.wrappers import cell_values
 from magicache.state import dispatcher, tables
 from magicache.state.compiler_marks import has_side_effect
 from magicache.torch_compat.private import TORCH_FOLDER
@@ -164,9 +165,9 @@ def fake_of(name: str) -> object:
     return _fake_behind(entry.fake_impl.kernel.func) if entry and entry.fake_impl.kernel else None
 
 
-def _fake_behind(fake: object) -> object:
+def _fake_behind(fake: Any) -> object:
     if getattr(fake, "__globals__", None) is vars(torch.library):  # a wrapper, which remembers whether it was called
-        return [value for value in _closure(fake) if not isinstance(value, bool)]
+        return [value for value in cell_values(fake.__closure__) if not isinstance(value, bool)]
     return fake
 
 
@@ -226,10 +227,14 @@ def added_rules(names: list[str] | None, is_added: Callable[[object], bool]) -> 
         return not is_custom_namespace(name.partition("::")[0]) if wanted is None else name in wanted
 
     rules: list[tuple[Any, object, object]] = []
-    for op in _made_overloads(wanted):
-        rules += [(op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items()]
-        rules.append((op, "decomposition", torch._decomp.decomposition_table.get(op)))
-        rules.append((op, "fake tensors", fake_impls.op_implementations_dict.get(op)))
+    ops = _made_overloads(wanted)
+    for op in ops:
+        if op.py_kernels or op.python_key_table:
+            rules += [(op, key, rule) for key, rule in (op.py_kernels | op.python_key_table).items()]
+    by_op = {"decomposition": torch._decomp.decomposition_table, "fake tensors": fake_impls.op_implementations_dict}
+    for key, table in by_op.items():
+        entries = list(table.items()) if wanted is None else [(op, table.get(op)) for op in ops]  # hashing is slow
+        rules += [(op, key, rule) for op, rule in entries if isinstance(op, torch._ops.OpOverload)]
     for name in filter(is_wanted, list(simple_registry.singleton._data)):
         rule = [fake_of(name), list(simple_registry.singleton.find(name).torch_dispatch_rules._data.items())]
         rules += [(_overload(name), "fake tensors and subclasses", rule)] if is_added(rule) else []
