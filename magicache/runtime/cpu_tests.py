@@ -43,11 +43,11 @@ class _Build:
 
     def close(self) -> None:
         """Keep the result if there is one. Otherwise stop the compiler, and the programs that it has started."""
-        if self._process.poll() is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGTERM)
         with contextlib.suppress(OSError):
-            if self._process.wait() == 0:
+            if (status := self._process.poll()) is None:
+                os.killpg(self._process.pid, signal.SIGTERM)
+                self._process.wait()
+            if status == 0:
                 os.replace(self._temporary, self._path)
             else:
                 os.remove(self._temporary)
