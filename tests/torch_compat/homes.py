@@ -43,6 +43,7 @@ HOMES = {
     "torch._functorch._aot_autograd.runtime_wrappers": """_dynamo_propagated_dynamic_indices
         _should_disable_saved_tensors_hooks""",
     "torch._inductor.codecache": "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR",
+    "torch._inductor.cpu_vec_isa:VecISA": "_avx_code",
     "torch._inductor.lowering": "_is_fallback_handler",
     "torch._inductor.output_code": "_defers_input_alignment _triton_bundle _wrap_compiled_regions",
     "torch._inductor.runtime.static_triton_launcher": "_launch_kernel _load_kernel",

@@ -109,7 +109,7 @@ def _members_of(space: dict[str, Any]) -> dict[str, Any]:
 
 def _functions_down_to(function: types.FunctionType, value: object) -> list[types.FunctionType]:
     """Return the decorators in `value` that lead to `function`, and that function."""
-    outer = value if value is function else innermost(value)
+    outer: Any = value if value is function else innermost(value)
     return [function] if outer is function else [outer, *_functions_down_to(function, outer.__wrapped__)]
 
 
