@@ -82,6 +82,7 @@ def first(case, tool):
     started = time.perf_counter()
     (got,) = first_result.step(compiled(tool, model, backend), model, inputs, train=False)
     seconds = time.perf_counter() - started
+    model, inputs, _ = CASES[case]()  # magicache has compiled the first one in place
     (want,) = first_result.step(model, model, inputs, train=False)
     dynamo = sys.modules.get("torch._dynamo.utils")
     traced = bool(dynamo and dynamo.counters["stats"]["calls_captured"])
