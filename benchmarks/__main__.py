@@ -7,10 +7,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import age, background, cuda, edit, harness, job, report, stability, start, steady, throughput, titan
+from benchmarks import (
+    age,
+    background,
+    blocks,
+    cuda,
+    edit,
+    harness,
+    job,
+    overhead,
+    report,
+    stability,
+    start,
+    steady,
+    throughput,
+    titan,
+)
 
 USUAL = {"start": start, "steady": steady, "stability": stability, "throughput": throughput}
-SUITES = USUAL | {"edit": edit, "age": age, "background": background, "cuda": cuda, "titan": titan, "job": job}
+OF_EDITS = {"edit": edit, "blocks": blocks, "overhead": overhead}
+SUITES = USUAL | OF_EDITS | {"age": age, "background": background, "cuda": cuda, "titan": titan, "job": job}
 
 
 def main():

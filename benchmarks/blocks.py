@@ -3,11 +3,10 @@
 import statistics
 
 from benchmarks.edit import LAYERS, Bench
-from benchmarks.harness import Result
+from benchmarks.harness import LONG, Result
 
 SHALLOW, DEEP, DEEPEST = 4, 32, 80
 HEADS = ("logits.tanh()", "logits.sin()", "logits.cos()")
-LONG = 60  # seconds. A run that takes longer is made once, and any other three times
 
 
 def median(bench, tool, change, seconds_of):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 IS_DOUBLE = bool(os.environ.get("CUDA_DOUBLE"))  # tests/cuda/double, under which only the host does any work
+LONG = 60  # seconds. Where a figure is the median of three runs, one that takes longer than this is made once
 TOLERANCE = 1e-3  # largest difference from eager, relative to the largest value
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks import first_result, harness, models
-from benchmarks.harness import Bar
+from benchmarks.harness import Bar, Result
 
 BREAKS, BREAKS_IN_A_STAGE, WIDTH, LAYERS, RUNS = 120, 10, 16, 4, 3
 TOOLS = ("torch.compile", "magicache")
@@ -96,20 +96,24 @@ def run(folder, case, tool):
     return facts
 
 
-def measure(folder, result, runs=RUNS):
-    """Add the rows and the bars of each case to `result`. The tools take turns, each time from empty caches."""
+def main(folder, everything):
+    """The tools take turns, each time from empty caches."""
+    result = Result()
     for number, case in enumerate(CASES):
         seconds = {tool: [] for tool in TOOLS}
-        for turn in range(runs):
+        for turn in range(RUNS):
             places = {tool: folder / f"overhead-{number}-{turn}-{tool}" for tool in TOOLS}
             for tool, place in places.items():
                 seconds[tool].append(run(place, case, tool)["seconds"])
+            if max(samples[0] for samples in seconds.values()) > harness.LONG:
+                break
         medians = {tool: statistics.median(samples) for tool, samples in seconds.items()}
         result.rows += [{"case": case, "tool": tool, "run": "cold", "seconds": medians[tool]} for tool in TOOLS]
         ratio = medians["magicache"] / medians["torch.compile"]
         result.bars.append(Bar(f"{case}: cold, over torch's time", ratio, 1.1))
         warm = run(places["magicache"], case, "magicache")  # a compile that stored nothing would be quick too
         result.bars.append(Bar(f"{case}: the next start, traces", warm["traced"], 0))
+    return result
 
 
 if __name__ == "__main__":
