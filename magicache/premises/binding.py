@@ -39,7 +39,7 @@ def bind(check: Check, frame: Frame, graphs: list[str]) -> Recheck:
     scope["version_of"] = _version_of
     for part in checks.recheck:
         exec(part, scope)
-    static = {source: argument for source, kind, argument, _ in checks.table.premises if kind == kinds.TENSOR}
+    static = checks.arguments_of(kinds.TENSOR)
     for name, (source, recheck) in scope["KEPT"].items():
         kept = scope[name] = rechecks.BY_NAME[recheck].keep(values[source])
         if isinstance(kept, weakref.ref) and kept is not values[source]:

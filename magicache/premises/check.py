@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import marshal
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
+from itertools import repeat
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magicache.errors import raise_if_emergency
 from magicache.fingerprint.depths import Depth, fingerprint
@@ -19,39 +23,68 @@ from magicache.record import Record
 from magicache.store.records import ROOT, Missing, Premise, Table
 from magicache.torch_compat.private import DisableTorchFunction
 
+if TYPE_CHECKING:
+    from magicache.premises.columns import Column, Requirement
+
 
 class Checks(Record):
     """The blob `checks`, which a load evaluates.
 
-    It has the table too, which takes far longer to read from the JSON that is for people.
+    It has the table too, which takes far longer to read from the JSON that is for people. See Note [Columns].
     """
 
-    table: Table
+    head: Table  # the table without what the next three fields have
+    columns: list[Column]
+    distinct: list[int]  # the sources that must each lead to an object of its own
+    aliases: dict[int, int]  # a source -> the one of those whose object it must lead to
     accessors: CodeType  # gives a function for each template of a source
     recheck: list[CodeType]  # the check of later calls
     legend: dict[str, str] = field(default_factory=dict)  # the public strings that its premises hash, by hash
 
     @classmethod
     def of(cls, table: Table, recheck: list[CodeType]) -> Checks:
-        lines = {f"{template!r}: lambda v, L: {template.format('v')},": None for template, _ in table.sources}
-        return cls(table, compile("\n".join(["{", *lines, "}"]), "<magicache sources>", "eval"), recheck)
+        from magicache.premises.columns import accessors_of, columns_of  # a hit finds them stored
+
+        head = table.replace(sources=[], premises=[], objects=[], firsts=[])
+        firsts = dict(zip(table.objects, table.firsts, strict=True))
+        distinct = [source for source, first in firsts.items() if source == first]
+        aliases = {source: first for source, first in firsts.items() if source != first}
+        return cls(head, columns_of(table), distinct, aliases, accessors_of(table), recheck)
+
+    @property
+    def table(self) -> Table:
+        """The whole table, put together anew. A hit has no need of it."""
+        sources: list[Any] = [None] * self.source_count
+        requirements: list[Any] = [None] * len(sources)
+        for members, parents, templates, required, _ in self.columns:
+            for source, parent, template in zip(members, parents, templates, strict=True):
+                sources[source], requirements[source] = (template, parent), required
+        premises = [(source, *each) for source, required in enumerate(requirements) for each in required]
+        objects = sorted([*self.distinct, *self.aliases])
+        firsts = [*map(self.aliases.get, objects, objects)]
+        return self.head.replace(sources=sources, premises=premises, objects=objects, firsts=firsts)
+
+    @property
+    def source_count(self) -> int:
+        return sum(len(column[0]) for column in self.columns)
+
+    def arguments_of(self, kind: kinds.Kind) -> dict[int, Any]:
+        """Return the argument of each premise of this kind, by its source."""
+        found: dict[int, Any] = {}
+        for sources, _, _, required, _ in self.columns:
+            for name, argument, _ in required:
+                if name == kind:
+                    found |= dict.fromkeys(sources, argument)
+        return found
 
     def to_bytes(self) -> bytes:
-        """Write each distinct template, argument and observation once, as equal blocks have equal ones."""
-        known: dict[str, Any] = {}
-
-        def shared(value: Any) -> Any:
-            return known.setdefault(repr(value), value)
-
-        sources = [(shared(template), parent) for template, parent in self.table.sources]
-        premises = [(source, *map(shared, rest)) for source, *rest in self.table.premises]
-        table = self.table.replace(sources=sources, premises=premises)
-        return marshal.dumps((vars(table), self.accessors, self.recheck, self.legend))
+        head, *rest = vars(self).values()
+        return marshal.dumps((vars(head), *rest))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Checks:
-        table, *rest = marshal.loads(data)
-        return cls(Table(**table), *rest)
+        head, *rest = marshal.loads(data)
+        return cls(Table(**head), *rest)
 
 
 class Difference(NamedTuple):
@@ -76,18 +109,22 @@ class Check:
 
 def check(checks: Checks, frame: object, given: dict[str, object], known: Iterable[str] = ()) -> Check:
     """Compare stored premises with a frame that is about to run. Its sources may recall the `known` strings."""
-    result, table = Check(checks, Texts(known)), checks.table
-    if table.state and (state := portable_state()) != table.state:
-        result.difference = Difference(table, Premise(ROOT, kinds.STATE, None, table.state), state, 0)
+    result, head = Check(checks, Texts(known)), checks.head
+    if head.state and (state := portable_state()) != head.state:
+        result.difference = Difference(checks.table, Premise(ROOT, kinds.STATE, None, head.state), state, 0)
         return result
     with DisableTorchFunction(), one_check(), result.texts:
-        for difference in _differences(checks, frame, scope_of(frame, result.texts, given), result.values):
+        comparison = _Comparison(checks, frame, scope_of(frame, result.texts, given))
+        result.values = comparison.values
+        for difference in comparison.differences():
             result.only_shapes = _is_shape(difference.premise, difference.now)
             if result.difference is None or not result.only_shapes:
                 result.difference = difference
             if not result.only_shapes:
                 break
-    if result.difference is None and (firsts := first_occurrences(table.objects, result.values)) != table.firsts:
+    if result.difference is None and not _are_shared_alike(checks, result.values):
+        table = checks.table
+        firsts = first_occurrences(table.objects, result.values)
         for source, before, now in zip(table.objects, table.firsts, firsts, strict=True):
             if before != now:
                 premise = Premise(source, kinds.SAME, None, before)
@@ -99,7 +136,7 @@ def check(checks: Checks, frame: object, given: dict[str, object], known: Iterab
 def differences(checks: Checks, frame: object, given: dict[str, object]) -> list[Difference]:
     """Return all premises that do not hold. An object that differs counts once, whatever lies in it."""
     with DisableTorchFunction(), one_check(), Texts() as texts:
-        return list(_differences(checks, frame, scope_of(frame, texts, given), []))
+        return list(_Comparison(checks, frame, scope_of(frame, texts, given)).differences())
 
 
 def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
@@ -108,56 +145,115 @@ def first_occurrences(sources: list[int], values: list[Any]) -> list[int]:
     return [*map(firsts.setdefault, map(id, map(values.__getitem__, sources)), sources)]
 
 
-def _differences(checks: Checks, frame: Any, scope: dict[str, Any], values: list[Any]) -> Iterator[Difference]:
-    """Yield each premise that does not hold.
+def _are_shared_alike(checks: Checks, values: list[Any]) -> bool:
+    """Say whether the sources that led to one object still do, and no others."""
+    value_of, aliases = values.__getitem__, checks.aliases
+    if not all(map(operator.is_, map(value_of, aliases), map(value_of, aliases.values()))):
+        return False
+    return len(set(map(id, map(value_of, checks.distinct)))) == len(checks.distinct)
+
+
+class _Comparison:
+    """One pass over the columns of a variant. See Note [Columns].
 
     A source is fetched into `values` only after the premises of its parents held, as a getter may be user code.
     """
-    table = checks.table
-    fetch, local_values, sources = eval(checks.accessors, scope), frame.f_locals, table.sources
-    shared = {kind: set(names) for kind, names in table.names.items()}
-    observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
-    fingerprints: dict[int, str] = {}  # by id, at `Depth.VALUE`, as many sources lead to one class or function
-    failed: set[int] = set()
-    left_out: set[str] = set()  # the slow kinds, once a premise has failed
-    fetched = 0
-    now: Any
-    # A large model has tens of thousands of premises, so the loop looks up no global, and knows the commonest kinds.
-    of_length, of_value, at_value = kinds.LENGTH.name, kinds.VALUE.name, Depth.VALUE.value
-    root, append = ROOT, values.append
-    for held, (source, kind, argument, observed) in enumerate(table.premises):
+
+    def __init__(self, checks: Checks, frame: Any, scope: dict[str, Any]) -> None:
+        self.values: list[Any] = [None] * checks.source_count
+        self._checks = checks
+        self._accessors = eval(checks.accessors, scope | {"L": frame.f_locals, "lookups": operator})
+        self._names = {kind: set(names) for kind, names in checks.head.names.items()}
+        self._observers = {name: kind.observe for name, kind in kinds.BY_NAME.items()}
+        self._observers[kinds.VALUE] = _fingerprinting_once()
+        self._failed: set[int] = set()  # sources, whose children are left out
+        self._table: Table | None = None  # made at the first difference
+
+    def differences(self) -> Iterator[Difference]:
+        """Yield each premise that does not hold, in the order of the table."""
+        pending = list(self._checks.columns)  # a heap, as the list is sorted
+        in_doubt: set[int] = set()  # the columns of which some source has failed or is still to be checked
+        while pending:
+            sources, parents, templates, required, after = column = heapq.heappop(pending)
+            first = sources[0]
+            if len(sources) == 1:
+                yield from self._differences_of_source(first, parents[0], templates[0], required)
+                if after in in_doubt or first in self._failed:
+                    in_doubt.add(first)
+            elif after in in_doubt or not self._holds(column):
+                in_doubt.add(first)
+                for source, parent, template in zip(sources, parents, templates, strict=True):
+                    heapq.heappush(pending, ([source], [parent], [template], required, after))
+
+    def _holds(self, column: Column) -> bool:
+        """Fetch all sources of a column, and say whether each meets what is required."""
+        sources, parents, templates, required, _ = column
+        values, accessors = self.values, map(self._accessors.__getitem__, templates)
         try:
-            while fetched <= source:
-                template, parent = sources[fetched]
-                if failed and parent in failed:
-                    failed.add(fetched)
-                    append(None)
-                else:
-                    append(fetch[template](None if parent == root else values[parent], local_values))
-                fetched += 1
-            if (failed and source in failed) or (left_out and kind in left_out):
-                continue
-            value = values[source]
-            if kind == of_length:
-                now = len(value)
-            elif kind == of_value and argument == at_value:
-                if (now := fingerprints.get(id(value))) is None:
-                    now = fingerprints[id(value)] = fingerprint(value, argument)
-            else:
-                now = observers[kind](value, shared.get(kind, argument))
+            found = [*map(operator.call, accessors, map(values.__getitem__, parents))]
+            for source, value in zip(sources, found, strict=True):  # a getter's StopIteration leaves too few
+                values[source] = value
+            if all(map(operator.is_, found, repeat(found[0]))):
+                del found[1:]
+            for kind, argument, observed in required:
+                observe, argument = self._observers[kind], self._names.get(kind, argument)
+                for value in found:
+                    if observe(value, argument) != observed:
+                        return False
         except Exception as error:
             raise_if_emergency(error)
-            now = Missing(error.with_traceback(None))
-            if fetched <= source:
-                failed.add(fetched)
-                values.append(None)
-                fetched += 1
-        if now != observed:
-            premise = Premise(source, kind, argument, observed)
-            if not _is_shape(premise, now):
-                failed.add(source)
-            left_out = left_out or {name for name, each in kinds.BY_NAME.items() if each.is_slow}
-            yield Difference(table, premise, now, held)
+            return False
+        return True
+
+    def _differences_of_source(
+        self, source: int, parent: int, template: str, required: list[Requirement]
+    ) -> Iterator[Difference]:
+        if parent in self._failed:
+            self._failed.add(source)
+            return
+        try:
+            value = self.values[source] = self._accessors[template](self.values[parent])
+        except Exception as error:
+            raise_if_emergency(error)
+            self._failed.add(source)
+            yield self._difference(source, 0, Missing(error.with_traceback(None)))
+            return
+        for place, (kind, argument, observed) in enumerate(required):
+            if source in self._failed or (self._table and kinds.BY_NAME[kind].is_slow):
+                continue
+            try:
+                now = self._observers[kind](value, self._names.get(kind, argument))
+            except Exception as error:
+                raise_if_emergency(error)
+                now = Missing(error.with_traceback(None))
+            if now != observed:
+                yield self._difference(source, place, now)
+
+    def _difference(self, source: int, place: int, now: Any) -> Difference:
+        """Note that the premise in this place among those of a source has failed.
+
+        For a source that has none, the next premise of the table stands in.
+        """
+        table = self._table = self._table or self._checks.table
+        held = bisect.bisect_left(table.premises, source, key=operator.itemgetter(0)) + place
+        premise = Premise(*table.premises[held])
+        if not _is_shape(premise, now):
+            self._failed.add(premise.source)
+        return Difference(table, premise, now, held)
+
+
+def _fingerprinting_once() -> Callable[[object, Depth], str]:
+    """Return a `fingerprint` that remembers those of `Depth.VALUE`, as many sources lead to one class or function."""
+    known: dict[int, tuple[object, str]] = {}  # by id. It holds the value, so that no other gets that id
+
+    def fingerprint_once(value: object, depth: Depth) -> str:
+        if depth != Depth.VALUE:
+            return fingerprint(value, depth)
+        if id(value) not in known:
+            known[id(value)] = value, fingerprint(value, depth)
+        return known[id(value)][1]
+
+    return fingerprint_once
 
 
 def _is_shape(premise: Premise, now: Any) -> bool:

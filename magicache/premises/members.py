@@ -83,12 +83,17 @@ def attributes(value: object, names: set[str]) -> list[str]:
     """Return those of `names` that an object has in its own `__dict__` or slots."""
     cls = type(value)
     found = names.intersection(vars(value) if cls.__dictoffset__ else ())
-    if not hasattr(cls, "__slots__"):
-        return sorted(found)
-    for space in (vars(base) for base in cls.__mro__ if "__slots__" in vars(base)):
+    for space in _namespaces_with_slots(cls):
         slots = (name for name in names & space.keys() if isinstance(space[name], types.MemberDescriptorType))
         found.update(name for name in slots if hasattr(value, name))
     return sorted(found)
+
+
+def _namespaces_with_slots(cls: type) -> list[Any]:
+    known = known_in_check()
+    if (slot := (id(cls), "bases with slots")) not in known:
+        known[slot] = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
+    return known[slot]
 
 
 def namespace(value: object) -> list[str]:
