@@ -8,7 +8,7 @@ import os
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,6 +17,7 @@ from magicache.api.dynamic_dims import check_names, declared_dims
 from magicache.config import WARM_UP_VARIABLE, Options, Settings
 from magicache.cpython.trampoline import trampoline
 from magicache.policy import Policy
+from magicache.record import Record
 from magicache.runtime import unsupported
 from magicache.state import demands
 from magicache.store import Store
@@ -36,7 +37,7 @@ except unsupported.MISSING_NAME as error:
     missing_from_torch = error
 
 
-class Cached(NamedTuple):
+class Cached(Record):
     """What `warm_up` has to know of an entry point."""
 
     tag: str

@@ -63,7 +63,7 @@ def module_name(scope: Mapping[str, object]) -> str:
 def home(value: object) -> str:
     """Return the name of the module that defines a function, a class, or the class of any other value."""
     if isinstance(value, types.FunctionType):
-        return module_name(value.__globals__)  # functools.wraps rewrites __module__
+        return _spelt(value.__globals__.get("__name__"))  # functools.wraps rewrites __module__
     if isinstance(value, types.ModuleType):
         return _spelt(value.__name__)
     return _spelt(getattr(value if isinstance(value, type) else type(value), "__module__", ""))

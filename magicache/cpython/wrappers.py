@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 BOUND_NATIVELY = (types.BuiltinFunctionType, types.MethodWrapperType)  # each has a `__self__`
@@ -50,25 +49,28 @@ def is_cached_function(value: object) -> bool:
 
 def wrapped_callables(wrapper: object) -> list[Any]:
     """Return what a wrapper calls, which for a property may be None. Any other value gives an empty list."""
-    return [attrgetter(name)(wrapper) for name in _layout_of(wrapper).callables]
+    return [getattr(wrapper, name) for name in _layout_of(wrapper).callables]
 
 
 def bound_arguments(wrapper: object) -> list[Any]:
     """Return what a wrapper passes on: the `self` of a method, or the tuple and the dict of a partial."""
-    return [attrgetter(name)(wrapper) for name in _layout_of(wrapper).arguments]
+    return [getattr(wrapper, name) for name in _layout_of(wrapper).arguments]
 
 
 def held_by(value: object) -> list[Any]:
     """Return all that a wrapper holds, or the cells and the defaults of a function."""
-    if type(value) is types.FunctionType:
-        return [*cell_values(value.__closure__), *defaults_of(value), *_registered_with(value)]
-    return [*wrapped_callables(value), *bound_arguments(value)]
+    if type(value) is not types.FunctionType:
+        layout = _layout_of(value)
+        return [getattr(value, name) for name in layout.callables + layout.arguments]
+    if value.__closure__ is None:
+        return defaults_of(value)
+    return [*cell_values(value.__closure__), *defaults_of(value), *_registered_with(value)]
 
 
 def innermost(value: object) -> Any:
     """Return the callable that a stack of wrappers stands for. Any other value is returned as it is."""
-    while is_wrapper(value):
-        value = wrapped_callables(value)[0]
+    while type(value) is not types.FunctionType and is_wrapper(value):
+        value = getattr(value, _layout_of(value).callables[0])
     return value
 
 
@@ -108,7 +110,8 @@ def cell_values(cells: Iterable[types.CellType] | None) -> Iterator[Any]:
 
 def defaults_of(function: types.FunctionType) -> list[Any]:
     """Return the default values of a function's positional and keyword-only parameters."""
-    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    by_keyword = function.__kwdefaults__
+    return [*(function.__defaults__ or ()), *(by_keyword.values() if by_keyword else ())]
 
 
 def _registered_with(function: types.FunctionType) -> Iterable[Any]:
@@ -120,4 +123,4 @@ def _registered_with(function: types.FunctionType) -> Iterable[Any]:
 def _layout_of(value: object) -> _Layout:
     if not is_wrapper(value):
         return _NO_LAYOUT
-    return next(_LAYOUTS[cls] for cls in type(value).__mro__ if cls in _LAYOUTS)
+    return _LAYOUTS.get(type(value)) or next(_LAYOUTS[cls] for cls in type(value).__mro__ if cls in _LAYOUTS)

@@ -14,7 +14,7 @@ from magicache.torch_compat import tensors
 def tensor_traits(tensor: torch.Tensor, static: list[list[int | None]] | None) -> dict[str, Any]:
     """Return a tensor's traits as JSON. `static` has the traced sizes and strides, with None for the dynamic ones."""
     sizes, strides = list(tensor.shape), list(tensor.stride())
-    if static is not None and len(sizes) == len(static[0]):
+    if static is not None and [sizes, strides] != static and len(sizes) == len(static[0]):
         sizes = [None if fixed is None else size for size, fixed in zip(sizes, static[0], strict=True)]
         strides = [None if fixed is None else stride for stride, fixed in zip(strides, static[1], strict=True)]
     return {

@@ -28,7 +28,8 @@ def edited_files(library: str, modules: Iterable[str]) -> dict[str, str]:
 @functools.cache
 def _edit(library: str, module: str) -> tuple[str, str] | None:
     site, record, installed = _installation(library)
-    for path in (f"{module.replace('.', '/')}.py", f"{module.replace('.', '/')}/__init__.py"):
+    stem = module.replace(".", "/")
+    for path in (f"{stem}.py", f"{stem}/__init__.py"):
         try:
             if os.stat(f"{site}/{path}").st_mtime_ns <= installed:
                 return None

@@ -42,39 +42,50 @@ def patches(library: str, listing: Listing, known: dict[Any, Any]) -> dict[str, 
     for module, owners in listing.items():
         if scope := getattr(sys.modules.get(module), "__dict__", None):
             for owner, names in owners.items():
-                if (part := (module, owner, names)) not in known:
-                    known[part] = _changes_in_part(scope, *part)
-                found |= known[part]
+                if (changes := known.get((module, owner, names))) is None:
+                    changes = known[module, owner, names] = _changes_in_part(scope, module, owner, names)
+                found |= changes
     return found
 
 
 def _changes_in_part(scope: dict[str, Any], module: str, owner: str, names: str) -> dict[str, str]:
-    """Return the patches among these names of a module, or of its class `owner`."""
-    cls, path = scope.get(owner), f"{module}.{owner}".rstrip(".")
-    if owner and is_patch(cls, module):
-        return {path: f"patched {fingerprint(cls, Depth.DEFINITION)}"}
-    return _changes(module, path, getattr(cls, "__dict__", {}) if owner else scope, names)
-
-
-def _changes(module: str, path: str, space: Any, names: str) -> dict[str, str]:
-    """Return the patches among these names of one namespace.
-
-    `names` is `*` for a public namespace. There a changed default counts too, and so does one function of torch's that
-    was put in place of another.
-    """
+    """Return the patches among these names of a module, or of its class `owner`. `*` stands for all names."""
+    path, space = module, scope
+    if owner:
+        cls, path = scope.get(owner), f"{module}.{owner}"
+        if is_patch(cls, module):
+            return {path: f"patched {fingerprint(cls, Depth.DEFINITION)}"}
+        space = getattr(cls, "__dict__", {})
+    if names == "*":
+        return _changes_in_public_namespace(module, path, space)
     found = {}
-    for name in list(space) if names == "*" else names.split():
-        value = space.get(name)
-        if type(value) in _NATIVE and value.__name__ == name:  # most of a public namespace
-            continue
-        if is_patch(value, module) or (names == "*" and type(value) is functools.partial):
-            found[f"{path}.{name}"] = f"patched {fingerprint([value], Depth.DEFINITION)}"
-        elif names == "*" and type(value) in _ROUTINES and value.__name__ != name:
+    for name in names.split():
+        value: Any = space.get(name)
+        # A hit asks about thousands, and most are like this. Under torch's frame hook, a call for each is slow.
+        is_own = type(value) is types.FunctionType and value.__globals__ is scope and value.__closure__ is None
+        if not (is_own and value.__code__.co_filename.startswith(TORCH_FOLDER)) and is_patch(value, module):
+            found[f"{path}.{name}"] = _patched(value)
+    return found
+
+
+def _changes_in_public_namespace(module: str, path: str, space: Any) -> dict[str, str]:
+    """Return its patches. A changed default counts too, and so does one function of torch's in place of another."""
+    found = {}
+    # Most are native functions under their own names.
+    others = [each for each in list(space.items()) if type(each[1]) not in _NATIVE or each[1].__name__ != each[0]]
+    for name, value in others:
+        if is_patch(value, module) or type(value) is functools.partial:
+            found[f"{path}.{name}"] = _patched(value)
+        elif type(value) in _ROUTINES and value.__name__ != name:
             found[f"{path}.{name}"] = value.__name__
-    if names == "*" and path != "torch":  # Dynamo wraps some of the functions there
-        defaults = [value.__defaults__ for value in list(space.values()) if type(value) is types.FunctionType]
+    if path != "torch":  # Dynamo wraps some of the functions there
+        defaults = [value.__defaults__ for _, value in others if type(value) is types.FunctionType]
         found[f"{path}.*"] = f"#{digest([fingerprint(each, Depth.OUTLINE) for each in filter(None, defaults)])}"
     return found
+
+
+def _patched(value: object) -> str:
+    return f"patched {fingerprint([value], Depth.DEFINITION)}"
 
 
 def function_behind(value: object) -> Any:

@@ -17,13 +17,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from operator import attrgetter, call
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules import module as nn_module
 
 from magicache.fingerprint.depths import Depth, fingerprint
 from magicache.fingerprint.values import digest
+from magicache.record import Record
 from magicache.state import settings
 from magicache.torch_compat import private
 from magicache.torch_compat.releases import if_imported
@@ -46,7 +47,7 @@ class Counts(enum.Enum):
     FOR_UNTRACED_CODE = enum.auto()  # libraries read it for such code, where no instruction shows the read
 
 
-class Part(NamedTuple):
+class Part(Record):
     """One part of the state, with the ways to read it, to spell it and to set it."""
 
     name: str

@@ -39,7 +39,6 @@ from magicache.premises import binding
 from magicache.replay.frame import load_frame
 from magicache.runtime import bound, peers
 from magicache.runtime.entry_call import EntryCall, EntryPoint
-from magicache.runtime.limit import answer_past_limit
 from magicache.runtime.search import Found, Search, Searcher
 from magicache.runtime.unsupported import fall_back_to_torch_compile
 from magicache.state.owners import Owner, owner_of_file
@@ -126,24 +125,34 @@ class Dispatcher:
             self.store.note_uncompiled_call(call.tag)
             return frame_hook.skip_once(under_it_too=True)
         call.note_search()
-        search = self._searcher.first(frame, call.tag)
-        if search.key:
-            searched_keys[search.key.digest] = search.key.factors
-        while True:
+        outcome = self._search_and_load(frame, call.tag)
+        while isinstance(outcome, Search):
+            search = outcome
             if search.found:
-                if not isinstance(outcome := self._load(search, search.found), Search):
-                    return outcome
-                search = self._searcher.again(outcome)
-            elif answer := answer_past_limit(search, self.options, self.store, self._bound):
+                outcome = self._load_any(search)
+            elif answer := self._answer_past_limit(search):
                 return answer
             elif is_eager:
                 return self._uncompiled.answer(search, call)
             else:
                 with peers.compiling():
                     outcome = self._take_turns(search, dynamos_state)
-                if not isinstance(outcome, Search):
-                    return outcome
-                search = outcome
+        return outcome
+
+    @collector_paused()  # on a hit, what the check has read is freed before the collector could go through it
+    def _search_and_load(self, frame: Frame, tag: str) -> frame_hook.Answer | Search:
+        search = self._searcher.first(frame, tag)
+        if search.key:
+            searched_keys[search.key.digest] = search.key.factors
+        return self._load_any(search)
+
+    def _load_any(self, search: Search) -> frame_hook.Answer | Search:
+        """Return the answer of the first variant that is found and loads, or else the search that finds none."""
+        while search.found:
+            if not isinstance(outcome := self._load(search, search.found), Search):
+                return outcome
+            search = self._searcher.again(outcome)
+        return search
 
     @collector_paused()
     def _load(self, search: Search, found: Found) -> frame_hook.Answer | Search:
@@ -175,6 +184,11 @@ class Dispatcher:
             self.store.note(hit.replace(fields={runs.SPENT: {"loading": seconds}}))
             return self._bound.run_instead(frame, code, recheck, variant_id=variant.id)
         return search.after_failure(variant, faults[0])
+
+    def _answer_past_limit(self, search: Search) -> frame_hook.Answer | None:
+        from magicache.runtime.limit import answer_past_limit  # only a miss asks
+
+        return answer_past_limit(search, self.options, self.store, self._bound)
 
     def _take_turns(self, search: Search, dynamos_state: DynamosState) -> frame_hook.Answer | Search:
         """Return the answer of a compile, or a new search if something was stored meanwhile.

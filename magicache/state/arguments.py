@@ -61,7 +61,16 @@ def _is_numpys(value: object) -> bool:
 
 
 def _tensors_of_module(top: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for path, module in torch.nn.Module.named_modules(top, prefix=prefix):
+    """Go through the modules in the order of `named_modules`, whose nested generators take several times as long."""
+    pending: list[tuple[str, Any]] = [(f"{prefix}." if prefix else "", top)]
+    seen = {id(None)}
+    while pending:
+        path, module = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
-                yield f"{path}.{name}".lstrip("."), tensor
+                yield path + name, tensor
+        if children := module._modules:
+            pending += [(f"{path}{name}.", child) for name, child in children.items()][::-1]

@@ -126,11 +126,10 @@ def _supply_submodules(is_programs: IsProgram) -> None:
     supplied: set[str] = set()
 
     def supply_imported_packages() -> None:
-        names = [name for name in list(sys.modules) if name.startswith("torch") or name in parents]
-        for name in names:
+        names = [name for name in list(sys.modules) if name.startswith("torch.")]
+        for name in {"torch", *names, *parents} - supplied:
             package = sys.modules.get(name)
-            is_wanted = name.partition(".")[0] == "torch" or name in parents
-            if is_wanted and name not in supplied and type(package) is ModuleType and "__path__" in vars(package):
+            if type(package) is ModuleType and "__path__" in vars(package):
                 supplied.add(name)
                 vars(package).setdefault("__getattr__", _submodule_getter(package, is_programs))
 

@@ -20,7 +20,7 @@ def current_gpu(starts_cuda: bool = False) -> int | None:
 
 
 def is_current_gpu(device: torch.device) -> bool:
-    return device.type == "cuda" and device.index is not None and device.index == current_gpu()
+    return device.index is not None and device.type == "cuda" and device.index == current_gpu()
 
 
 def spelt(device: torch.device) -> str:

@@ -12,7 +12,6 @@ What a C++ kernel does cannot be seen at all. A graph is not stored if its compi
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
 import threading
@@ -22,7 +21,6 @@ from typing import Any
 
 import torch
 
-from magicache.cpython import interpreter
 from magicache.cpython.undo import collector_paused
 from magicache.errors import Unportable
 from magicache.torch_compat.private import TORCH_FOLDER
@@ -102,15 +100,19 @@ def native_overrides(name: str) -> list[str]:
     """Return the keys for which tracing would run another library's kernel for this overload of torch's."""
     found = []
     for key, parsed in _ASKED_OF_TORCHS.items():
-        with contextlib.suppress(RuntimeError):  # the dispatcher knows no higher-order op, and none of TorchScript's
+        try:
             if key == "AutogradCPU" or torch._C._dispatch_has_kernel_for_dispatch_key(name, parsed):
                 kernel = repr(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, parsed))
                 found += [key] if _OTHER_NATIVE_SOURCE.search(kernel) else []
+        except RuntimeError:  # the dispatcher knows no higher-order op, and none of TorchScript's
+            continue
     return found
 
 
 def python_kernel(op: Any, key: str) -> list[object]:
     """Return a Python kernel's function, and the arguments bound to it. See Note [Reading a kernel back]."""
+    from magicache.cpython import interpreter  # most hits read no kernel back
+
     found: list[object] = []
 
     def call() -> None:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from magicache.state import distributed, meshes
 
 _SPMD = ("_local_type", "_partition_spec")
+_SPMD_NAMES = frozenset(_SPMD)
 
 
 def describe(value: object) -> str | None:
@@ -53,7 +54,7 @@ def same_spec(spec: object) -> Callable[[Any], bool]:
 
 
 def has_spmd_types(tensor: torch.Tensor) -> bool:
-    return not vars(tensor).keys().isdisjoint(_SPMD)
+    return not _SPMD_NAMES.isdisjoint(vars(tensor))
 
 
 def may_have_layouts() -> bool:

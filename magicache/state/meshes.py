@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from magicache.record import Record
 from magicache.state import distributed
 
 # The attributes of a mesh that its description covers, or that are the same for each use. Any other may hold the rank.
@@ -31,7 +32,7 @@ OF_ONE_RANK = ("mesh", "_coordinate_on_dim", "_rank")
 GROUP_NAMES, GROUPS_BY_NAME = "_dim_group_names", "_pg_registry"  # the attributes by which a mesh finds its groups
 
 
-class _Description(NamedTuple):
+class _Description(Record):
     mesh: weakref.ref[Any]
     groups: list[str]  # the names that it had then
     text: str

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from magicache.cpython.names import home, is_immutable
-from magicache.cpython.wrappers import held_by, innermost, is_wrapper
+from magicache.cpython.wrappers import held_by, innermost, is_plain_wrapper, is_wrapper
 from magicache.state.source_layout import PUBLIC_NAMESPACES
-from magicache.torch_compat.private import TORCH_FOLDER
+from magicache.torch_compat.private import TORCH_FOLDER, OpOverload, OpOverloadPacket
 from magicache.torch_compat.torch_compile import WRAPPER_FILE
 
 # torch imports these for its own work.
@@ -26,7 +26,7 @@ _DEPENDENCIES = frozenset(
 _CLASS_MAKERS = ("abc", "types")
 _PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_WITHOUT_CODE = frozenset({type(None), bool, int, float, str, torch.dtype})
+_WITHOUT_CODE = frozenset({type(None), bool, int, float, str, torch.dtype, OpOverload, OpOverloadPacket})
 _torchs_rules: dict[int, object] = {}  # by id. It has thousands, and each compile goes through them
 
 
@@ -88,42 +88,47 @@ def is_programs(subject: object) -> bool:
 
 def is_generated(function: object) -> bool:
     """Say whether this is a generated method of a namedtuple, whose globals belong to no module."""
-    module = home(function)
-    return type(function) is types.FunctionType and module.startswith("namedtuple_") and module not in sys.modules
+    module = home(function) if type(function) is types.FunctionType else ""
+    return module.startswith("namedtuple_") and module not in sys.modules
 
 
 def has_programs_code(rule: object) -> bool:
     """Say whether an entry in one of torch's tables holds code of the program's, however that is wrapped."""
     if id(rule) in _torchs_rules:
         return False
-    pending, seen = [rule], {}
-    while pending:
-        value = pending.pop()
-        if type(value) in _WITHOUT_CODE or id(value) in seen or id(value) in _torchs_rules:
+    pending: list[Any] = [rule]
+    seen = {}
+    for value in pending:
+        cls = type(value)
+        if cls in _WITHOUT_CODE or (address := id(value)) in seen or address in _torchs_rules:
             continue
-        if is_torchs_function(value):
+        seen[address] = value
+        if cls is tuple or cls is list:
+            pending += value
+        elif is_torchs_function(value):
             pending += held_by(value)
+        elif is_plain_wrapper(value):
+            pending += _parts_of_rule(value)
         elif is_generated(value):
             continue
         elif is_programs(value) and (home(value) or value is rule):  # torch's patterns hold functions of no module
             return True
         else:
             pending += _parts_of_rule(value)
-        seen[id(value)] = value
     if callable(rule):  # anything else is a list that was made just for this call
         _torchs_rules[id(rule)] = rule
     return False
 
 
 def _parts_of_rule(value: object) -> list[object]:
+    if is_wrapper(value):  # a partial has its keywords in a dict. The dicts of a closure are torch's tables
+        return [[*part.values()] if type(part) is dict else part for part in held_by(value)]
     if isinstance(value, list | tuple):
         return [*value]
     if isinstance(value, torch.nn.Module):
         return [*value.children()]
     if type(value) is types.FunctionType:
         return held_by(value)
-    if is_wrapper(value):  # a partial has its keywords in a dict. The dicts of a closure are torch's tables
-        return [[*part.values()] if type(part) is dict else part for part in held_by(value)]
     is_foreign_callable = callable(value) and not isinstance(value, type) and owner_of(value) is not Owner.TORCH
     return [*getattr(value, "__dict__", {}).values()] if is_foreign_callable else []  # as `numpy.vectorize` makes
 
@@ -139,6 +144,8 @@ def is_added_rule(rule: object) -> bool:
     if isinstance(rule, list):  # a function, and what goes with it
         return bool(rule) and is_added_rule(rule[0])
     function = innermost(rule)
+    if is_torchs_function(function):
+        return function.__globals__["__name__"] in PUBLIC_NAMESPACES
     if not callable(function) or isinstance(function, type):
         return False
     is_torchs = type(function) is types.FunctionType and owner_of(function) is Owner.TORCH

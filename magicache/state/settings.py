@@ -149,12 +149,12 @@ def _differences_from_defaults() -> Iterator[tuple[str, object]]:
         entries = if_imported(f"{module_name}._config") or {}
         fresh = _defaults_now(module_name, variables) if entries else {}
         for name, entry in entries.items():
-            value = entry.user_override
+            value, default = entry.user_override, default_of(entry)
             if type(value) is ContextVar:
                 value = value.get()
             if value is unset or entry.env_value_force is not unset:
-                value = default_of(entry)
-            default = fresh.get(name, default_of(entry))
+                value = default
+            default = fresh.get(name, default)
             if value is not default and value != default and is_relevant_setting(name):
                 yield f"{module_name}.{name}", value
 
@@ -180,8 +180,10 @@ def staying_unset() -> Iterator[None]:
 
 def default_of(entry: Any) -> object:
     """Return the value that a config's entry has if the program does not set it."""
-    choices = (entry.env_value_force, entry.env_value_default, entry.default)
-    return next((value for value in choices if value is not _config_module._UNSET_SENTINEL), None)  # None for an alias
+    for value in (entry.env_value_force, entry.env_value_default, entry.default):
+        if value is not _config_module._UNSET_SENTINEL:
+            return value
+    return None  # it is an alias
 
 
 class _WithoutInstalling(dict[str, Any]):
@@ -203,7 +205,9 @@ def _defaults_now(module_name: str, variables: tuple[tuple[str, str], ...]) -> d
     found = {}
     for name, entry in module._config.items():
         first, *rest = name.split(".")
-        value = functools.reduce(lambda owner, part: getattr(owner, part, None), rest, scope.get(first))
+        value = scope.get(first)
+        for part in rest:
+            value = getattr(value, part, None)
         if isinstance(value, _config_module._Config):
             value.value_type = entry.value_type  # installing takes it from the annotation
             # Only some releases of torch pass an entry its name.

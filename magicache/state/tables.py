@@ -44,14 +44,14 @@ def inductor_rules(ops: list[str] | None) -> dict[str, dict[str, str]]:
 
     A fallback is left out, as Inductor itself adds one for each op that it meets without a lowering.
     """
-    found = {}
+    found, wanted = {}, set(ops or ())
     for module in filter(sys.modules.__contains__, RULES_OF_INDUCTOR):
         rules = (if_imported(f"{module}.{RULES_OF_INDUCTOR[module]}") or {}).items()
         named = ((op._name.removeprefix("aten::"), rule) for op, rule in rules if type(op) is torch._ops.OpOverload)
         found[RULES_OF_INDUCTOR[module]] = {
             name: getattr(rule, "__name__", "a function")
             for name, rule in named
-            if (ops is None or name in ops) and not hasattr(rule, "_is_fallback_handler")
+            if (ops is None or name in wanted) and not hasattr(rule, "_is_fallback_handler")
         }
     return found
 
