@@ -204,12 +204,21 @@ class BackendsGraph(Record):
 Form = DirectGraph | TorchGraph | FxGraph | BackendsGraph
 
 
+class Wiring(Record):
+    """Says which values each piece takes and gives. They are numbered, starting with the graph's inputs."""
+
+    inputs: int
+    calls: list[tuple[int, list[int], range]]  # the number in `piece_role`, what it takes, and what it gives
+    outputs: list[int]
+
+
 class JoinedGraph(Record):
     """A graph that calls pieces, each of which is stored as a graph of its own."""
 
     forward: Any  # a function that finds the pieces on its first argument. An FX graph would take long to rebuild
     pieces: dict[str, int]  # the name that it calls -> the number in `piece_role`
     piece_ids: list[str]  # of their blobs, so that the id of this blob changes with them, as any graph's does
+    wiring: Wiring | None  # None if `forward` does more than pass values on. See Note [Chaining pieces]
 
 
 class StoredGraph(Record):
