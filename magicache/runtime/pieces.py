@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from magicache.artifacts import pickling
-from magicache.artifacts.records import JoinedGraph, piece_role
+from magicache.artifacts.records import JoinedGraph, Wiring, piece_role
 from magicache.capture.graph import Graph, dry_run, nodes
 from magicache.capture.graph.cuts import cut
 from magicache.capture.graph.shape_guards import ShapeGuards
 from magicache.capture.graph.split import Piece
 from magicache.capture.graph.summary import joined_summary
+from magicache.capture.graph.wiring import wiring_of
 from magicache.capture.untraced.reads import Reads, named_roots
-from magicache.errors import Unportable, is_fatal, log, warn_once
+from magicache.errors import Damaged, Unportable, is_fatal, log, warn_once
+from magicache.fingerprint.hidden import Texts
 from magicache.keys import process_state
 from magicache.keys.process_state import portable_state
 from magicache.premises import kinds
+from magicache.replay.graph.load import load_chain
 from magicache.runtime.graphs import Provider
 from magicache.store import by_id
 from magicache.store.records import Details
@@ -69,14 +75,16 @@ def _provide_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, in
     graphs = _provide_each(provider, pieces)
     whole.pieces = list({id(graph): graph for graph in graphs}.values())
     whole.compiled = any(graph.compiled for graph in graphs)
+    chained = None
     if refused := next((graph for graph in graphs if graph.refusal), None):
         whole.refusal, whole.is_fault = refused.refusal, refused.is_fault
     elif whole.key and not whole.refusal:
         with provider.storing(whole, "its pieces cannot be stored as one"):
             _require_all(provider, whole, module, inputs, list(zip(pieces, graphs, strict=True)))
-            _join(provider, whole, joined, dict(zip((piece.name for piece in pieces), graphs, strict=True)))
+            wiring = _join(provider, whole, joined, dict(zip((piece.name for piece in pieces), graphs, strict=True)))
+            chained = wiring and _load_chain(provider, whole, wiring)
     vars(joined).update({piece.name: graph.run for piece, graph in zip(pieces, graphs, strict=True)})
-    whole.run = joined.forward
+    whole.run = _first_and_later(joined.forward, chained) if chained else joined.forward
     return True
 
 
@@ -153,8 +161,8 @@ def _require_all(
     whole.premises, whole.roots = reads.table(), roots | {"inputs": whole.uses.sources}
 
 
-def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[str, Graph]) -> None:
-    """Make the variant that the frame takes its blobs from.
+def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[str, Graph]) -> Wiring | None:
+    """Make the variant that the frame takes its blobs from, and return how its pieces are wired.
 
     It is not stored, as a new trace finds each piece itself.
     """
@@ -167,9 +175,8 @@ def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[
     summary = joined_summary([summaries[number] for number in order.values()])
     forward = type(joined).forward
     scope = {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
-    stored = JoinedGraph(
-        pickling.FunctionByValue(forward, scope), order, [variant.blobs["graph"] for variant in variants]
-    )
+    piece_ids = [variant.blobs["graph"] for variant in variants]
+    stored = JoinedGraph(pickling.FunctionByValue(forward, scope), order, piece_ids, wiring_of(joined, order))
     roles, own = by_id({"graph": pickling.dumps(stored), "summary": summary})
     for number, variant in enumerate(variants):
         roles |= {name: blob for role, blob in variant.blobs.items() if (name := piece_role(role, number))}
@@ -181,3 +188,18 @@ def _join(provider: Provider, whole: Graph, joined: fx.GraphModule, calls: dict[
     )
     whole.blobs, seconds = blobs | own, sum(variant.compile_seconds for variant in variants)
     whole.variant = provider.job.variant(whole.key, "", "graph", roles, seconds, details=details)
+    return stored.wiring
+
+
+def _load_chain(provider: Provider, whole: Graph, wiring: Wiring) -> Callable[..., Any] | None:
+    """Load the pieces as a later process will, or return None if they cannot be chained or the store lacks one."""
+    assert whole.variant
+    with provider.job.watch.paused(), Texts(whole.texts), contextlib.suppress(Damaged, OSError):
+        return load_chain(provider.store, provider.store.settings, whole.variant, wiring)
+    return None
+
+
+def _first_and_later(first: Callable[..., Any], later: Callable[..., Any]) -> Callable[..., Any]:
+    """Leave the first call to the pieces as torch has compiled them. It tunes their kernels and stores the choices."""
+    runs = itertools.chain([first], itertools.repeat(later))
+    return lambda *inputs: next(runs)(*inputs)

@@ -7,11 +7,10 @@ views again, and for training the graph and its backward become one autograd fun
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from magicache.artifacts.backward import BackwardGraph
 from magicache.artifacts.records import Plan, Training
 from magicache.replay.graph import autograd, subclasses
 from magicache.replay.graph.generators import Generators
@@ -19,9 +18,16 @@ from magicache.torch_compat import frame_hook, private
 from magicache.torch_compat.protocols import BoxedFunction
 from magicache.torch_compat.tensors import storage_id
 
+if TYPE_CHECKING:
+
+    class InAten(Protocol):
+        """A backward that Dynamo can trace, once it is read. See Note [Compiled autograd]."""
+
+        def deserialize(self) -> Callable[..., Any]: ...
+
 
 def runtime(
-    plan: Plan, forward: BoxedFunction, backward: BoxedFunction | None, in_aten: BackwardGraph | None
+    plan: Plan, forward: BoxedFunction, backward: BoxedFunction | None, in_aten: InAten | None
 ) -> Callable[..., Any]:
     """Return the callable that runs a lowered forward, and its backward, as the plan says."""
     if plan.autocast:
@@ -131,10 +137,10 @@ def _training(training: Training, function: Any) -> BoxedFunction:
 
 
 def _autograd_function(
-    plan: Training, dynamic_mark: str, forward: BoxedFunction, backward: BoxedFunction, in_aten: BackwardGraph | None
+    plan: Training, dynamic_mark: str, forward: BoxedFunction, backward: BoxedFunction, in_aten: InAten | None
 ) -> Any:
-    generators, is_view = Generators(plan.generators), private.is_view
-    traceable: list[torch.fx.GraphModule] = []  # the backward for Dynamo to trace. See Note [Compiled autograd]
+    generators = Generators(plan.generators)
+    traceable: list[Callable[..., Any]] = []  # the backward for Dynamo to trace. See Note [Compiled autograd]
 
     class CompiledFunction(torch.autograd.Function):  # type: ignore[misc]
         boxed_grads_call = autograd.BoxedUnlessCompiled()
@@ -144,14 +150,8 @@ def _autograd_function(
             if plan.generators:
                 ctx.call = generators.before_forward()
             results = forward([*inputs, *generators.of_forward])
-            saved = [*results[plan.saved], *results[plan.saved_unchecked]]
-            for index in plan.detached_if_view:  # a saved view would keep the graph of its base alive
-                if is_view(saved[index]):
-                    saved[index] = saved[index].detach()
-            _mark_dynamic(saved, plan.dynamic_dims_of_saved, dynamic_mark)
-            checked = len(results[plan.saved])
-            ctx.save_for_backward(*saved[:checked])
-            ctx.unchecked = [*saved[checked:], *results[plan.saved_objects]]
+            checked, ctx.unchecked = saved_for_backward(plan, results, dynamic_mark)
+            ctx.save_for_backward(*checked)
             ctx.sizes = results[plan.saved_sizes]
             returns = list(results[: plan.returns])
             for index in plan.unsafe_views:
@@ -191,6 +191,17 @@ def _autograd_function(
     autograd.before_compiled_autograd(CompiledFunction, load_traceable)
     frame_hook.shield(CompiledFunction.backward.__code__)
     return CompiledFunction
+
+
+def saved_for_backward(plan: Training, results: Sequence[Any], dynamic_mark: str) -> tuple[list[Any], list[Any]]:
+    """Return the tensors of a forward that autograd is to check for writes, and the other values that it saves."""
+    saved, is_view = [*results[plan.saved], *results[plan.saved_unchecked]], private.is_view
+    for index in plan.detached_if_view:  # a saved view would keep the graph of its base alive
+        if is_view(saved[index]):
+            saved[index] = saved[index].detach()
+    _mark_dynamic(saved, plan.dynamic_dims_of_saved, dynamic_mark)
+    checked = len(results[plan.saved])
+    return saved[:checked], [*saved[checked:], *results[plan.saved_objects]]
 
 
 def _tangents(plan: Training, gradients: Sequence[Any]) -> list[Any]:

@@ -21,6 +21,7 @@ from magicache.artifacts.records import (
     JoinedGraph,
     StoredGraph,
     TorchGraph,
+    Wiring,
     Wrapper,
     piece_role,
 )
@@ -42,19 +43,49 @@ if TYPE_CHECKING:
 
 def load_graph(store: Store, settings: Settings, variant: Variant) -> Callable[..., Any]:
     """Return a callable that takes the tensors that the graph holds on to, and then its inputs."""
+    stored = _read(store, settings, variant)
+    if not isinstance(stored, JoinedGraph):
+        return _callable(stored.form, *_kernels(store, settings, variant, stored))
+    if stored.wiring and (chained := load_chain(store, settings, variant, stored.wiring)):
+        return chained
+    loaded = {number: load_graph(store, settings, _piece(variant, number)) for number in {*stored.pieces.values()}}
+    pieces = types.SimpleNamespace(**{name: loaded[number] for name, number in stored.pieces.items()})
+    return types.MethodType(stored.forward, pieces)
+
+
+def load_chain(store: Store, settings: Settings, variant: Variant, wiring: Wiring) -> Callable[..., Any] | None:
+    """Return a callable that runs the variant's pieces as one graph, or None. See Note [Chaining pieces]."""
+    from magicache.replay.graph import chain
+
+    if not settings.direct_load or variant.details.indirect:
+        return None
+    variants = {number: _piece(variant, number) for number, _, _ in wiring.calls}
+    graphs = {number: _read(store, settings, piece) for number, piece in variants.items()}
+    if not all(isinstance(each.form, DirectGraph) and chain.can_be_chained(each.form.plan) for each in graphs.values()):
+        return None
+    pieces = {}
+    for number, graph in graphs.items():
+        forward, backward = _programs(graph.form, *_kernels(store, settings, variants[number], graph))
+        pieces[number] = chain.Lowered(graph.form.plan, forward, backward, graph.form.backward_graph)
+    return chain.runtime(wiring, pieces)
+
+
+def _read(store: Store, settings: Settings, variant: Variant) -> Any:
+    """Return the variant's StoredGraph or JoinedGraph."""
     role = "torch graph" if not settings.direct_load and "torch graph" in variant.blobs else "graph"
     with private.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        stored: StoredGraph | JoinedGraph = unpickling.loads(store.read(variant, role))
-    if isinstance(stored, JoinedGraph):
-        loaded = {number: load_graph(store, settings, _piece(variant, number)) for number in {*stored.pieces.values()}}
-        pieces = types.SimpleNamespace(**{name: loaded[number] for name, number in stored.pieces.items()})
-        return types.MethodType(stored.forward, pieces)
+        return unpickling.loads(store.read(variant, role))
+
+
+def _kernels(
+    store: Store, settings: Settings, variant: Variant, stored: StoredGraph
+) -> tuple[dict[str, Kernel], TritonKernels | None]:
     cpp = {source: load_cpp_kernel(store, variant, source, entry) for source, entry in stored.cpp_kernels.items()}
     if not stored.triton_kernels:
-        return _callable(stored.form, cpp, None)
+        return cpp, None
     from magicache.replay.graph.triton_kernels import TritonKernels
 
-    return _callable(stored.form, cpp, TritonKernels(store, settings, variant, stored.triton_kernels))
+    return cpp, TritonKernels(store, settings, variant, stored.triton_kernels)
 
 
 def _piece(variant: Variant, number: int) -> Variant:
@@ -64,11 +95,8 @@ def _piece(variant: Variant, number: int) -> Variant:
 
 def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) -> Callable[..., Any]:
     match form:
-        case DirectGraph(plan, forward, backward, backward_graph):
-            backward_program = None if backward is None else _program(backward, cpp, triton)
-            if backward is not None and backward_graph is None:
-                autograd.keep_compiled_autograd_off()
-            return direct.runtime(plan, _program(forward, cpp, triton), backward_program, backward_graph)
+        case DirectGraph(plan, backward_graph=backward_graph):
+            return direct.runtime(plan, *_programs(form, cpp, triton), backward_graph)
         case TorchGraph(entry):
             from magicache.replay.graph import through_torch
 
@@ -85,6 +113,16 @@ def _callable(form: Form, cpp: dict[str, Kernel], triton: TritonKernels | None) 
             return unpickling.loads(
                 pickled, {number: _callable(each, cpp, triton) for number, each in enumerate(forms)}
             )
+
+
+def _programs(
+    form: DirectGraph, cpp: dict[str, Kernel], triton: TritonKernels | None
+) -> tuple[BoxedFunction, BoxedFunction | None]:
+    """Return the forward of a graph, and its backward if it has one."""
+    backward = None if form.backward is None else _program(form.backward, cpp, triton)
+    if backward and form.backward_graph is None:
+        autograd.keep_compiled_autograd_off()
+    return _program(form.forward, cpp, triton), backward
 
 
 def _only_output(run: Callable[..., Any]) -> Callable[..., Any]:
