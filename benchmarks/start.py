@@ -1,12 +1,13 @@
 """Seconds from a built model to its first result, in new processes: cold, warm and on a new machine."""
 
+import compileall
 import importlib.util
 import shutil
 import statistics
 import sys
 import time
 
-from benchmarks.harness import TOLERANCE, Bar, Failed, Result, child
+from benchmarks.harness import ROOT, TOLERANCE, Bar, Failed, Result, child
 
 TORCH_TOOLS = ["torch_compile", "cache_artifacts", "aot_compile", "precompile"]
 AOTI = ["aoti_load_package", "aoti_loader"]  # two ways to load what AOTInductor built; it cannot train
@@ -99,7 +100,8 @@ def judge(rows, case, speed_up):
     if case == LARGE:
         bars.append(Bar(f"{title}: warm, times eager's", warm["seconds"] / eager["seconds"], 2))
         for tool in (tool for tool in AOTI if (tool, "warm") in by):
-            bars.append(Bar(f"{title}: warm, times {tool}'s", warm["seconds"] / by[tool, "warm"]["seconds"], 1))
+            faster = by[tool, "warm"]["seconds"] / warm["seconds"]
+            bars.append(Bar(f"{title}: warm, times faster than {tool}", faster, 1.5, True))
     if case[0] == "plain":
         bars.append(Bar(f"{title}: hits that imported the compiler", sum(row["imported"] for row in ours), 0))
     if case == ("plain", 12, "inference"):
@@ -108,6 +110,8 @@ def judge(rows, case, speed_up):
 
 
 def main(folder, everything):
+    # An installed package has its bytecode. No timed process is to compile a module that only a hit imports.
+    compileall.compile_dir(ROOT / "magicache", quiet=1)
     measure("magicache", ("two_ops", 1, "inference"), folder / "first")  # torch precompiles its C++ headers once
     result, warm, cold = Result(), {}, {"magicache": 0.0, "torch_compile": 0.0}
     for *case, speed_up in USUAL + MORE if everything else USUAL:
