@@ -27,7 +27,7 @@ def arguments(layers=LAYERS):
     return {"self": SimpleNamespace(config=config, blocks=[*map(block, range(layers))])}
 
 
-def checks_of(local_values):
+def checks_of(local_values, has_tensors=True):
     frame = SimpleNamespace(f_locals=local_values, f_globals={}, f_builtins={})
     table = TableBuilder(frame, Secrets(Trace()), {}, {})
     owner = table.source("L['self']")
@@ -36,15 +36,16 @@ def checks_of(local_values):
         block = table.source(f"{{0}}[{index}]", blocks)
         inner = table.source("{0}.inner", block)
         table.require_value(table.source("{0}.index", block), recheck=rechecks.EQUALITY)
-        table.require(table.source("{0}.weight", inner), kinds.TENSOR, [[index + 2], [1]])
-        table.require_same(config, table.source("{0}.config", inner))
+        if has_tensors:
+            table.require(table.source("{0}.weight", inner), kinds.TENSOR, [[index + 2], [1]])
+            table.require_same(config, table.source("{0}.config", inner))
         for number in range(LISTS):
             table.require(table.source(f"{{0}}.list{number}", block), kinds.LENGTH)
     return table.finish({}), frame
 
 
-def bound(local_values):
-    checks, frame = checks_of(local_values)
+def bound(local_values, has_tensors=True):
+    checks, frame = checks_of(local_values, has_tensors)
     return binding.bind(check(checks, frame, {}), frame, [])
 
 
@@ -66,6 +67,13 @@ def test_a_change_in_one_block_is_noticed(monkeypatch, change, index, steps_in_a
     holds = bound(values)
     assert holds(values) and holds(arguments(LAYERS * 3))
     exec(change, {"torch": torch, "block": values["self"].blocks[index]})
+    assert not holds(values)
+
+
+def test_a_change_in_a_block_without_tensors_is_noticed():
+    holds = bound(values := arguments(), has_tensors=False)
+    assert holds(values)
+    values["self"].blocks[2].list5.append(1)
     assert not holds(values)
 
 
