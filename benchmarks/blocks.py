@@ -1,6 +1,7 @@
 """What `split_blocks` saves in a deep model, beside the whole graph and torch's two ways to compile a block once."""
 
 import statistics
+import sys
 
 from benchmarks.edit import LAYERS, Bench
 from benchmarks.harness import LONG, Result
@@ -9,29 +10,30 @@ SHALLOW, DEEP, DEEPEST = 4, 32, 80
 HEADS = ("logits.tanh()", "logits.sin()", "logits.cos()")
 
 
-def median(bench, tool, change, seconds_of):
-    """The median of `seconds_of(turn)`, which is also added to the result as a row."""
-    samples = [seconds_of(0)]
-    samples += [seconds_of(turn) for turn in range(1, len(HEADS)) if samples[0] < LONG]
-    row = {"case": bench.case, "tool": tool, "run": change, "seconds": statistics.median(samples)}
-    bench.result.rows.append(row | {"runs": len(samples)})
-    print(row, flush=True)
+def median(bench, tool, change, run, turns=3):
+    """The median seconds of `run(turn)`, which are also added to the result as a row."""
+    runs = [run(0)]
+    runs += [run(turn) for turn in range(1, turns) if runs[0]["seconds"] < LONG]
+    row = {"case": bench.case, "tool": tool, "run": change, "runs": len(runs)}
+    row["seconds"] = statistics.median(facts["seconds"] for facts in runs)
+    row["difference"] = max(facts["difference"] for facts in runs)
+    bench.result.rows.append(row)
+    print(row, file=sys.stderr, flush=True)
     return row["seconds"]
 
 
 def cold(bench, tool):
     """Each run has caches and a remote of its own, which are empty."""
-    return median(bench, tool, "cold", lambda turn: bench.run(tool, machine=f"cold-{turn}", shares=False)["seconds"])
+    return median(bench, tool, "cold", lambda turn: bench.run(tool, machine=f"cold-{turn}", shares=False))
 
 
 def after_an_edit(bench, tool):
-    def seconds_with(head):
+    def run_with(head):
         bench.source["head"] = head
-        return bench.run(tool)["seconds"]
+        return bench.run(tool)
 
-    row = {"case": bench.case, "tool": tool, "run": "cold", "seconds": seconds_with("logits.relu()"), "runs": 1}
-    bench.result.rows.append(row)
-    return median(bench, tool, "head", lambda turn: seconds_with(HEADS[turn]))
+    median(bench, tool, "cold", lambda turn: run_with("logits.relu()"), turns=1)
+    return median(bench, tool, "head", lambda turn: run_with(HEADS[turn]), turns=len(HEADS))
 
 
 def deepest(folder, result, task, model):

@@ -40,7 +40,10 @@ class Bench:
         self.folder.mkdir()
 
     def run(self, tool, *batches, machine="first", shares=True):
-        """The facts of one process. Machines that share have one remote."""
+        """The facts of one process. Machines that share have one remote.
+
+        A wrong result of ours ends the suite. One of torch's is still timed, and its row shows the difference.
+        """
         (self.folder / "net.py").write_text(NET.format(**self.source))
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
         places = {
@@ -51,7 +54,7 @@ class Bench:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         facts = harness.child("edited", tool, *self.arguments, *batches, folder=self.folder, **places)
-        if facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE:
+        if tool == self.ours and facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE:
             raise harness.Failed(f"{self.case}: {tool} differs from eager by {facts['difference']}")
         return facts
 
