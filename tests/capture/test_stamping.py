@@ -104,7 +104,11 @@ def test_the_result_is_eagers_and_the_next_process_hits(restarts, name):
     assert cold["error"] is None and warm["error"] is None, cold["error"] or warm["error"]
 
 
-@pytest.mark.parametrize("settings", [{}, {"MAGI_COMPILE_AOT": 0}, {"UNSTORABLE": 1}], ids=["AOT", "JIT", "falls back"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"MAGI_COMPILE_AOT": 0}, {"UNSTORABLE": 1, "PYTHONHASHSEED": "random"}],
+    ids=["AOT", "JIT", "falls back"],
+)
 def test_later_calls_notice_a_change_to_a_block_that_was_not_traced(project, settings):
     project.write("main.py", LATER_CALLS)
     report = project.run("main.py", **settings).report

@@ -569,7 +569,8 @@ def the_loop_changes_the_shape_of_a_shared_tensor(compile):
             x = block(x, shared)
         return x
 
-    return run(compile, stack(lambda self, x, shared: x * shared.dim(), loop))
+    # For `shared` itself, Dynamo keeps the shape from before the change.
+    return run(compile, stack(lambda self, x, shared: x * (shared + 1).dim(), loop))
 
 
 @case(stamped=4)
