@@ -94,8 +94,7 @@ def _local(tensor):
 
 
 def _difference(got, want):
-    pairs = zip(map(_local, got), map(_local, want), strict=True)
-    return max(((a - b).abs().max() / b.abs().max().clamp(min=1)).item() for a, b in pairs)
+    return first_result.difference(map(_local, got), map(_local, want))
 
 
 def _peak_bytes(call):

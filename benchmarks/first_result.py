@@ -94,6 +94,12 @@ def step(call, model, inputs, train):
     return [output.detach(), *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
 
 
+def difference(got, want):
+    """The largest difference between like tensors, relative to their largest value. A NaN counts as infinite."""
+    each = torch.stack([(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, want, strict=True)])
+    return each.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+
+
 def main(tool, name, layers, task):
     train = task == "training"
     torch.set_grad_enabled(train)
@@ -109,8 +115,7 @@ def main(tool, name, layers, task):
     dynamo = sys.modules.get("torch._dynamo.utils")
     model, inputs = models.build(name, int(layers), train)
     want = step(model, model, inputs, train)
-    difference = max(((a - b).abs().max() / b.abs().max().clamp(min=1)).item() for a, b in zip(got, want, strict=True))
-    facts = {"seconds": seconds, "finished_at": finished_at, "peak_mb": peak_mb, "difference": difference}
+    facts = {"seconds": seconds, "finished_at": finished_at, "peak_mb": peak_mb, "difference": difference(got, want)}
     facts |= {"gpu_bytes": gpu_bytes, "imported": imported}
     facts |= {"traced": bool(dynamo and dynamo.counters["stats"]["calls_captured"])}
     print("\n" + json.dumps(facts))
