@@ -42,7 +42,7 @@ class Bench:
     def run(self, tool, *batches, machine="first", shares=True):
         """The facts of one process. Machines that share have one remote.
 
-        A wrong result of ours ends the suite. One of torch's is still timed, and its row shows the difference.
+        A wrong result ends the suite. torch's regions can give wrong gradients, so their row only shows the difference.
         """
         (self.folder / "net.py").write_text(NET.format(**self.source))
         shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
@@ -54,7 +54,7 @@ class Bench:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         facts = harness.child("edited", tool, *self.arguments, *batches, folder=self.folder, **places)
-        if tool == self.ours and facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE:
+        if facts["difference"] > harness.TOLERANCE and not harness.IS_DOUBLE and tool != "torch with regions":
             raise harness.Failed(f"{self.case}: {tool} differs from eager by {facts['difference']}")
         return facts
 

@@ -80,18 +80,18 @@ def first(case, tool):
     torch.set_grad_enabled(False)
     model, inputs, backend = CASES[case]()
     started = time.perf_counter()
-    got = first_result.step(compiled(tool, model, backend), model, inputs, train=False)
+    (got,) = first_result.step(compiled(tool, model, backend), model, inputs, train=False)
     seconds = time.perf_counter() - started
     model, inputs, _ = CASES[case]()  # magicache has compiled the first one in place
-    want = first_result.step(model, model, inputs, train=False)
+    (want,) = first_result.step(model, model, inputs, train=False)
     dynamo = sys.modules.get("torch._dynamo.utils")
     traced = bool(dynamo and dynamo.counters["stats"]["calls_captured"])
-    return {"seconds": seconds, "traced": traced, "difference": first_result.difference(got, want)}
+    return {"seconds": seconds, "traced": traced, "difference": (got - want).abs().max().item()}
 
 
 def run(folder, case, tool):
     facts = harness.child("overhead", case, tool, folder=folder)
-    if facts["difference"] > harness.TOLERANCE:
+    if not facts["difference"] <= harness.TOLERANCE:  # a NaN fails too
         raise harness.Failed(f"{case}: {tool} differs from eager by {facts['difference']}")
     return facts
 

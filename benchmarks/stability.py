@@ -79,7 +79,7 @@ def measure(width):
     parts = (part for _ in range(LAYERS) for part in (nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()))
     layers, x = nn.Sequential(*parts).to(DEVICE), torch.randn(SEQUENCE, width, device=DEVICE)
     calls = {name: functools.partial(point, x) for name, point in entry_points(layers).items()}
-    difference = torch.stack([call() - layers(x) for call in calls.values()]).abs().max().item()
+    difference = torch.stack([call() - layers(x) for call in calls.values()]).abs().nan_to_num(torch.inf).max().item()
     calls[SLOWED] = lambda: (layers[:6](x), calls["module: class"]())
     samples = interleaved(calls, 30)
     print(json.dumps({"samples": samples, "difference": difference, "misses": magicache.stats()["misses"]}))
