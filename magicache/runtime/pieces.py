@@ -29,6 +29,7 @@ from magicache.runtime.graphs import Provider
 from magicache.store import by_id
 from magicache.store.records import Details
 from magicache.torch_compat import tensors
+from magicache.torch_compat.compiler import dynamo
 
 
 def provide_in_pieces(provider: Provider, whole: Graph, module: fx.GraphModule, inputs: list[Any]) -> bool:
@@ -121,6 +122,7 @@ def _provide_each(provider: Provider, pieces: list[Piece]) -> list[Graph]:
             guards.install(equal.variant.details.guards)
             graphs[index] = equal
         else:
+            dynamo.recompile(piece.module)
             provider.provide(graph, piece.module, piece.inputs)
             known[likeness] = graph
     return graphs

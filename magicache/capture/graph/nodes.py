@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from magicache.torch_compat.compiler import dynamo
 from magicache.torch_compat.tensors import inner_tensors
 
 SET_GRAD_MODE = torch._C._set_grad_enabled
@@ -141,8 +142,11 @@ def add_input(graph: fx.Graph, like: fx.Node) -> fx.Node:
 
 
 def as_part_of(whole: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
-    """Return a module for `graph` that has the attributes and the `meta` that it needs from `whole`."""
-    module = fx.GraphModule(whole, graph)
+    """Return a module for `graph` that has the attributes and the `meta` that it needs from `whole`.
+
+    Its Python code is written only when needed, since most pieces equal an earlier one and are never run.
+    """
+    module = dynamo.LazyGraphModule(whole, graph)
     module.meta.update(whole.meta)
     module._param_name_to_source = {}
     return module

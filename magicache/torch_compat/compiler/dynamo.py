@@ -46,7 +46,8 @@ _WRAPPERS = {
 }
 
 template_of = attrgetter("_name_template")  # of a source: an expression with `{0}` for its base
-recompile = torch.fx._lazy_graph_module._LazyGraphModule.force_recompile
+LazyGraphModule = torch.fx._lazy_graph_module._LazyGraphModule  # which writes its Python code only when asked
+recompile = LazyGraphModule.force_recompile
 
 
 def not_timing_guards() -> contextlib.AbstractContextManager[None]:

@@ -31,7 +31,7 @@ import torch
 
 from magicache.capture.trace.reads import real_object, realized
 from magicache.capture.trace.stamping import values
-from magicache.capture.trace.stamping.guards import copy_guards
+from magicache.capture.trace.stamping.guards import WITHOUT_PYTHON_GUARDS, copy_guards
 from magicache.capture.trace.stamping.matching import Match
 from magicache.capture.trace.stamping.pairing import Pairing
 from magicache.capture.trace.stamping.recording import Call, Recording, Site, mode_of, site_of
@@ -93,12 +93,13 @@ class _Stamper:
     def on_guards(
         self, build: Function, manager: object, code: CodeType, output: OutputGraph, *args: object, **kwargs: object
     ) -> None:
-        if self._trace.reads.stamped and self._needs_guards():
+        is_stamped = bool(self._trace.reads.stamped)
+        self._trace.lacks_guards = is_stamped and not self._needs_guards()
+        if is_stamped and not self._trace.lacks_guards:
             for template, moves in self._attempt.stamped:
                 copy_guards(output, template, moves)
-        else:
-            self._trace.lacks_guards = bool(self._trace.reads.stamped)
-        build(manager, code, output, *args, **kwargs)
+        with patched(WITHOUT_PYTHON_GUARDS if self._trace.lacks_guards else {}):
+            build(manager, code, output, *args, **kwargs)
 
     def on_mutation(self, mutate: Function, effects: SideEffects, owner: Variable) -> None:
         self._attempt_of(effects.output_graph_weakref()).writes.note(Write(owner))

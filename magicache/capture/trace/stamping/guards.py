@@ -3,7 +3,8 @@
 Note [Guards of stamped blocks]
 A frame that is stored whole is checked by its premises, and Dynamo's guards are dropped as soon as they are built.
 Building them for 80 blocks takes seconds. So where the frame is expected to be stored whole, Dynamo does not get the
-copies. If it then is not, Dynamo compiles it once more, with them.
+copies, and does not compile the guards that it checks in Python. If the frame is then not stored whole, Dynamo compiles
+it once more, with all of them.
 """
 
 from __future__ import annotations
@@ -17,6 +18,10 @@ from magicache.capture.trace.stamping.template import Template
 from magicache.capture.trace.stamping.values import Move, moved
 from magicache.torch_compat.compiler.dynamo import keywords_of
 from magicache.torch_compat.compiler.protocols import OutputGraph
+
+WITHOUT_PYTHON_GUARDS = {
+    "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root": lambda *args, **kwargs: None
+}
 
 
 def copy_guards(output: OutputGraph, template: Template, moves: list[Move]) -> None:
