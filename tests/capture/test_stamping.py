@@ -41,8 +41,30 @@ LATER_CALLS = """
     with torch.no_grad():
         for index, change in enumerate(changes):
             exec(change and f"model.blocks[{5 - index}].{change}")
-            same.append(torch.allclose(compiled(x), model(x)))
+            same.append(torch.allclose(compiled(x), type(model).forward(model, x)))
     report(same=same)
+"""
+COMPILES_IN_THE_BACKEND = """
+    import torch, magicache
+    from tests.cases.stamps import Block, Stack
+    from tests.support.inside import report
+
+    @torch.compile(backend="eager", dynamic=True)
+    def helper(x, seen):
+        seen.append(x)
+        return x + 1 if len(x) > 4 else x - 1
+
+    def backend(module, inputs):
+        helper(torch.zeros(8), [])
+        return module.forward
+
+    model, x = Stack(Block), torch.randn(3, 4)
+    compiled = magicache.compile(model, backend=backend, split_blocks=True)
+    with torch.no_grad():
+        same = [torch.allclose(compiled(x), Stack.forward(model, x))]
+        model.blocks[4].scale = 2.0
+        same.append(torch.allclose(compiled(x), Stack.forward(model, x)))
+        report(same=same, short=helper(torch.zeros(2), []).tolist())
 """
 
 
@@ -127,3 +149,11 @@ def test_the_blocks_of_library_models_are_stamped_out(of_libraries, name):
 @pytest.mark.slow
 def test_random_blocks_that_share_state(project):
     assert "'right, with stamps'" in project.run("-m", "tests.capture.stamp_fuzz", "10").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("aot", [0, 1])
+def test_no_guard_is_lost_if_the_backend_compiles_a_function(project, aot):
+    project.write("main.py", COMPILES_IN_THE_BACKEND)
+    report = project.run("main.py", MAGI_COMPILE_AOT=aot).report
+    assert report["same"] == [True, True] and report["short"] == [-1, -1]

@@ -17,7 +17,8 @@ MAIN = """
     advice.SLOW_SECONDS = 0
     model, x = Stack(layers=int(os.environ["LAYERS"])), torch.randn(3, 8)
     model.last = torch.nn.Linear(8, int(os.environ.get("CLASSES", 2)))
-    report(same=torch.allclose(magicache.compile(model, backend="aot_eager")(x), model(x), atol=1e-5))
+    want = model(x)
+    report(same=torch.allclose(magicache.compile(model, backend="aot_eager")(x), want, atol=1e-5))
 """
 
 
@@ -86,7 +87,7 @@ def test_a_piece_that_cannot_be_compiled_leaves_the_graph_whole(project):
         model, x, same = Stack(), torch.randn(3, 8), []
         for error in (RuntimeError, AssertionError):
             compiled = magicache.compile(model, backend=only_whole(error), split_blocks=True, fullgraph=True)
-            same.append(torch.equal(compiled(x), model(x)))
+            same.append(torch.equal(compiled(x), Stack.forward(model, x)))
         report(same=same)
         """,
     )

@@ -86,20 +86,23 @@ class _Stamper:
     """Stands between Dynamo and each call of a block."""
 
     def __init__(self, trace: Trace, needs_guards: Callable[[], bool]) -> None:
-        self._trace, self._needs_guards, self._attempt = trace, needs_guards, _Attempt()
+        self._trace, self._needs_guards = trace, needs_guards
+        self._attempts: dict[int, _Attempt] = {}  # by the id of the output graph
+        self._attempt = _Attempt()  # that has met the latest block
         self._is_in_a_block = self._is_off = False
         self._never_alone: set[Site] = set()
 
     def on_guards(
         self, build: Function, manager: object, code: CodeType, output: OutputGraph, *args: object, **kwargs: object
     ) -> None:
-        is_stamped = bool(self._trace.reads.stamped)
-        self._trace.lacks_guards = is_stamped and not self._needs_guards()
-        if is_stamped and not self._trace.lacks_guards:
-            for template, moves in self._attempt.stamped:
-                copy_guards(output, template, moves)
-        with patched(WITHOUT_PYTHON_GUARDS if self._trace.lacks_guards else {}):
-            build(manager, code, output, *args, **kwargs)
+        stamped = self._attempt_of(output).stamped
+        if stamped and not self._needs_guards():
+            self._trace.lacks_guards = True
+            with patched(WITHOUT_PYTHON_GUARDS):
+                return build(manager, code, output, *args, **kwargs)
+        for template, moves in stamped:
+            copy_guards(output, template, moves)
+        build(manager, code, output, *args, **kwargs)
 
     def on_mutation(self, mutate: Function, effects: SideEffects, owner: Variable) -> None:
         self._attempt_of(effects.output_graph_weakref()).writes.note(Write(owner))
@@ -127,9 +130,10 @@ class _Stamper:
         return ask(effects, owner, *args, **kwargs)
 
     def _attempt_of(self, output: OutputGraph) -> _Attempt:
-        if self._attempt.output is not output:
-            self._attempt = _Attempt(output)
-        return self._attempt
+        """Return what is known of one output graph. A function that the backend compiles meanwhile has its own."""
+        if id(output) not in self._attempts:
+            self._attempts[id(output)] = _Attempt(output)
+        return self._attempts[id(output)]
 
     def on_call(
         self,
@@ -141,8 +145,8 @@ class _Stamper:
     ) -> None:
         if self._is_in_a_block or self._is_off or not self._is_a_block(tx, callee):
             return call_function(tx, callee, args, kwargs)
-        now = self._attempt_of(tx.output).writes.now
-        call = Call(callee.realize(), list(args), dict(kwargs), site_of(tx), mode_of(tx), now)
+        self._attempt = self._attempt_of(tx.output)
+        call = Call(callee.realize(), list(args), dict(kwargs), site_of(tx), mode_of(tx), self._attempt.writes.now)
         stamp, recording = self._prepare(tx, call)
         self._is_in_a_block = bool(stamp or recording)
         try:
