@@ -35,7 +35,7 @@ class Texts:
 
     def __init__(self, known: Iterable[Text] = ()) -> None:
         self.seen: set[Text] = set(known)
-        self._by_hash: dict[str, Text] = {}
+        self.by_hash: dict[str, Text] = {}  # those that had been seen when `get` last had to look
         self._hashed: set[Text] = set()
         self._tokens: list[contextvars.Token[Texts | None]] = []
 
@@ -48,10 +48,10 @@ class Texts:
 
     def get(self, hashed: str) -> Text | None:
         """Return the string that has this hash, or None."""
-        if hashed not in self._by_hash and len(self._hashed) < len(self.seen):
-            self._by_hash |= {hash_of(text): text for text in self.seen - self._hashed}
+        if hashed not in self.by_hash and len(self._hashed) < len(self.seen):
+            self.by_hash |= {hash_of(text): text for text in self.seen - self._hashed}
             self._hashed |= self.seen
-        return self._by_hash.get(hashed)
+        return self.by_hash.get(hashed)
 
     def recall(self, hashed: str) -> Text:
         """Return the string that has this hash, or raise KeyError."""

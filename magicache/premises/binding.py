@@ -36,7 +36,7 @@ def bind(check: Check, frame: Frame, graphs: list[str]) -> Recheck:
             if name in frame_globals:  # Dynamo deletes the names that it made, and fails if one is gone
                 frame_globals[name] = None
 
-    scope["version_of"] = _version_of
+    scope["version_of"], scope["texts"] = _version_of, check.texts.by_hash
     for part in checks.recheck:
         exec(part, scope)
     static = checks.arguments_of(kinds.TENSOR)

@@ -1,5 +1,7 @@
 """The generated check of later calls, on tables that are built by hand: it notices each change, and nothing else."""
 
+import marshal
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -89,3 +91,45 @@ def test_the_state_of_the_thread_is_checked():
         with context:
             assert not check(values)
     assert check(values)
+
+
+def bound_to_quotas(quotas):
+    """The keys of this dict are no text of the program's, so the table has only their hashes."""
+    frame, trace = SimpleNamespace(f_locals={"quotas": quotas}, f_globals={}, f_builtins={}), Trace()
+    trace.reads.copy(quotas)
+    table = TableBuilder(frame, Secrets(trace), {}, {})
+    for tenant in quotas:
+        item = table.source(f"{{0}}[{tenant!r}]", table.source("L['quotas']"))
+        table.require_value(item, recheck=rechecks.EQUALITY)
+    checks = table.finish({})
+    assert b"tenant" not in checks.table.to_json() + marshal.dumps(checks.recheck)
+    return binding.bind(check(checks, frame, {}), frame, [])
+
+
+def quotas_of(tenants):
+    return {f"tenant {number}": number for number in range(tenants)}
+
+
+@pytest.mark.parametrize("tenants", [2, MANY])
+@pytest.mark.parametrize("change", ["quotas['tenant 1'] = 0", "quotas['other'] = quotas.pop('tenant 1')"])
+def test_a_change_under_a_hidden_key_is_noticed(change, tenants):
+    check = bound_to_quotas(quotas := quotas_of(tenants))
+    assert check({"quotas": quotas})
+    exec(change, {"quotas": quotas})
+    assert not check({"quotas": quotas})
+    assert check({"quotas": quotas_of(tenants)})
+
+
+def test_an_unchanged_dict_with_hidden_keys_takes_no_more_steps_for_more_items():
+    def lines_run(tenants):
+        check, events = bound_to_quotas(quotas := quotas_of(tenants)), []
+        assert check({"quotas": quotas})
+        before = sys.gettrace()
+        sys.settrace(note := lambda frame, event, _: events.append(event) or note)
+        try:
+            assert check({"quotas": quotas})
+        finally:
+            sys.settrace(before)
+        return len(events)
+
+    assert lines_run(5 * MANY) == lines_run(MANY)

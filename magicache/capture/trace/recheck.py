@@ -29,11 +29,13 @@ _MIN_STEPS_IN_A_BLOCK = 24  # a call costs about as much as two steps
 _AFTER_ARGUMENTS, _LAST = -2, -3  # keys of the two steps that fetch no source
 _VARIABLE = re.compile(r"\bv(\d+)\b")
 _IMMUTABLE = re.compile(r"-?\d[\d.e+-]*|text #\w+|None|True|False")  # as a fingerprint spells it
-_ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*')\]")
+_ARGUMENT, _ITEM = re.compile(r"L\['(?!self')\w+'\]"), re.compile(r"\{0\}\[(\d+|'[^']*'|texts\['\w+'\])\]")
+_HIDDEN_ITEM = re.compile(r"^\{0\}\[key_of\(\{0\}, ('\w+')\)\]$")
 
 
 def generate(table: Table, guards: list[Guard], pairs: list[tuple[int, int]], has_state: bool) -> list[CodeType]:
     """Compile the check of these premises of the table. `pairs` are sources that must stay one object."""
+    table = _with_keys_at_hand(table)
     tests, kept = _tests(table, guards)
     tensors = sorted(premise.source for premise, recheck in guards if recheck is rechecks.TENSOR_GUARDS)
     named = {*tensors, *(source for pair in pairs for source in pair)}
@@ -53,6 +55,12 @@ def generate(table: Table, guards: list[Guard], pairs: list[tuple[int, int]], ha
     constants = f"KEPT, TENSORS, versions = {kept}, {checked}, {{}}"
     texts = (constants, *blocks, *_functions(steps, guarded))
     return [compile(text, "<magicache premises>", "exec") for text in texts]
+
+
+def _with_keys_at_hand(table: Table) -> Table:
+    """Return a table that looks up each hidden key by its hash, as the first check has found them all."""
+    sources = [(_HIDDEN_ITEM.sub(r"{0}[texts[\1]]", template), parent) for template, parent in table.sources]
+    return table.replace(sources=sources)
 
 
 def _tests(table: Table, guards: list[Guard]) -> tuple[dict[int, list[Test]], dict[str, tuple[int, str]]]:
