@@ -20,7 +20,7 @@ def features(request, new_project):
     return cold, project.cases("features", RUN=2, BACKEND=request.param, new_machine=True)
 
 
-@pytest.fixture(scope="module", params=["aot_eager", "inductor"])
+@pytest.fixture(scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def graphs(request, new_project):
     project = new_project()
     cold = project.cases("graphs", RUN=1, BACKEND=request.param, MAGI_COMPILE_AOT=0)

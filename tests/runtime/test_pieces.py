@@ -28,6 +28,7 @@ def runs(new_project):
     return project.cases("cuts", *NAMES), project.cases("cuts", *NAMES, RUN=2, new_machine=True), project
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_distinct_piece_is_compiled_once_and_the_next_process_hits(runs, name):
     cold, warm = (run[name] for run in runs[:2])
@@ -38,6 +39,7 @@ def test_each_distinct_piece_is_compiled_once_and_the_next_process_hits(runs, na
     assert warm["traced"] == 0 and warm["stats"]["hits"] == cold["facts"].get("variants", 1), warm["log"]
 
 
+@pytest.mark.slow
 def test_what_a_piece_has_read_is_a_premise_of_the_whole(runs):
     [changed] = runs[2].cases("blocks", "blocks_call_untraced_code", SHIFT=3).values()
     assert changed["error"] is None and (changed["stats"]["graph_misses"], changed["stats"]["graph_hits"]) == (1, 2)

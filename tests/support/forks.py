@@ -6,6 +6,7 @@ So a project's runs take turns among several parents. A run that is sure to comp
 
 import atexit
 import functools
+import gc
 import json
 import os
 import runpy
@@ -70,6 +71,7 @@ if __name__ == "__main__":
     import torch
 
     __import__(sys.argv[1])
+    gc.freeze()  # or each child goes through all that torch has made, for most of a second at its exit
     request = _next_child()
     torch.default_generator.seed()
     _become(*request)
