@@ -16,6 +16,7 @@ QUICK = [
 SLOW = [name for name in NAMES if name not in QUICK]
 # Other releases of torch break some of these graphs in other places.
 IS_PINNED = torch.__version__.startswith("2.13.")
+TRACES_HASH = pytest.mark.skipif(torch.__version__ < "2.13", reason="this release may break the graph at `hash`")
 # The only functions of a library's block in which a call is traced again. It is the one that updates the KV cache.
 TRACED_AGAIN = {
     "llama_without_a_cache": [],
@@ -128,7 +129,7 @@ def test_the_result_is_eagers_and_the_next_process_hits(restarts, name):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"MAGI_COMPILE_AOT": 0}, {"UNSTORABLE": 1, "PYTHONHASHSEED": "random"}],
+    [{}, {"MAGI_COMPILE_AOT": 0}, pytest.param({"UNSTORABLE": 1, "PYTHONHASHSEED": "random"}, marks=TRACES_HASH)],
     ids=["AOT", "JIT", "falls back"],
 )
 def test_later_calls_notice_a_change_to_a_block_that_was_not_traced(project, settings):
