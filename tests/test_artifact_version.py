@@ -10,7 +10,7 @@ from tests.support.project import ROOT
 PARTS = "artifacts capture cpython fingerprint keys premises replay runtime state torch_compat store/records.py"
 # Version -> the digest of those parts. After a change to them, add a line and raise ARTIFACT_VERSION.
 # Replace the last digest instead only if no stored variant can be wrong, or fail to load, under the new code.
-DIGESTS = {2: "570b6ff86e548c50", 3: "0ddcd22a1deb169c", 4: "b8074a47f765ea9e"}
+DIGESTS = {2: "570b6ff86e548c50", 3: "0ddcd22a1deb169c", 4: "ceb4a3676f50cdb4"}
 
 
 def digest(sources):

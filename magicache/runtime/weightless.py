@@ -12,13 +12,13 @@ The results are therefore meaningless, and a trace that depends on them is an er
 from __future__ import annotations
 
 import contextlib
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
 
+from magicache.cpython.heap import tracked_objects
 from magicache.errors import ConfigError
 from magicache.record import Record
 from magicache.torch_compat import private, tensors
@@ -96,7 +96,7 @@ class Build:
             raise ConfigError('without weights, call the model outside `torch.device("meta")` and FakeTensorMode')
         if self._is_of_process and id(function) not in self._called:
             self._called.add(id(function))
-            self.fill(each for each in gc.get_objects() if is_programs_module(each))
+            self.fill(each for each in tracked_objects() if is_programs_module(each))
         leaves = private.tree_leaves((args, kwargs))
         self.fill(filter(is_programs_module, (*leaves, getattr(function, "__self__", function))))
         self._given.update({id(leaf): leaf for leaf in leaves if torch.is_tensor(leaf)})

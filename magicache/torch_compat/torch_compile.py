@@ -10,7 +10,6 @@ A library may hold `torch.compile` already, to call it or to wrap it. So the fun
 
 from __future__ import annotations
 
-import gc
 import inspect
 import os
 import sys
@@ -82,7 +81,15 @@ def _is_implementation(function: types.FunctionType) -> bool:
     return function.__name__ == "compile" and bool(function.__code__.co_names)
 
 
-_FUNCTION: Any = next(filter(_is_torchs, _wrappers(torch.compile)), None) or next(filter(_is_torchs, gc.get_objects()))
+def _candidates() -> Iterator[object]:
+    """Yield the places where torch's own function may be. A library's wrapper need not lead to it."""
+    yield from _wrappers(torch.compile)
+    from magicache.cpython.heap import tracked_objects  # a hit seldom gets this far
+
+    yield from tracked_objects()
+
+
+_FUNCTION: Any = next(filter(_is_torchs, _candidates()))
 original: Any = types.FunctionType(_FUNCTION.__code__, vars(torch), "torchs_compile", _FUNCTION.__defaults__)
 original.__kwdefaults__, original.__annotations__ = _FUNCTION.__kwdefaults__, _FUNCTION.__annotations__
 KEYWORDS = frozenset(original.__kwdefaults__)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import json
 import types
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import torch
 from magicache.api.entries import Cached, CompiledMethod, cached_entries, name_of
 from magicache.api.wrappers import compiled_by_recipe
 from magicache.config import Settings
+from magicache.cpython.heap import tracked_objects
 from magicache.runtime.calls.log import call_log
 from magicache.runtime.calls.recorder import owner_of_call
 from magicache.runtime.calls.replaying import Varying, varying_dims
@@ -35,7 +35,7 @@ class Work(NamedTuple):
 
 def alive_objects() -> list[Any]:
     """Return the process's models and optimizers, and whatever else has a compiled method."""
-    everything = gc.get_objects()
+    everything = tracked_objects()
     classes = {id(cls): cls for cls in map(type, everything)}
     wanted = {number for number, cls in classes.items() if any(map(_is_method_entry, _class_attributes(cls)))}
     wanted |= {number for number, cls in classes.items() if issubclass(cls, torch.optim.Optimizer | CompiledMethod)}
