@@ -1,4 +1,5 @@
 """List the objects of the process."""
+
 from __future__ import annotations
 
 import gc
